@@ -1,29 +1,32 @@
 """What a request holds, how its result is judged, and giving everything back exactly once."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
-from guardrail.admission.rates import Charge, Standing
+from guardrail.admission.bill import Bill
+from guardrail.admission.refusal import RateFigures
 from guardrail.admission.route import Route
-from guardrail.core.circuit import NOT_A_PROBE, Circuit, Ticket
+from guardrail.core.circuit import NOT_A_PROBE, Ticket
 from guardrail.core.slots import Waiter
 from guardrail.core.unanswered import Watch
 from guardrail.core.window import FAILED, SLOW
 from guardrail.state.tally import ABANDONED, BUCKETS, FAILURE, IGNORED, SUCCESS
 
+_QUICKEST = BUCKETS[0]  # beside such answers even a search for the bucket shows
+
 
 class Call:
     __slots__ = (
-        *("route", "arrived", "waited", "charges", "charged_at", "remote_receipt", "standing"),
+        *("route", "arrived", "waited", "bill", "charged_at", "remote_receipt", "rate_figures"),
         *("ticket", "waiter", "slots_held", "started", "outcome", "marked"),
         *("client_left", "uploaded", "complete", "finished", "_watch", "_paused_at"),
     )
 
     arrived: float
     waited: float | None  # before the middleware, if that was measured
-    charges: Sequence[Charge]
-    standing: Standing | None  # set, with the next two, once its rate limits have admitted it
+    bill: Bill
+    rate_figures: RateFigures | None  # set once its rates have admitted it; the next two then count
     charged_at: float | None
     remote_receipt: object
     ticket: Ticket | None
@@ -35,18 +38,29 @@ class Call:
     _paused_at: float | None
 
     def __init__(self, route: Route) -> None:
-        self.route, self.slots_held = route, 0
-        self.waited = self.standing = self.ticket = self.waiter = self.started = None
-        self.outcome = self.marked = self._watch = self._paused_at = None
-        self.client_left = self.uploaded = self.complete = self.finished = False
+        self.route = route
+        self.slots_held = 0
+        self.waited = None
+        self.rate_figures = None
+        self.ticket = None
+        self.waiter = None
+        self.started = None
+        self.outcome = None
+        self.marked = None
+        self._watch = None
+        self._paused_at = None
+        self.client_left = False
+        self.uploaded = False
+        self.complete = False
+        self.finished = False
 
     def start(self, now: float) -> None:
         """The app is about to run. Call it under the entry lock."""
         route = self.route
         self.started = now
-        route.tally.started += 1
-        if load := route.load:
-            load.in_flight += 1
+        route.started[0] += 1
+        if route.load is not None:
+            route.load.in_flight += 1
         if self.waited is not None:
             self._count_wait(now)
         if route.slow_after:
@@ -71,7 +85,7 @@ class Call:
         elif outcome == FAILURE and self.client_left:
             outcome = ABANDONED
         route = self.route
-        then: Callable[[int], None] | None
+        then: Callable[[int], None] | None = None
         try:
             route.thread_lock.acquire()
             try:
@@ -80,20 +94,25 @@ class Call:
                 if self.outcome is not None or self.started is None:
                     then = self._break_off
                 else:
-                    then = None
-                    self.outcome, now = outcome, route.clock()
+                    self.outcome = outcome
+                    now = route.clock()
                     latency = now - self.started
-                    route.latencies[bisect_left(BUCKETS, latency)] += 1
-                    route.tally.latency_sum += latency
-                    if route.load and route.overload.answered(now, route.load, latency):
+                    bucket = bisect_left(BUCKETS, latency) if latency > _QUICKEST else 0
+                    route.latencies[bucket] += 1
+                    route.latency_sum[0] += latency
+                    if route.load is not None and route.overload.answered(now, route.load, latency):
                         route.effects.append(route.ledger.on_overload)
-                    if (circuit := route.circuit) and (ticket := self.ticket):
-                        is_plain = outcome == SUCCESS and not route.slow_after
-                        if not (is_plain and circuit.count_success(now, ticket)):
-                            then = partial(self._tell_breaker, circuit, ticket, now, self.started)
+                    if (
+                        self.ticket is not None
+                        and route.circuit is not None
+                        and not (
+                            outcome == SUCCESS and route.circuit.count_success(now, self.ticket)
+                        )
+                    ):
+                        then = partial(self._tell_breaker, now, self.started)
             finally:
                 route.thread_lock.release()
-            if then:  # it needs the lock between processes
+            if then is not None:  # it needs the lock between processes
                 then(outcome)
             if route.effects:
                 route.ledger.store.run_effects()
@@ -105,12 +124,19 @@ class Call:
         if self.finished:
             return
         self.finished = True
+        route = self.route
         try:
-            if self.outcome is None:
-                self._abandon()
-            self._release(self.outcome)
+            outcome = self._abandon() if self.outcome is None else self.outcome
+            route.thread_lock.acquire()
+            try:
+                route.outcomes[outcome] += 1
+                is_contended = self.slots_held and self.put_back_slots()
+            finally:
+                route.thread_lock.release()
+            if is_contended or route.effects:
+                self._hand_on()
         except Exception as error:
-            self.route.ledger.reporter.once("a request's slots could not be given back", error)
+            route.ledger.reporter.once("a request's slots could not be given back", error)
 
     def pause(self) -> None:
         """The app waits for the client's upload, which is not the route's slowness."""
@@ -150,25 +176,25 @@ class Call:
     def turn_back(self) -> None:
         """Returns what a request that will not run has gathered on its way in."""
         route = self.route
-        if self.waiter or self.standing or (self.ticket and self.ticket[1] != NOT_A_PROBE):
+        if self.waiter or self.rate_figures or (self.ticket and self.ticket[1] != NOT_A_PROBE):
             with route.entry_lock:
                 if self.waiter:
                     self.leave_queue(route.clock())
                 if route.circuit and self.ticket:
                     route.circuit.withdraw(self.ticket)
-                if route.rates and self.standing and self.charged_at is not None:
-                    route.rates.refund(self.charged_at, self.charges)
-            if self.standing and self.remote_receipt and route.ledger.remote:
-                route.ledger.remote.refund(self.remote_receipt)
-            self.standing = None
+                if self.rate_figures and self.charged_at is not None:
+                    self.bill.refund(self.charged_at)
+            if self.rate_figures and route.remote and self.remote_receipt:
+                route.remote.refund(self.remote_receipt)
+            self.rate_figures = None
         self.ticket = None
         if self.slots_held or route.effects:
             self._release()
 
-    def _tell_breaker(
-        self, circuit: Circuit, ticket: Ticket, now: float, started: float, outcome: int
-    ) -> None:
+    def _tell_breaker(self, now: float, started: float, outcome: int) -> None:
         route = self.route
+        circuit, ticket = route.circuit, self.ticket
+        assert circuit and ticket
         with route.entry_lock:
             verdict = FAILED if outcome == FAILURE else 0
             self._unwatch()
@@ -189,35 +215,34 @@ class Call:
                 if route.circuit and self.ticket:
                     route.circuit.report_broken_off(route.clock(), self.ticket)
 
-    def _abandon(self) -> None:
+    def _abandon(self) -> int:
+        """Returns the outcome, which a mark can make another."""
         route = self.route
         if self.started is not None:
             self.settle(ABANDONED)
-            return
+            return ABANDONED if self.outcome is None else self.outcome
         was_queued = self.waiter is not None
         self.turn_back()
         with route.thread_lock:
             if was_queued:
                 self._count_wait(route.clock())
-            route.tally.started += 1
+            route.started[0] += 1
         self.outcome = ABANDONED
+        return ABANDONED
 
-    def _release(self, outcome: int | None = None) -> None:
+    def _release(self) -> None:
+        with self.route.thread_lock:
+            self.put_back_slots()
+        self._hand_on()
+
+    def _hand_on(self) -> None:
+        """Gives the slots that have come free to those who wait."""
         route = self.route
-        route.thread_lock.acquire()
-        try:
-            contended = self.slots_held and self.put_back_slots()
-            if outcome is not None:
-                route.outcomes[outcome] += 1
-        finally:
-            route.thread_lock.release()
-        if contended:
-            with route.entry_lock:
-                for cap in route.caps:
-                    if cap.record.contended:
-                        cap.dispatch(route.clock())
-        if route.effects:
-            route.ledger.store.run_effects()
+        for cap in route.caps:
+            if cap.record.contended:
+                with route.entry_lock:
+                    cap.dispatch(route.clock())
+        route.ledger.store.run_effects()
 
     def _count_wait(self, now: float) -> None:
         tally, seconds = self.route.tally, (self.waited or 0.0) + now - self.arrived

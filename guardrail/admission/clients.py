@@ -1,8 +1,10 @@
 """Who a request's client is, behind proxies that are trusted and those that are not."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from ipaddress import ip_network
 from socket import AF_INET, AF_INET6, inet_pton
+from typing import Any, TypeVar
 
 from guardrail.admission.steps import Caller
 from guardrail.config.settings import Proxy
@@ -23,6 +25,10 @@ _PRIVATE = (
 )
 _WARN_AFTER = 5
 _WATCH_FOR = 1000  # requests
+_MOST_REMEMBERED = 1024  # over all routes
+_LONGEST_ADDRESS = 45
+
+T = TypeVar("T")
 
 
 def packed(text: str | None) -> bytes | None:
@@ -67,6 +73,7 @@ class Clients:
         self._warn = warn
         self._watching = _WATCH_FOR
         self._suspect: tuple[bytes | None, int] = None, 0
+        self._remembered: deque[tuple[dict[str | None, Any], str | None]] = deque()
 
     def identify(self, caller: Caller) -> bytes:
         """An IPv4 address, or the /64 of an IPv6 one, since one household has all of that."""
@@ -78,6 +85,19 @@ class Clients:
             self._watch_for_a_proxy(caller, address)
         # A test client's name is no address, but still tells one client from another.
         return address[:8] if address else _UNKNOWN + (peer or "").encode(errors="replace")
+
+    def remember(self, caller: Caller, by_peer: dict[str | None, T], value: T) -> None:
+        """Keeps it for a while, if the peer alone says who the client is."""
+        peer = caller.peer()
+        if self._watching > 0 or (peer and len(peer) > _LONGEST_ADDRESS):
+            return
+        if self._trusted and packed(peer) in self._trusted:
+            return
+        by_peer[peer] = value
+        self._remembered.append((by_peer, peer))
+        if len(self._remembered) > _MOST_REMEMBERED:
+            oldest, peer = self._remembered.popleft()
+            oldest.pop(peer, None)
 
     @staticmethod
     def _forwarded_for(caller: Caller, trusted: _Networks) -> bytes | None:

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
+from guardrail.admission.bill import Remote
 from guardrail.admission.clients import Clients
-from guardrail.admission.rates import Remote
 from guardrail.admission.refusal import Cors
 from guardrail.config.settings import Clock, Settings
 from guardrail.core.circuit import Change, Circuit

@@ -5,20 +5,17 @@ first (see `steps`), after which `_admit` goes on from where the request has got
 base class, takes over once it runs. Whatever happens in between, the adapter ends with `finish`.
 """
 
-import time
 from collections.abc import Callable
 from functools import partial
-from math import ceil
 
+from guardrail.admission.bill import Standing
 from guardrail.admission.call import Call
-from guardrail.admission.rates import Standing, rate_figures
 from guardrail.admission.refusal import (
     CIRCUIT_OPEN,
     CONCURRENCY,
     OVERLOAD,
     QUEUE_FULL,
     QUEUE_TIMEOUT,
-    RATE_LIMIT,
     Headers,
     Refusal,
     Refused,
@@ -64,12 +61,15 @@ class Permit(Call):
             if now >= route.overload.next_look and route.load and self._is_shed(route.load):
                 return self._refuse(self._refusal(OVERLOAD))
             if rates := route.rates:
-                if rates.functions:
+                if bill := rates.fixed_bill or rates.bills_by_peer.get(self.peer()):
+                    self.bill = bill
+                elif rates.functions:
                     return Ask(rates.functions, self._answered_by_functions)
-                self.charges = rates.fixed_charges or rates.charges(self)
+                else:
+                    self.bill = rates.bill(self)
         except Exception as error:
             return self._let_through(error)
-        return self._decide(self._admit)
+        return self._admit()
 
     def cors_headers(self) -> Headers:
         cors = self.route.ledger.cors
@@ -85,43 +85,41 @@ class Permit(Call):
         self.settle(IGNORED)
         return passed_on(refused, self.route.replies) if can_answer else None
 
-    def _decide(self, stage: Callable[[], Step]) -> Step:
+    def _admit(self) -> Step:
         route = self.route
         try:
             route.entry_lock.acquire()
             try:
-                step = stage()
+                now = route.clock()  # under the lock, so that charges reach an account in order
+                step = self._ask_breaker(now) if route.may_be_open else None
+                if route.caps and step is None:
+                    step = self._take_slots(now)
+                if route.rates is not None and step is None:
+                    step = self._charge(now)
+                    if step is not None:
+                        self.put_back_slots()  # nobody has seen them taken
+                if step is None:
+                    self.start(now)
             finally:
                 route.entry_lock.release()
-            if route.effects:
-                route.ledger.store.run_effects()
-            return self._refuse(step) if step and isinstance(step, Refusal) else step
+            return self._go_on(step) if step or route.effects else None
         except Exception as error:
             return self._let_through(error)
 
-    def _admit(self) -> Step:
-        route = self.route
-        now = route.clock()  # under the lock, so that charges reach an account in order
-        if circuit := route.circuit:
-            self.ticket = ticket = circuit.admit(now, self.ticket)
-            if ticket is None:
-                return self._circuit_open(circuit.cool_down_left(now))
-        elif forced := route.forced_open:
-            return self._circuit_open(forced.seconds_left(now))
-        held, full = self.slots_held, None
-        for cap in route.caps[held:] if held else route.caps:
-            if not cap.take(now, route.level):
-                full = cap
-                break
-            held += 1
-        self.slots_held = held
-        if route.rates and (step := self._charge(now, full)):
-            self.put_back_slots()  # nobody has seen them taken
-            return step
-        if full:
-            return self._queue(now, full)
-        self.start(now)
-        return None
+    def _resume(self, stage: Callable[[float], Step]) -> Step:
+        """After a step: takes in how it went, and then tries again."""
+        try:
+            with self.route.entry_lock:
+                step = stage(self.route.clock())
+            return self._go_on(step) if step else self._admit()
+        except Exception as error:
+            return self._let_through(error)
+
+    def _go_on(self, step: Step) -> Step:
+        """What must wait until the lock is released."""
+        if self.route.effects:
+            self.route.ledger.store.run_effects()
+        return self._refuse(step) if isinstance(step, Refusal) else step
 
     # Overload.
 
@@ -136,87 +134,103 @@ class Permit(Call):
             route.ledger.on_overload()
         return shed
 
+    # The breaker.
+
+    def _ask_breaker(self, now: float) -> Step:
+        if circuit := self.route.circuit:
+            self.ticket = ticket = circuit.admit(now, self.ticket)
+            return None if ticket else self._circuit_open(circuit.cool_down_left(now))
+        forced = self.route.forced_open
+        return self._circuit_open(forced.seconds_left(now)) if forced else None
+
     # Rate limits.
 
     def _answered_by_functions(self, answers: list[object]) -> Step:
         assert self.route.rates is not None
         try:
-            self.charges = self.route.rates.charges(self, answers)
+            self.bill = self.route.rates.bill(self, answers)
         except Exception as error:
             return self._let_through(error)
-        return self._decide(self._admit)
+        return self._admit()
 
-    def _charge(self, now: float, full: Slots | None) -> Step:
-        route = self.route
-        rates, remote = route.rates, route.ledger.remote
-        if self.standing or rates is None:
+    def _charge(self, now: float) -> Step:
+        if self.rate_figures is not None:
             return None
-        is_doomed = full and not route.max_queueing_time  # the cap will refuse it: spend nothing
-        if remote and remote.is_usable():
-            if is_doomed:
-                return None
-            charge = partial(remote.charge, self.charges, self.may_wait())
-            return Block(charge, lambda told: self._decide(partial(self._charged_remotely, told)))
-        if is_doomed:
-            refusal = rates.refusal(now, self.charges, self.may_wait)
-            return refusal and self._heed(refusal, now)
-        return self._heed(rates.charge(now, self.charges, self.may_wait), now)
+        if (remote := self.route.remote) is not None:
+            self.remote_receipt = None
+            if remote.is_usable():
+                charge = partial(remote.charge, self.bill.charges, self.may_wait())
+                return Block(charge, lambda told: self._resume(partial(self._told_remotely, told)))
+        self.charged_at = now
+        wait, refusal, self.rate_figures = self.bill.pay(now, self)
+        return (refusal or self._pace(wait)) if wait else None
 
-    def _charged_remotely(self, told: tuple[Standing, object] | None) -> Step:
-        rates, now = self.route.rates, self.route.clock()
-        assert rates is not None
-        if told is None:
-            return self._heed(rates.charge(now, self.charges, self.may_wait), now) or self._admit()
-        standing, receipt = told
-        step = self._heed(standing, None)
-        if self.standing:
-            self.remote_receipt = receipt
-            # Counted here too, so that an outage does not start every budget afresh.
-            if rates.charge(now, self.charges, self.may_wait)[0]:
-                self.charged_at = now
-        return step or self._admit()
+    def _told_remotely(self, told: tuple[Standing, object] | None, now: float) -> Step:
+        self.charged_at = now
+        standing, self.remote_receipt = told or (self.bill.pay(now, self), None)
+        wait, refusal, self.rate_figures = standing
+        # Counted here too, so that an outage does not start every budget afresh.
+        if told and not refusal and self.bill.pay(now, self)[1]:
+            self.charged_at = None
+        return refusal or self._pace(wait)
 
-    def _heed(self, standing: Standing, charged_at: float | None) -> Step:
-        admitted, wait, limit, _, _ = standing
-        if not admitted:
-            figures = rate_figures(standing, time.time())
-            return refusal_of(RATE_LIMIT, limit.reply, ceil(wait), *figures)
-        self.standing, self.charged_at, self.remote_receipt = standing, charged_at, None
+    def _over_its_rate(self, now: float) -> Refusal | None:
+        """For a request that will not run anyway: it spends nothing, and Redis is not asked."""
+        if self.rate_figures or (self.route.remote and self.route.remote.is_usable()):
+            return None
+        standing = self.bill.refusal(now, self)
+        return standing[1] if standing else None
+
+    def _pace(self, wait: float) -> Pause | None:
         return Pause(wait, None, self._paced) if wait and not self.route.shadow else None
 
     def _paced(self) -> Step:
         self.arrived, self.waited = self.route.clock(), 0.0
-        return self._decide(self._admit)
+        return self._admit()
 
-    # Waiting for a slot.
+    # Slots, and waiting for one.
+
+    def _take_slots(self, now: float) -> Step:
+        route = self.route
+        for cap in route.caps[self.slots_held :] if self.slots_held else route.caps:
+            if not cap.take(now, route.level) and (step := self._held_up(now, cap)):
+                return step
+            self.slots_held += 1
+        return None
+
+    def _held_up(self, now: float, cap: Slots) -> Step:
+        """A rate limit's refusal comes first, and only a request that has paid may queue."""
+        route = self.route
+        if route.rates and (
+            step := self._charge(now) if route.max_queueing_time else self._over_its_rate(now)
+        ):
+            self.put_back_slots()
+            return step
+        return self._queue(now, cap) if route.max_queueing_time else self._refusal(CONCURRENCY)
 
     def _queue(self, now: float, cap: Slots) -> Step:
         route = self.route
-        if not route.max_queueing_time:
-            return self._refusal(CONCURRENCY)
         if self.waited is None:
             wait = self.wait()
             self.waited = max(0.0, wait.seconds - (now - self.arrived)) if wait else 0.0
         if (left := route.max_queueing_time - self.waited - (now - self.arrived)) <= 0:
             return self._refusal(QUEUE_TIMEOUT)
         if route.shadow:  # it would wait; it runs instead, and fills the queue's place
-            if not cap.take(now, route.level, claims=-cap.room_to_wait(self.blocks_a_thread)):
-                return self._refusal(QUEUE_FULL)
-            self.slots_held += 1
-            return self._admit()
+            has_room = cap.take(now, route.level, claims=-cap.room_to_wait(self.blocks_a_thread))
+            return None if has_room else self._refusal(QUEUE_FULL)
         waiter = cap.enqueue(now, route.level, self.blocks_a_thread) if self.may_wait() else None
         if waiter is None:
             return self._refusal(QUEUE_FULL)
         self.waiter = waiter
         route.tally.queued += 1
-        return Pause(left, waiter, partial(self._decide, self._after_queueing))
+        return Pause(left, waiter, partial(self._resume, self._after_queueing))
 
-    def _after_queueing(self) -> Step:
-        granted = self.leave_queue(now := self.route.clock())
+    def _after_queueing(self, now: float) -> Step:
+        granted = self.leave_queue(now)
         if forced := self.route.opened_since():
             return self._circuit_open(forced.seconds_left(now))
         if granted:
-            return self._admit()
+            return None
         return self._refusal(QUEUE_TIMEOUT if granted is None else QUEUE_FULL)
 
     # Refusing.

@@ -1,13 +1,13 @@
 """A policy bound to its live state: all that one request needs, worked out beforehand."""
 
 from collections.abc import Sequence
-from ctypes import Array, c_int64
 from functools import partial
 
 from guardrail.admission.ledger import Ledger
 from guardrail.admission.rates import RateLimits, limits_of
 from guardrail.admission.refusal import reply_for
 from guardrail.config.breaker import SERVER_ERRORS
+from guardrail.core.cells import cells
 from guardrail.core.circuit import Circuit
 from guardrail.core.slots import LEVELS
 from guardrail.overrides import Override
@@ -25,7 +25,8 @@ class Route:
         *("ledger", "name", "clock", "effects", "level", "shadow", "max_queueing_time"),
         *("releases_on_answer", "response_timeout", "replies", "preflight", "forced_open", "caps"),
         *("rates", "overload", "load", "failure_statuses", "slow_after", "notice", "circuit"),
-        *("thread_lock", "entry_lock", "tally", "outcomes", "latencies", "refusals", "_overrides"),
+        *("thread_lock", "entry_lock", "may_be_open", "remote", "_overrides"),
+        *("tally", "started", "outcomes", "latencies", "latency_sum", "refusals"),
     )
 
     def __init__(self, ledger: Ledger, policy: Policy, method: str) -> None:
@@ -45,6 +46,7 @@ class Route:
         self.forced_open = forced if forced and forced.action == "open" else None
         self.caps = [ledger.cap(b) for b in policy.budgets if b.limits.max_concurrency]
         self.rates = _rates(ledger, policy, method)
+        self.remote = ledger.remote
         self.overload = ledger.overload
         self.load = ledger.overload.route(name, self.level) if settings.adaptive else None
 
@@ -63,15 +65,18 @@ class Route:
             circuit = circuit_of(store, name, notice, breaker, partial(ledger.announce, name))
             self.circuit = None if forced else circuit
 
+        self.may_be_open = bool(self.circuit or self.forced_open)
+
         # Only what other workers read needs the lock between processes.
         self.thread_lock = store.thread_lock
         self.entry_lock: Lock = (
             store.lock if self.caps or self.rates or breaker else self.thread_lock
         )
 
-        self.tally = ledger.tally(name)
-        self.outcomes, self.latencies = _cells(self.tally.outcomes), _cells(self.tally.latency)
-        self.refusals = _cells(self.tally.shadow_refusals if self.shadow else self.tally.refusals)
+        self.tally = tally = ledger.tally(name)
+        self.started, self.outcomes = cells(tally, "started"), cells(tally, "outcomes")
+        self.latencies, self.latency_sum = cells(tally, "latency"), cells(tally, "latency_sum")
+        self.refusals = cells(tally, "shadow_refusals" if self.shadow else "refusals")
 
     def opened_since(self) -> Override | None:
         """An override binds a new route, but requests may still be waiting under this one."""
@@ -95,10 +100,6 @@ def is_guarded(policy: Policy) -> bool:
     return not policy.settings.exempt and policy.settings.mode != "off"
 
 
-def _cells(array: "Array[c_int64]") -> memoryview:
-    return memoryview(array).cast("B").cast("q")
-
-
 def _forced(overrides: Sequence[Override], policy: Policy) -> Override | None:
     """The most specific one. A broad one spares health checks, or the host would be restarted."""
     by_key = {each.key: each for each in overrides if each.action in ("open", "close")}
@@ -111,7 +112,5 @@ def _forced(overrides: Sequence[Override], policy: Policy) -> Override | None:
 
 
 def _rates(ledger: Ledger, policy: Policy, method: str) -> RateLimits | None:
-    limits = [each for b in policy.budgets for each in limits_of(b, method, ledger.store)]
-    if not limits:
-        return None
-    return RateLimits(limits, lambda: ledger.accounts, ledger.clients, ledger.reporter.once)
+    limits = [each for budget in policy.budgets for each in limits_of(budget, method, ledger)]
+    return RateLimits(limits, ledger) if limits else None

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, Union
 
 from guardrail.admission.refusal import Refusal
-from guardrail.core.backlog import Wait
 from guardrail.core.slots import Waiter
 
 
@@ -16,7 +15,7 @@ class Caller(Protocol):
 
     def peer(self) -> str | None: ...
 
-    def wait(self) -> Wait | None: ...
+    def may_wait(self) -> bool: ...
 
 
 class Pause(NamedTuple):

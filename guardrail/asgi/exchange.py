@@ -2,10 +2,8 @@
 
 from collections.abc import Awaitable
 from functools import lru_cache
-from time import time
 
 from guardrail.admission.permit import Permit
-from guardrail.admission.rates import rate_figures
 from guardrail.admission.refusal import RATE_HEADERS, Refusal
 from guardrail.asgi.protocol import Message, Receive, Scope, Send, header, send_reply
 from guardrail.asgi.waits import WaitReader
@@ -56,22 +54,25 @@ class Exchange(Permit):
         return message
 
     async def send(self, message: Message) -> None:
-        if (kind := message["type"]) == "http.response.start":
-            self.answered(message["status"])
-            if self.standing and not self.route.shadow:
-                limit, remaining, reset = rate_figures(self.standing, time())
-                first, last = _rate_headers(limit, reset)
-                left = _REMAINING, b"%d" % remaining
-                message = {**message, "headers": [*message.get("headers", ()), first, left, last]}
         try:
-            await self.to_server(message)
+            if message["type"] == "http.response.start":
+                self.answered(message["status"])
+                if self.rate_figures is not None and not self.route.shadow:
+                    limit, remaining, reset = self.rate_figures
+                    first, last = _steady_headers(limit, reset)
+                    left = _REMAINING, b"%d" % remaining
+                    message = {**message}  # the app may send the same one again
+                    message["headers"] = [*message.get("headers", ()), first, left, last]
+                await self.to_server(message)
+            else:
+                await self.to_server(message)
+                if message["type"] in _BODY and not message.get("more_body"):
+                    self.complete = True
         except OSError:  # how ASGI 2.4 tells of a disconnect
             self.client_left = True
             raise
-        if kind in _BODY and not message.get("more_body"):
-            self.complete = True
 
 
 @lru_cache(maxsize=256)
-def _rate_headers(limit: int, reset: int) -> tuple[tuple[bytes, bytes], tuple[bytes, bytes]]:
+def _steady_headers(limit: int, reset: int) -> tuple[tuple[bytes, bytes], tuple[bytes, bytes]]:
     return (_LIMIT, b"%d" % limit), (_RESET, b"%d" % reset)

@@ -48,7 +48,7 @@ class Guardrail(Mount):
         path = scope["path"]
         if (root := self._table.root_path or scope.get("root_path")) and not self._is_per_handler:
             path = self._table.under(root, path)
-        if self._gate.settings.metrics_path and self._gate.is_scrape(path):
+        if self._gate.serves_metrics and self._gate.is_scrape(path):
             await send_reply(scope, send, await in_thread(self._metrics))
             return
         if (route := door.router.find(scope["method"], path)) is None:
@@ -56,7 +56,9 @@ class Guardrail(Mount):
             return
 
         exchange = Exchange(route)
-        exchange.scope, exchange.from_server, exchange.to_server = scope, receive, send
+        exchange.scope = scope
+        exchange.from_server = receive
+        exchange.to_server = send
         exchange.waits = self._waits
         outer_calls = scope.get(CALLS, ())
         try:

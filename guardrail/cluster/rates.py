@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from guardrail.admission.rates import Charge, Standing
+from guardrail.admission.bill import Charge, Standing
 from guardrail.cluster.link import Link
 from guardrail.config.settings import Settings
 
@@ -31,20 +31,15 @@ class RedisRates:
 
     def charge(self, charges: Sequence[Charge], may_wait: bool) -> tuple[Standing, Receipt]:
         admitted, wait, place, remaining, reset_in, now = self._run(charges, may_wait, "")
-        limit = charges[place - 1][0]
-        standing = bool(admitted), float(wait), limit, remaining, float(reset_in)
-        return standing, Receipt(charges, float(now))
+        limit = charges[place - 1].limit
+        standing: Standing = float(wait), None, limit.figures(max(0, remaining), float(reset_in))
+        return standing if admitted else limit.refuses(float(wait)), Receipt(charges, float(now))
 
     def refund(self, receipt: Receipt) -> None:
         self._run(receipt.charges, False, receipt.spent_at)
 
     def _run(self, charges: Sequence[Charge], may_wait: bool, spent_at: float | str) -> Any:
-        described = json.dumps(
-            [
-                {"terms": each.meter.terms, "max_wait": each.meter.max_wait * may_wait, "cost": n}
-                for each, _, n in charges
-            ]
-        )
+        described = json.dumps([_describe(charge, may_wait) for charge in charges])
         for _ in range(_TRIES_TO_AGREE):
             agreed = self._agreed_secret
             keys = ["secret", *_keys(self._own_secret or agreed, charges)]
@@ -56,7 +51,12 @@ class RedisRates:
         raise OSError("the secret in Redis keeps changing")
 
 
+def _describe(charge: Charge, may_wait: bool) -> dict[str, object]:
+    meter = charge.limit.meter
+    return {"terms": meter.terms, "max_wait": meter.max_wait * may_wait, "cost": charge.cost}
+
+
 def _keys(secret: str, charges: Sequence[Charge]) -> list[str]:
     key = blake2b(secret.encode(errors="backslashreplace")).digest()  # it may be of any length
-    names = (f"{limit.name}\0".encode() + who for limit, who, _ in charges)
+    names = (f"{charge.limit.name}\0".encode() + charge.who for charge in charges)
     return [f"rate:{blake2b(name, key=key, digest_size=_KEY_SIZE).hexdigest()}" for name in names]

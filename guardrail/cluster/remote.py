@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from guardrail.admission.rates import Charge, Standing
+from guardrail.admission.bill import Charge, Standing
 from guardrail.cluster.broadcasts import Follower, read_log
 from guardrail.cluster.link import Link
 from guardrail.cluster.rates import Receipt, RedisRates

@@ -15,6 +15,7 @@ from ctypes import Structure, c_double, c_int16, c_int64
 from typing import NamedTuple
 
 from guardrail.config.breaker import MOST_PROBES, Breaker
+from guardrail.core.cells import cells
 from guardrail.core.unanswered import Unanswered, Watch
 from guardrail.core.window import FAILED, Window
 
@@ -74,26 +75,28 @@ class Circuit:
         self.config, self.record = config, record
         self._window, self._unanswered = window, unanswered
         self._row, self._cap, self._on_change = row, cap, on_change
-        self._counts = window.record
-        self._successes = memoryview(window.record.successes).cast("B").cast("q")
+        self._state, self._generation = cells(record, "state"), cells(record, "generation")
+        self._calm_until = cells(window.record, "calm_until")
+        self._successes = cells(window.record, "successes")
 
     def admit(self, now: float, earlier: Ticket | None = None) -> Ticket | None:
         """`earlier` is the ticket of a call that has waited, while the state may have changed."""
-        record = self.record
-        if record.state or self._unanswered:
+        if self._state[0] or self._unanswered:
+            record = self.record
             self.review(now)
             if earlier and earlier[0] == record.generation:
                 return earlier
             if record.state:
                 return self._probe(now) if record.state == HALF_OPEN else None
-        return record.generation, NOT_A_PROBE
+        return self._generation[0], NOT_A_PROBE
 
     def count_success(self, now: float, ticket: Ticket) -> bool:
         """Counts it in this worker's own row, if it can decide nothing. Otherwise `report` it.
 
         So a healthy route's answers need no lock between processes.
         """
-        if now < self._counts.calm_until and ticket[0] == self.record.generation:
+        is_calm = self._unanswered is None and now < self._calm_until[0]
+        if is_calm and ticket[0] == self._generation[0]:
             self._successes[self._row] += 1
             return True
         return False
@@ -191,9 +194,7 @@ class Circuit:
         calls, failures, slow, hung = self._figures(now)
         enough = calls >= config.min_calls
         # A success opens the breaker only as the call that makes enough, or as a bucket expires.
-        self._counts.calm_until = (
-            self._window.bucket_ends if enough or not (failures or slow) else 0
-        )
+        self._calm_until[0] = self._window.bucket_ends if enough or not (failures or slow) else 0
         if config.error_count and failures >= config.error_count:
             self._open(now, "error_count")
         elif enough and config.error_rate and failures / calls >= config.error_rate:
@@ -214,7 +215,7 @@ class Circuit:
         record, old = self.record, self.record.state
         calls, failures, slow, _ = self._figures(now)
         # The state is written last: a worker killed before that leaves a change still to be made.
-        self._counts.calm_until = 0
+        self._calm_until[0] = 0
         record.generation += 1
         record.probes_passed = 0
         record.probe_due[:] = [0.0] * MOST_PROBES

@@ -5,43 +5,23 @@ others, and can `refund` a request that is refused later for another reason. clu
 does the same inside Redis, from each meter's `terms`: change both together.
 """
 
-from ctypes import Structure, c_double, c_uint32
-from math import ceil
+from math import ceil, inf
 
-SLICES = 16
-BEING_REFUSED = 2.0
+from guardrail.core.account import (
+    CAPACITY,
+    CLEAR_AT,
+    ENDED,
+    NEXT_EXPIRY,
+    SLICE_ENDS,
+    SLICES,
+    TIDY_AT,
+    USED,
+    Account,
+    ended_slices,
+    wipe,
+)
+
 _ROUNDING = 5e-10  # or a wait of 60.00000000000001 s would be announced as 61
-
-
-class Account(Structure):
-    """What one key has spent under one limit."""
-
-    _fields_ = [
-        ("clear_at", c_double),  # from then on the account is as good as new
-        ("next_expiry", c_double),  # a window's oldest slice, or a bucket's latest request
-        ("tidy_at", c_double),  # a window's newest slice ends, or its oldest expires
-        ("slice_ends", c_double),
-        ("refused_until", c_double),
-        ("used", c_uint32),
-        ("capacity", c_uint32),
-        ("ended", c_uint32),  # the sum of `counts`
-        # A window's ended slices. The rest of `used` is the newest, which expires at `clear_at`.
-        ("expires", c_double * SLICES),
-        ("counts", c_uint32 * SLICES),
-    ]
-
-    def worth_keeping(self, now: float) -> float:
-        """0 if there is nothing to lose, up to 1 if all is spent, and above that if refused."""
-        if now >= self.clear_at:
-            return 0.0
-        share: float = min(1.0, self.used / (self.capacity or 1))
-        return BEING_REFUSED if now < self.refused_until else share
-
-    def wipe(self) -> None:
-        memoryview(self).cast("B")[:] = _BLANK
-
-
-_BLANK = bytes(Account())
 
 
 class SlidingWindow:
@@ -53,42 +33,43 @@ class SlidingWindow:
 
     def __init__(self, limit: int, period: float) -> None:
         self.capacity, self.max_wait = limit, 0.0
+        self._limit = float(limit)  # arithmetic is quicker with one type
         self._span, self._width = period - _ROUNDING, period / (SLICES - 1)
         self.terms = {"capacity": limit, "span": self._span, "width": self._width}
 
-    def check(self, account: Account, now: float, cost: int) -> float:
+    def check(self, account: Account, now: float, cost: float) -> float:
         """Seconds until `cost` fits: 0 if it does now."""
-        if now >= account.tidy_at:
+        if now >= account[TIDY_AT]:
             self._tidy(account, now)
-        if (excess := account.used + cost - self.capacity) <= 0:
+        if (excess := account[USED] + cost - self._limit) <= 0.0:
             return 0.0
-        free_at: float = account.next_expiry
-        if cost > self.capacity:
+        free_at = min(account[NEXT_EXPIRY], account[CLEAR_AT])
+        if cost > self._limit:
             free_at = now + self._span
-        elif excess > 1:
-            ended = sorted(zip(account.expires[:], account.counts[:], strict=True))
+        elif excess > 1.0:
+            ended = sorted(zip(*ended_slices(account), strict=True))
             enough = (expires for expires, count in ended if (excess := excess - count) <= 0)
-            free_at = next(enough, account.clear_at)
+            free_at = next(enough, account[CLEAR_AT])
         return max(free_at - now, _ROUNDING)
 
-    def spend(self, account: Account, now: float, cost: int) -> tuple[int, float]:
-        """Call it after `check`. Returns what is left, and when more becomes free."""
-        used, frees_at = account.used + cost, account.next_expiry
+    def spend(self, account: Account, now: float, cost: float) -> tuple[float, float]:
+        """Call it after `check`. Returns what is left, and the seconds until more is free."""
+        frees_in = account[NEXT_EXPIRY] - now
         if cost:
-            if not account.ended:  # the newest slice is the only one
-                account.next_expiry = frees_at = now + self._span
-                account.capacity = self.capacity
-            account.clear_at, account.used = now + self._span, used
-        return self.capacity - used, frees_at if used else now + self._span
+            account[CLEAR_AT] = now + self._span
+            account[USED] = used = account[USED] + cost
+        else:
+            used = min(account[USED], self._limit)  # the limit may have been lowered
+        return self._limit - used, frees_in if frees_in < self._span else self._span
 
-    def refund(self, account: Account, spent_at: float, cost: int) -> None:
-        index = self._index(spent_at)
-        if self._slice_end(spent_at) == account.slice_ends:
-            account.used -= cost if account.used - account.ended >= cost else 0
-        elif abs(account.expires[index] - spent_at - self._span) <= self._width:
-            returned = cost if account.counts[index] >= cost else 0
-            account.counts[index] -= returned
-            account.used -= returned
+    def refund(self, account: Account, spent_at: float, cost: float) -> None:
+        index, (expires, counts) = self._index(spent_at), ended_slices(account)
+        if self._slice_end(spent_at) == account[SLICE_ENDS]:
+            account[USED] -= cost if account[USED] - account[ENDED] >= cost else 0
+        elif abs(expires[index] - spent_at - self._span) <= self._width:
+            returned = int(cost) if counts[index] >= cost else 0
+            counts[index] -= returned
+            account[USED] -= returned
         self._expire(account, spent_at)
 
     def _index(self, moment: float) -> int:
@@ -98,31 +79,34 @@ class SlidingWindow:
         return (int(moment / self._width) + 1) * self._width
 
     def _tidy(self, account: Account, now: float) -> None:
-        if now >= account.clear_at:
-            account.wipe()
-        elif now >= account.slice_ends and (newest := account.used - account.ended) > 0:
-            index = self._index(account.slice_ends - self._width / 2)
+        if now >= account[CLEAR_AT]:
+            wipe(account)
+        elif now >= account[SLICE_ENDS] and (newest := account[USED] - account[ENDED]) > 0:
+            index = self._index(account[SLICE_ENDS] - self._width / 2)
+            expires, counts = ended_slices(account)
             # A worker killed in between leaves an error that `_expire` mends.
-            account.expires[index] = account.clear_at
-            account.counts[index] += newest
-            account.ended = account.used
-        if not account.used:
-            account.next_expiry = now + self._span
-        elif now >= account.next_expiry:
+            expires[index] = account[CLEAR_AT]
+            counts[index] += int(newest)
+            account[NEXT_EXPIRY] = min(account[NEXT_EXPIRY], account[CLEAR_AT])
+            account[ENDED] = account[USED]
+        if not account[ENDED]:
+            account[NEXT_EXPIRY] = inf
+        elif now >= account[NEXT_EXPIRY]:
             self._expire(account, now)
-        account.slice_ends = ends = self._slice_end(now)
-        account.tidy_at = min(account.next_expiry, ends)
+        account[CAPACITY] = self._limit
+        account[SLICE_ENDS] = ends = self._slice_end(now)
+        account[TIDY_AT] = min(account[NEXT_EXPIRY], ends)
 
     @staticmethod
     def _expire(account: Account, now: float) -> None:
-        counts = account.counts
-        newest, ended, oldest = max(0, account.used - sum(counts[:])), 0, account.clear_at
-        for index, (expires, count) in enumerate(zip(account.expires[:], counts[:], strict=True)):
+        expiries, counts = ended_slices(account)
+        newest, ended, oldest = max(0.0, account[USED] - sum(counts)), 0, inf
+        for index, (expires, count) in enumerate(zip(expiries, counts, strict=True)):
             if count and expires <= now:
                 counts[index] = 0
             elif count:
                 ended, oldest = ended + count, min(oldest, expires)
-        account.used, account.ended, account.next_expiry = ended + newest, ended, oldest
+        account[USED], account[ENDED], account[NEXT_EXPIRY] = ended + newest, ended, oldest
 
 
 class TokenBucket:
@@ -144,26 +128,26 @@ class TokenBucket:
             "slack": self._slack,
         }
 
-    def check(self, account: Account, now: float, cost: int) -> float:
+    def check(self, account: Account, now: float, cost: float) -> float:
         if cost > self.capacity:
             return self._never
         spare = self._burst - cost if self._burst else 0
-        wait: float = account.clear_at - now - spare * self._interval - self._slack
+        wait = account[CLEAR_AT] - now - spare * self._interval - self._slack
         return wait if wait > 0 else 0.0
 
-    def spend(self, account: Account, now: float, cost: int) -> tuple[int, float]:
+    def spend(self, account: Account, now: float, cost: float) -> tuple[float, float]:
         refill = cost * self._interval
-        account.clear_at = full_at = max(account.clear_at, now) + refill
-        account.next_expiry = now + refill
+        account[CLEAR_AT] = full_at = max(account[CLEAR_AT], now) + refill
+        account[NEXT_EXPIRY] = now + refill
         used = min(self.capacity, ceil((full_at - now - self._slack) / self._interval))
-        account.used, account.capacity = used, self.capacity
-        return self.capacity - used, full_at
+        account[USED], account[CAPACITY] = used, self.capacity
+        return self.capacity - used, full_at - now
 
-    def refund(self, account: Account, spent_at: float, cost: int) -> None:
+    def refund(self, account: Account, spent_at: float, cost: float) -> None:
         refill = cost * self._interval
         # A token that has long since grown back must not be paid for with a later request's.
-        is_latest = account.next_expiry == spent_at + refill
-        account.clear_at = max(account.clear_at - refill, 0 if is_latest else account.next_expiry)
+        least = 0.0 if account[NEXT_EXPIRY] == spent_at + refill else account[NEXT_EXPIRY]
+        account[CLEAR_AT] = max(account[CLEAR_AT] - refill, least)
 
 
 Meter = SlidingWindow | TokenBucket

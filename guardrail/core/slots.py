@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from ctypes import Structure, c_char, c_double, c_int32
 
+from guardrail.core.cells import cells
 from guardrail.core.crew import MOST_WORKERS, Crew
 
 LEVELS = {"high": 0, "normal": 1, "low": 2}
@@ -59,7 +60,8 @@ class Slots:
         """`later` runs a function once the caller's lock is released."""
         self.record, self._crew, self._later = record, crew, later
         self._row, self._roster = crew.row, crew.roster
-        self._held = memoryview(record.held).cast("B").cast("i")
+        self._held, self._contended = cells(record, "held"), cells(record, "contended")
+        self._rows = cells(crew.roster, "rows")
         self._queues: list[OrderedDict[Waiter, None]] = [OrderedDict() for _ in LEVELS]
         self.limit = 0
         self.queue_size: int | None = None
@@ -67,11 +69,11 @@ class Slots:
     def take(self, now: float, level: int, claims: int | None = None) -> bool:
         """Takes a slot if one is free beyond the `claims`: by default, earlier waiters'."""
         if claims is None:
-            claims = self._ahead(now, level * _LEVEL_STEP + now) if self.record.contended else 0
+            claims = self._ahead(now, level * _LEVEL_STEP + now) if self._contended[0] else 0
         # Claiming before counting keeps the cap even when a stopped worker has the lock.
         held = self._held
         held[self._row] += 1
-        if sum(self.record.held[: self._roster.rows]) + claims <= self.limit:
+        if sum(held[: self._rows[0]]) + claims <= self.limit:
             return True
         held[self._row] -= 1
         return False
@@ -79,7 +81,7 @@ class Slots:
     def give_back(self) -> bool:
         """Says whether to `dispatch`."""
         self._held[self._row] -= 1
-        return self.record.contended  # type: ignore[no-any-return]
+        return self._contended[0]  # type: ignore[no-any-return]
 
     def room_to_wait(self, blocks_a_thread: bool) -> int:
         """A WSGI waiter occupies the very thing that a cap protects, so fewer may wait."""

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from math import inf
 
+from guardrail.admission.bill import Remote
 from guardrail.admission.ledger import Ledger
-from guardrail.admission.rates import Remote
 from guardrail.admission.route import is_guarded
 from guardrail.admission.router import Router
 from guardrail.config.errors import ConfigError
@@ -35,8 +35,7 @@ class Door:
 
 class Gate:
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self._rules = parse_rules(settings)
+        self._set(settings)
         self.clock = settings.clock or time.monotonic
         self.reporter = Reporter(settings.on_event)
         self.checks: dict[type, Callable[[Settings], None]] = {}  # the adapters' own demands
@@ -79,15 +78,12 @@ class Gate:
 
     def is_scrape(self, path: str) -> bool:
         """Like a rule, `metrics_path` holds whatever slashes are added to it or left out."""
-        wanted = self.settings.metrics_path
-        if not wanted or wanted.rstrip("/").rpartition("/")[2] not in path:
-            return False
-        return _segments(path) == _segments(wanted)
+        return self._scrape_ending in path and _segments(path) == self._scrape_segments
 
     def reconfigure(self, settings: Settings) -> None:
         self._check(settings)
         with self._changing:
-            self._rules, self.settings = parse_rules(settings), settings
+            self._set(settings)
             self.ledger.configure(settings)
             self.rebuild()
         self._after_change()
@@ -136,6 +132,13 @@ class Gate:
                 router.take_over(door.router)
                 old, door.router = door.router, router
                 self._retire_routes(old, rulebook, table)
+
+    def _set(self, settings: Settings) -> None:
+        self._rules, self.settings = parse_rules(settings), settings
+        # Every request asks, and a pydantic model's fields are slow to read.
+        self.serves_metrics = bool(settings.metrics_path)
+        self._scrape_segments = _segments(settings.metrics_path or "")
+        self._scrape_ending = "".join(self._scrape_segments[-1:])
 
     def _retire_routes(self, old: Router, rulebook: Rulebook, table: RouteTable) -> None:
         """A route that is gone keeps its counts, but must not show a cap or an open breaker."""

@@ -7,43 +7,53 @@ left uncounted, and the other seven stay.
 """
 
 from collections.abc import Container
-from ctypes import sizeof
 
-from guardrail.core.rate import BEING_REFUSED, Account
+from guardrail.core.account import (
+    BEING_REFUSED,
+    FLOATS,
+    OWNER,
+    SIZE,
+    Account,
+    blank,
+    wipe,
+    worth_keeping,
+)
 from guardrail.state.store import Store
 
-KEY_SIZE = 8
 _WAYS = 8
+_SET = _WAYS * FLOATS
 
 
 class AccountTable:
+    """A key is a whole number above 0, as a float."""
+
     def __init__(self, store: Store, size: int) -> None:
         self._sets = -(-size // _WAYS)
-        places = self._sets * _WAYS
-        table = store.buffer("Accounts", str(size), places * sizeof(Account))
-        self._accounts = (Account * places).from_buffer(table)
-        self._keys = store.buffer("AccountKeys", str(size), places * KEY_SIZE).cast("Q")
+        self._floats = store.buffer("Accounts", str(size), self._sets * _WAYS * SIZE).cast("d")
 
-    def find(self, key: int) -> Account | None:
-        first = key % self._sets * _WAYS
-        keys = self._keys[first : first + _WAYS].tolist()
-        return self._accounts[first + keys.index(key)] if key in keys else None
+    def find(self, key: float) -> "Account | None":
+        first = int(key) % self._sets * _SET
+        owners: list[float] = list(self._floats[first + OWNER : first + _SET : FLOATS])
+        if key not in owners:
+            return None
+        start = first + owners.index(key) * FLOATS
+        return self._floats[start : start + FLOATS]
 
-    def open(self, key: int, now: float, in_use: Container[int]) -> Account:
+    def open(self, key: float, now: float, in_use: Container[float]) -> Account:
         """An account for a key that has none. The keys `in_use` by this request do not give way."""
-        first = key % self._sets * _WAYS
+        first = int(key) % self._sets * _SET
         cheapest, least = None, BEING_REFUSED
-        for place in range(first, first + _WAYS):
-            if (holder := self._keys[place]) and holder in in_use:
+        for start in range(first, first + _SET, FLOATS):
+            account = self._floats[start : start + FLOATS]
+            if account[OWNER] and account[OWNER] in in_use:
                 continue
-            worth = self._accounts[place].worth_keeping(now)
+            worth = worth_keeping(account, now)
             if worth < least or least == BEING_REFUSED:
-                cheapest, least = place, worth
+                cheapest, least = account, worth
                 if not worth:
                     break
         if cheapest is None:  # this one request has filled all eight
-            return Account()
-        account: Account = self._accounts[cheapest]
-        account.wipe()
-        self._keys[cheapest] = key
-        return account
+            return blank()
+        wipe(cheapest)
+        cheapest[OWNER] = key
+        return cheapest

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from ctypes import Structure, c_char, c_int64, c_uint8, sizeof
 
 from guardrail.core.crew import Roster
+from guardrail.state.lock import LockWord
 from guardrail.state.mapping import FileMapping
 
 _MAGIC = b"guardrail state"
@@ -34,6 +35,7 @@ class Header(Structure):
         ("lineage", c_char * 40),  # one run of one server
         ("secret", c_uint8 * 32),
         ("used", c_int64),
+        ("lock", LockWord),
         ("roster", Roster),
     ]
 
@@ -59,6 +61,7 @@ def _reserve(descriptor: int, start: int, end: int) -> None:
 def format_arena(descriptor: int) -> None:
     header = Header(magic=_MAGIC, used=_aligned(sizeof(Header)))
     header.secret[:] = os.urandom(len(header.secret))
+    header.lock.format()
     _reserve(descriptor, 0, header.used)
     os.pwrite(descriptor, bytes(header), 0)
     os.ftruncate(descriptor, _SIZE)

@@ -16,7 +16,7 @@ from pathlib import Path
 from guardrail.state.lock import lock_file, unlock_file
 from guardrail.state.processes import is_running, started_at
 
-LAYOUT = "v1"  # change it with any shared record, so that different versions never meet
+LAYOUT = "v2"  # change it with any shared record, so that different versions never meet
 _NO_TRICKS = os.O_NOFOLLOW | os.O_CLOEXEC
 
 # gevent patches os.close into one that closes later, and may switch to another greenlet.

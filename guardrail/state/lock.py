@@ -1,4 +1,4 @@
-"""A lock between processes that a killed or stopped holder cannot turn into a stall."""
+"""Locks between processes that a killed or stopped holder cannot turn into a stall."""
 
 from __future__ import annotations
 
@@ -8,23 +8,47 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
-_TRY = fcntl.LOCK_EX | fcntl.LOCK_NB
-_UNLOCK = fcntl.LOCK_UN
-_LONGEST_WAIT = 0.02  # holders need microseconds, so this one is stopped or throttled
+# Elsewhere POSIX spin locks are missing (macOS), or are more than the one word (FreeBSD).
+HAS_SPIN_LOCKS = sys.platform == "linux"
+
+_LONGEST_WAIT = 0.02  # holders need microseconds, so this one is dead, stopped or throttled
 _SPINS = 20
 _NAP_MICROSECONDS = 50
+_BETWEEN_PROCESSES = 1  # PTHREAD_PROCESS_SHARED
 
-# fcntl.flock gives up the GIL. The holder would then wait milliseconds to get it back from a busy
-# thread, with every other worker waiting for the holder. PyDLL keeps it.
-_flock = ctypes.PyDLL(None).flock
+# PyDLL keeps the GIL. Otherwise a holder would wait milliseconds to get it back from a busy
+# thread, with every other worker waiting for the holder.
+_libc = ctypes.PyDLL(None)
 # gevent patches time.sleep into a switch to another greenlet, which must not happen under a lock.
 _usleep = ctypes.CDLL(None).usleep
 
 
+class LockWord(ctypes.Structure):
+    """It has a cache line to itself, since every worker writes it."""
+
+    _fields_ = [("_before", ctypes.c_char * 64), ("_word", ctypes.c_int * 16)]
+
+    def address(self) -> object:
+        return ctypes.byref(self, LockWord._word.offset)
+
+    def format(self) -> None:
+        if HAS_SPIN_LOCKS:  # zero means "locked" on some processors
+            _libc.pthread_spin_init(self.address(), _BETWEEN_PROCESSES)
+
+
 def lock_file(descriptor: int, seconds: float) -> bool:
+    return _gets(partial(_libc.flock, descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB), seconds)
+
+
+def unlock_file(descriptor: int) -> None:
+    _libc.flock(descriptor, fcntl.LOCK_UN)
+
+
+def _gets(is_taken: Callable[[], object], seconds: float) -> bool:
     give_up, tries = time.monotonic() + seconds, 0
-    while _flock(descriptor, _TRY):
+    while is_taken():
         if time.monotonic() >= give_up:
             return False
         if (tries := tries + 1) > _SPINS:
@@ -32,50 +56,77 @@ def lock_file(descriptor: int, seconds: float) -> bool:
     return True
 
 
-def unlock_file(descriptor: int) -> None:
-    _flock(descriptor, _UNLOCK)
+class SpinLock:
+    """Takes the thread lock, then a word in shared memory, with no system call.
 
-
-class SharedLock:
-    """Takes the thread lock, then the file lock, which the kernel frees when a holder dies.
-
-    If the file lock does not come in time, the worker decides without it, and does not wait again
-    until it has had it once. Caps stay exact then. A breaker or a rate limit may miss a count.
+    A holder that keeps it too long loses it. If it was only stopped, its update overlaps one
+    other: caps stay exact then, and a breaker or a rate limit may miss a count.
     """
 
-    __slots__ = ("_threads", "descriptor", "_stalled", "_flock")
+    __slots__ = ("_threads", "_word", "_try", "_unlock")
 
-    def __init__(self, thread_lock: threading.Lock, descriptor: int) -> None:
-        self._threads, self.descriptor, self._stalled = thread_lock, descriptor, False
-        self._flock: Callable[[int, int], object] = _flock
-
-    def suit_threads(self) -> None:
-        """With no busy thread to lose the GIL to, the standard call is safe, and twice as fast."""
-        ours = {each.ident for each in threading.enumerate() if each.name.startswith("guardrail")}
-        self._flock = fcntl.flock if len(sys._current_frames().keys() - ours) <= 1 else _flock
+    def __init__(self, thread_lock: threading.Lock, word: LockWord) -> None:
+        self._threads, self._word = thread_lock, word.address()
+        self._try, self._unlock = _libc.pthread_spin_trylock, _libc.pthread_spin_unlock
+        self._unlock.restype = None
 
     def acquire(self) -> None:
         self._threads.acquire()
         try:
-            try:
-                failed = self._flock(self.descriptor, _TRY)
-            except (OSError, ValueError):
-                failed = True
-            if not failed:
-                self._stalled = False
-            elif not self._stalled and self.descriptor >= 0:
-                self._stalled = not lock_file(self.descriptor, _LONGEST_WAIT)
+            if self._try(self._word):
+                self._wait()
+        except BaseException:  # a signal handler raised
+            self._threads.release()
+            raise
+
+    def release(self) -> None:
+        try:
+            self._unlock(self._word)
+        finally:
+            self._threads.release()
+
+    def close(self) -> None:
+        """Call it once the word is private memory."""
+        self._unlock(self._word)
+
+    def _wait(self) -> None:
+        while not _gets(partial(self._try, self._word), _LONGEST_WAIT):
+            self._unlock(self._word)
+
+    __enter__ = acquire
+
+    def __exit__(self, *details: object) -> None:
+        self.release()
+
+
+class FileLock:
+    """Takes the thread lock, then a file lock, which the kernel frees when a holder dies.
+
+    A stopped holder cannot be made to let go. So the worker decides without the lock, and does not
+    wait again until it has had it once.
+    """
+
+    def __init__(self, thread_lock: threading.Lock, descriptor: int) -> None:
+        self._threads, self._descriptor, self._patience = thread_lock, descriptor, _LONGEST_WAIT
+
+    def acquire(self) -> None:
+        self._threads.acquire()
+        try:
+            has_it = self._descriptor >= 0 and lock_file(self._descriptor, self._patience)
+            self._patience = _LONGEST_WAIT if has_it else 0.0
         except BaseException:  # a signal handler raised
             self.release()
             raise
 
     def release(self) -> None:
         try:
-            self._flock(self.descriptor, _UNLOCK)
-        except (OSError, ValueError):  # the store has been closed
-            pass
+            unlock_file(self._descriptor)
         finally:
             self._threads.release()
+
+    def close(self) -> None:
+        """Call it before the descriptor is closed."""
+        self._descriptor = -1
 
     __enter__ = acquire
 

@@ -14,7 +14,7 @@ from guardrail.core.unanswered import UnansweredRecord
 from guardrail.state.arena import Arena, Damaged, format_arena
 from guardrail.state.bells import Bells
 from guardrail.state.folder import LAYOUT, Folder, close, folder_names, sweep
-from guardrail.state.lock import SharedLock
+from guardrail.state.lock import HAS_SPIN_LOCKS, FileLock, SpinLock
 from guardrail.state.store import R, Store
 from guardrail.state.tally import Tally
 
@@ -33,10 +33,7 @@ class SharedStore(Store):
     def __init__(self, folder: Folder, arena: Arena, resources: ExitStack) -> None:
         super().__init__()
         self.folder, self._arena = folder, arena
-        # The mapping keeps a twin of the arena's descriptor, and a twin would keep a lock alive.
-        descriptor = folder.open(_STATE)
-        resources.callback(close, descriptor)
-        self.lock = self._shared_lock = SharedLock(self.thread_lock, descriptor)
+        self.lock = self._shared_lock = self._open_lock(resources)
         self.secret = bytes(arena.header.secret)
         self._bells = Bells(folder)
         self.crew = Crew(arena.header.roster, _OBSERVER, lambda row: None)
@@ -96,8 +93,8 @@ class SharedStore(Store):
         """Gives up the row. Requests still in flight finish on private memory."""
         with self._directory_lock:
             self.trouble = OSError("the store is closed")
-            self._shared_lock.descriptor = -1
             self._arena.detach()  # first, since the row may be another worker's a moment later
+            self._shared_lock.close()
             self._resources.close()
 
     def disown(self) -> None:
@@ -107,7 +104,6 @@ class SharedStore(Store):
 
     def check(self) -> None:
         """Raises OSError if the file is no longer fit to share."""
-        self._shared_lock.suit_threads()
         if not all(os.fstat(descriptor).st_nlink for descriptor in self._held_files):
             raise FileNotFoundError("the state file was removed")
         with self._directory_lock:
@@ -146,6 +142,14 @@ class SharedStore(Store):
 
     def wait_for_bell(self, seconds: float) -> None:
         self._bells.wait(self.crew.row, seconds)
+
+    def _open_lock(self, resources: ExitStack) -> SpinLock | FileLock:
+        if HAS_SPIN_LOCKS:
+            return SpinLock(self.thread_lock, self._arena.header.lock)
+        # The mapping keeps a twin of the arena's descriptor, and a twin would keep a lock alive.
+        descriptor = self.folder.open(_STATE)
+        resources.callback(close, descriptor)
+        return FileLock(self.thread_lock, descriptor)
 
     def _own(self, resources: ExitStack) -> None:
         """Until `close`, or until the guard is gone."""

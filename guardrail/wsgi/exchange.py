@@ -1,12 +1,10 @@
 """One WSGI request: watches `start_response`, and changes nothing."""
 
 from collections.abc import Callable
-from time import time
 from typing import Any
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from guardrail.admission.permit import Permit
-from guardrail.admission.rates import rate_figures
 from guardrail.admission.refusal import RATE_HEADERS, Headers, Refusal, Reply, refused_in
 from guardrail.core.backlog import Wait
 from guardrail.core.crew import Crew
@@ -71,14 +69,9 @@ class Exchange(Permit):
         self.headers = headers
         if (code := status[:3]).isdigit():
             self.answered(int(code))
-        if self.standing and not self.route.shadow:
-            limit, remaining, reset = rate_figures(self.standing, time())
-            headers = [
-                *headers,
-                (_LIMIT, str(limit)),
-                (_REMAINING, str(remaining)),
-                (_RESET, str(reset)),
-            ]
+        if self.rate_figures and not self.route.shadow:
+            limit, remaining, reset = ("%d %d %d" % self.rate_figures).split()  # noqa: UP031
+            headers = [*headers, (_LIMIT, limit), (_REMAINING, remaining), (_RESET, reset)]
         return self.to_server(status, headers, *exc_info, **named)
 
     def refuse(self, refusal: Refusal) -> list[bytes]:

@@ -44,7 +44,7 @@ class WSGIGuardrail(Mount):
         path = environ.get("PATH_INFO", "")
         if not path.isascii():
             path = path.encode("latin-1", "replace").decode(errors="replace")
-        if self._gate.settings.metrics_path and self._gate.is_scrape(path):
+        if self._gate.serves_metrics and self._gate.is_scrape(path):
             return send_reply(environ, start_response, self._metrics())
         if (route := door.router.find(environ.get("REQUEST_METHOD", "GET"), path)) is None:
             result: Iterable[bytes] = self.app(environ, start_response)

@@ -20,20 +20,24 @@ def test_a_million_clients_neither_grow_memory_nor_wipe_out_one_that_is_over_its
     assert [service.call().status for _ in range(3)] == [200, 200, 429]
     # Past the adapter, which would take four times as long.
     rates = service.app._door.router.find("GET", "/").rates
-    ((limit, _, _),) = rates.charges(_Stranger())
     gc.collect()
     blocks = sys.getallocatedblocks()
-    admitted = sum(
-        rates.charge(0.0, [(limit, b"%d" % number, 1)], bool)[0] for number in range(10**6)
-    )
+    admitted = 0
+    for number in range(10**6):
+        stranger = _Stranger(number)
+        _, refusal, _ = rates.bill(stranger).pay(0.0, stranger)
+        admitted += refusal is None
     assert admitted == 10**6
     assert sys.getallocatedblocks() - blocks < 10_000
     assert service.call().status == 429
 
 
 class _Stranger:
+    def __init__(self, number):
+        self.address = f"10.{number >> 16}.{number >> 8 & 255}.{number & 255}"
+
     def peer(self):
-        return "198.51.100.1"
+        return self.address
 
     def header(self, name):
         return None

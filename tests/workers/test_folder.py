@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from guardrail.core.circuit import CircuitRecord
+from guardrail.state.folder import LAYOUT
 from guardrail.state.shared import SharedStore
 
 
@@ -83,7 +84,7 @@ def test_a_planted_folder_is_refused_and_left_untouched(join, root, tmp_path, le
     target.mkdir(0o700)
     if level == "server":
         root.mkdir(0o700)
-        path = root / "v1-shop"
+        path = root / f"{LAYOUT}-shop"
     if plant == "symlink":
         path.symlink_to(target)
     elif plant == "file":
@@ -105,10 +106,10 @@ def test_links_are_never_followed_to_write_or_to_sweep(join, root, tmp_path):
     (folder := tmp_path / "precious").mkdir(0o700)
     (file := folder / "file").write_text("precious")
     root.mkdir(0o700)
-    (root / "v1-link").symlink_to(folder)
-    (root / "v1-shop").mkdir(0o700)
-    (root / "v1-shop" / "state").symlink_to(file)
-    (root / "v1-shop" / "worker-junk").touch()
+    (root / f"{LAYOUT}-link").symlink_to(folder)
+    (root / f"{LAYOUT}-shop").mkdir(0o700)
+    (root / f"{LAYOUT}-shop" / "state").symlink_to(file)
+    (root / f"{LAYOUT}-shop" / "worker-junk").touch()
     state(join()).generation = 1
     assert file.read_text() == "precious"
 
@@ -116,6 +117,6 @@ def test_links_are_never_followed_to_write_or_to_sweep(join, root, tmp_path):
 @pytest.mark.parametrize("content", [b"", b"junk", b"\xff" * 100_000], ids=len)
 def test_a_damaged_file_that_no_worker_holds_is_replaced(join, root, content):
     join(supervisor=os.getpid()).close()
-    (root / "v1-shop" / "state").write_bytes(content)
+    (root / f"{LAYOUT}-shop" / "state").write_bytes(content)
     state(join()).generation = 7
     assert state(join()).generation == 7
