@@ -13,6 +13,7 @@ OPTIONS = {
     "none": None,
     "defaults": {},
     "fixed cap": {"max_concurrency": 20, "adaptive": False},
+    "cap and breaker": {"max_concurrency": 1000, "breaker": Breaker()},
     "everything": {
         "max_concurrency": 1000,
         "breaker": Breaker(),

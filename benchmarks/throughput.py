@@ -12,8 +12,9 @@ SERVERS = {
     "Flask, gunicorn sync": (f"{GUNICORN} -w 2", "benchmarks.apps:wsgi"),
     "Flask, gunicorn gthread": (f"{GUNICORN} -w 2 --threads 4", "benchmarks.apps:wsgi"),
 }
-GUARDS = ("none", "defaults", "everything")
-ROUNDS = 11
+GUARDS = ("none", "defaults", "cap and breaker", "everything")
+# Two starts of the same server differ by a few percent, however long each is measured.
+STARTS, ROUNDS = 7, 3
 
 
 def requests_a_second(server):
@@ -23,18 +24,23 @@ def requests_a_second(server):
     return float(re.search(r"Requests/sec:\s+([\d.]+)", report)[1])
 
 
+def rounds_of_one_start(command, app):
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(serve(command, app, {"GUARD": g})) for g in GUARDS]
+        for server in servers:
+            server.get("/empty")
+        for server in servers:  # both workers warm up
+            requests_a_second(server)
+        return [[requests_a_second(server) for server in servers] for _ in range(ROUNDS)]
+
+
 def main():
     for title, (command, app) in SERVERS.items():
-        with contextlib.ExitStack() as stack:
-            servers = [stack.enter_context(serve(command, app, {"GUARD": g})) for g in GUARDS]
-            for server in servers * 2:  # both workers start, and warm up
-                server.get("/empty")
-                requests_a_second(server)
-            rounds = [[requests_a_second(server) for server in servers] for _ in range(ROUNDS)]
+        rounds = [rates for _ in range(STARTS) for rates in rounds_of_one_start(command, app)]
         print(f"{title}: {statistics.median(rates[0] for rates in rounds):,.0f} a second bare")
         for column, guard in enumerate(GUARDS[1:], 1):
             low, kept, high = statistics.quantiles(rates[column] / rates[0] for rates in rounds)
-            print(f"  {guard:12}{kept:.1%} (quartiles {low:.1%} to {high:.1%})", flush=True)
+            print(f"  {guard:18}{kept:.1%} (quartiles {low:.1%} to {high:.1%})", flush=True)
 
 
 if __name__ == "__main__":
