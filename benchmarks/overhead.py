@@ -28,8 +28,12 @@ EVERYTHING = {
 PER_CLIENT = {"rate_limit": RateLimit(f"{PLENTY}/minute", per="client")}
 
 
-def show_added(times, bare, against=None):
-    print(f"\n{bare}: {times[bare]:.2f} us")
+def addresses(count):
+    return [str(ip_address(2**27 + number)) for number in range(count)]
+
+
+def show_added(times, bare, against=None, note=""):
+    print(f"\n{bare}{note}: {times[bare]:.2f} us")
     for name, time in times.items():
         if name != bare:
             added = time - times[bare]
@@ -105,6 +109,11 @@ async def rate_limiters(connection):
     }
     contenders = {name: asgi_requests(connection, app) for name, app in apps.items()}
     show_added(await microseconds(connection, contenders), "an empty FastAPI route", "slowapi")
+    # More clients than the guard remembers, in turn: each is identified and looked up afresh.
+    scopes = [connection.scope(client=client) for client in addresses(5000)]
+    contenders = {name: asgi_requests(connection, app, scopes) for name, app in apps.items()}
+    times = await microseconds(connection, contenders)
+    show_added(times, "an empty FastAPI route", "slowapi", note=", 5,000 clients in turn")
 
     flask_limiter.Limiter(
         flask_limiter.util.get_remote_address,
@@ -143,7 +152,7 @@ async def with_routes(connection, count):
 
 
 async def with_clients(connection, count):
-    scopes = [connection.scope(client=str(ip_address(2**27 + n))) for n in range(count)]
+    scopes = [connection.scope(client=client) for client in addresses(count)]
     return asgi_requests(connection, Guardrail(empty_asgi, **PER_CLIENT), scopes)
 
 

@@ -5,15 +5,19 @@ from collections.abc import Callable
 from functools import partial
 
 from guardrail.admission.bill import Bill
+from guardrail.admission.counting import IS_ATOMIC, only_counts
 from guardrail.admission.refusal import RateFigures
 from guardrail.admission.route import Route
-from guardrail.core.circuit import NOT_A_PROBE, Ticket
+from guardrail.core.circuit import NOT_A_PROBE, Circuit, Ticket
+from guardrail.core.load import RouteLoad
 from guardrail.core.slots import Waiter
 from guardrail.core.unanswered import Watch
 from guardrail.core.window import FAILED, SLOW
 from guardrail.state.tally import ABANDONED, BUCKETS, FAILURE, IGNORED, SUCCESS
 
 _QUICKEST = BUCKETS[0]  # beside such answers even a search for the bucket shows
+
+_NOT_RECORDED = "an outcome could not be recorded"
 
 
 class Call:
@@ -69,7 +73,11 @@ class Call:
     def answered(self, status: int) -> None:
         """The response has started, which ends the call as far as latency goes."""
         route = self.route
-        self.settle(FAILURE if status in route.failure_statuses else SUCCESS)
+        try:
+            if then := self._count(FAILURE if status in route.failure_statuses else SUCCESS):
+                then()
+        except Exception as error:
+            route.ledger.reporter.once(_NOT_RECORDED, error)
         if route.releases_on_answer:
             self._release()
 
@@ -80,70 +88,33 @@ class Call:
 
     def settle(self, outcome: int) -> None:
         """Reports the outcome. After that, only a response that breaks off can change it."""
-        if self.marked is not None:
-            outcome = self.marked
-        elif outcome == FAILURE and self.client_left:
-            outcome = ABANDONED
-        route = self.route
-        then: Callable[[int], None] | None = None
         try:
-            route.thread_lock.acquire()
-            try:
-                if self._paused_at is not None:
-                    self._end_pause()
-                if self.outcome is not None or self.started is None:
-                    then = self._break_off
-                else:
-                    self.outcome = outcome
-                    now = route.clock()
-                    latency = now - self.started
-                    bucket = bisect_left(BUCKETS, latency) if latency > _QUICKEST else 0
-                    route.latencies[bucket] += 1
-                    route.latency_sum[0] += latency
-                    if route.load is not None and route.overload.answered(now, route.load, latency):
-                        route.effects.append(route.ledger.on_overload)
-                    if (
-                        self.ticket is not None
-                        and route.circuit is not None
-                        and not (
-                            outcome == SUCCESS and route.circuit.count_success(now, self.ticket)
-                        )
-                    ):
-                        then = partial(self._tell_breaker, now, self.started)
-            finally:
-                route.thread_lock.release()
-            if then is not None:  # it needs the lock between processes
-                then(outcome)
-            if route.effects:
-                route.ledger.store.run_effects()
+            if then := self._count(outcome):
+                then()
         except Exception as error:
-            route.ledger.reporter.once("an outcome could not be recorded", error)
+            self.route.ledger.reporter.once(_NOT_RECORDED, error)
 
     def finish(self) -> None:
         """The app is done, or will never run. It is safe to call more than once."""
         if self.finished:
             return
         self.finished = True
-        route = self.route
         try:
             outcome = self._abandon() if self.outcome is None else self.outcome
-            route.thread_lock.acquire()
-            try:
-                route.outcomes[outcome] += 1
-                is_contended = self.slots_held and self.put_back_slots()
-            finally:
-                route.thread_lock.release()
-            if is_contended or route.effects:
-                self._hand_on()
+            if self.slots_held or not IS_ATOMIC:
+                self._release(outcome)
+            else:
+                self.route.outcomes[outcome] += 1
         except Exception as error:
-            route.ledger.reporter.once("a request's slots could not be given back", error)
+            self.route.ledger.reporter.once("a request's slots could not be given back", error)
 
     def pause(self) -> None:
         """The app waits for the client's upload, which is not the route's slowness."""
         route = self.route
         with route.entry_lock if route.slow_after else route.thread_lock:
+            now = route.clock()
             if self.started is not None and self.outcome is None and self._paused_at is None:
-                self._paused_at = route.clock()
+                self._paused_at = now
                 self._unwatch()
                 if route.load:
                     route.load.in_flight -= 1
@@ -191,19 +162,59 @@ class Call:
         if self.slots_held or route.effects:
             self._release()
 
-    def _tell_breaker(self, now: float, started: float, outcome: int) -> None:
+    @only_counts
+    def _count(self, outcome: int) -> Callable[[], None] | None:
+        """Returns whatever else is to be done, which needs a lock."""
+        if self.marked is not None:
+            outcome = self.marked
+        elif outcome == FAILURE and self.client_left:
+            outcome = ABANDONED
+        if self._paused_at is not None:
+            return partial(self._settle_in_mid_upload, outcome)
+        if self.outcome is not None or self.started is None:
+            return partial(self._break_off, outcome)
+        self.outcome = outcome
         route = self.route
-        circuit, ticket = route.circuit, self.ticket
-        assert circuit and ticket
+        now = route.clock()
+        latency = now - self.started
+        route.latencies[bisect_left(BUCKETS, latency) if latency > _QUICKEST else 0] += 1
+        route.latency_sum[0] += latency
+        load, circuit = route.load, route.circuit
+        if load is not None and load.passes_over(now, latency):
+            load = None
+        if circuit is not None and outcome == SUCCESS and circuit.count_success(now, self.ticket):
+            circuit = None
+        if load is None and circuit is None:
+            return None
+        return partial(self._tell, load, circuit, latency, outcome)
+
+    def _settle_in_mid_upload(self, outcome: int) -> None:
+        self.resume()
+        self.settle(outcome)
+
+    def _tell(
+        self, load: RouteLoad | None, circuit: Circuit | None, latency: float, outcome: int
+    ) -> None:
+        route = self.route
+        if load:
+            with route.thread_lock:
+                if route.overload.answered(route.clock(), load, latency):
+                    route.effects.append(route.ledger.on_overload)
+        if circuit and self.ticket:
+            self._tell_breaker(circuit, self.ticket, latency, outcome)
+        route.ledger.store.run_effects()
+
+    def _tell_breaker(self, circuit: Circuit, ticket: Ticket, latency: float, outcome: int) -> None:
+        route = self.route
         with route.entry_lock:
             verdict = FAILED if outcome == FAILURE else 0
             self._unwatch()
-            if route.slow_after and now > started + route.slow_after and outcome != IGNORED:
+            if route.slow_after and latency > route.slow_after and outcome != IGNORED:
                 verdict |= SLOW
                 route.tally.slow_calls += 1
             # A call that was slow by the time that its client left was still slow.
             if verdict or outcome == SUCCESS:
-                circuit.report(now, ticket, verdict)
+                circuit.report(route.clock(), ticket, verdict)
             else:
                 circuit.withdraw(ticket)
 
@@ -214,6 +225,7 @@ class Call:
                 self.outcome = FAILURE
                 if route.circuit and self.ticket:
                     route.circuit.report_broken_off(route.clock(), self.ticket)
+        route.ledger.store.run_effects()
 
     def _abandon(self) -> int:
         """Returns the outcome, which a mark can make another."""
@@ -230,19 +242,22 @@ class Call:
         self.outcome = ABANDONED
         return ABANDONED
 
-    def _release(self) -> None:
-        with self.route.thread_lock:
-            self.put_back_slots()
-        self._hand_on()
-
-    def _hand_on(self) -> None:
-        """Gives the slots that have come free to those who wait."""
+    def _release(self, outcome: int | None = None) -> None:
         route = self.route
-        for cap in route.caps:
-            if cap.record.contended:
-                with route.entry_lock:
-                    cap.dispatch(route.clock())
-        route.ledger.store.run_effects()
+        route.thread_lock.acquire()
+        try:
+            is_contended = self.put_back_slots()
+            if outcome is not None:
+                route.outcomes[outcome] += 1
+        finally:
+            route.thread_lock.release()
+        if is_contended:
+            with route.entry_lock:
+                for cap in route.caps:
+                    if cap.record.contended:
+                        cap.dispatch(route.clock())
+        if route.effects:
+            route.ledger.store.run_effects()
 
     def _count_wait(self, now: float) -> None:
         tally, seconds = self.route.tally, (self.waited or 0.0) + now - self.arrived

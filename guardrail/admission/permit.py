@@ -60,6 +60,9 @@ class Permit(Call):
                 self.route = route = route.preflight
             if now >= route.overload.next_look and route.load and self._is_shed(route.load):
                 return self._refuse(self._refusal(OVERLOAD))
+            if route.needs_no_lock:
+                self.start(now)
+                return None
             if rates := route.rates:
                 if bill := rates.fixed_bill or rates.bills_by_peer.get(self.peer()):
                     self.bill = bill

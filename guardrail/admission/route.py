@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from guardrail.admission.counting import IS_ATOMIC
 from guardrail.admission.ledger import Ledger
 from guardrail.admission.rates import RateLimits, limits_of
 from guardrail.admission.refusal import reply_for
@@ -25,7 +26,7 @@ class Route:
         *("ledger", "name", "clock", "effects", "level", "shadow", "max_queueing_time"),
         *("releases_on_answer", "response_timeout", "replies", "preflight", "forced_open", "caps"),
         *("rates", "overload", "load", "failure_statuses", "slow_after", "notice", "circuit"),
-        *("thread_lock", "entry_lock", "may_be_open", "remote", "_overrides"),
+        *("thread_lock", "entry_lock", "may_be_open", "needs_no_lock", "remote", "_overrides"),
         *("tally", "started", "outcomes", "latencies", "latency_sum", "refusals"),
     )
 
@@ -68,10 +69,10 @@ class Route:
         self.may_be_open = bool(self.circuit or self.forced_open)
 
         # Only what other workers read needs the lock between processes.
+        has_limits = bool(self.caps or self.rates or breaker)
         self.thread_lock = store.thread_lock
-        self.entry_lock: Lock = (
-            store.lock if self.caps or self.rates or breaker else self.thread_lock
-        )
+        self.entry_lock: Lock = store.lock if has_limits else self.thread_lock
+        self.needs_no_lock = IS_ATOMIC and not (has_limits or self.forced_open)
 
         self.tally = tally = ledger.tally(name)
         self.started, self.outcomes = cells(tally, "started"), cells(tally, "outcomes")

@@ -44,13 +44,15 @@ class Guardrail(Mount):
             self._is_root |= scope["type"] == "lifespan"
             await self.app(scope, receive, send)
             return
-        door = (self._membership.server and self._door) or self._arrive(scope, receive)
-        path = scope["path"]
-        if (root := self._table.root_path or scope.get("root_path")) and not self._is_per_handler:
-            path = self._table.under(root, path)
-        if self._gate.serves_metrics and self._gate.is_scrape(path):
-            await send_reply(scope, send, await in_thread(self._metrics))
-            return
+        door, path = self._door, scope["path"]
+        if door is None or not door.is_plain or scope.get("root_path"):
+            door = (self._membership.server and door) or self._arrive(scope, receive)
+            root = self._table.root_path or scope.get("root_path")
+            if root and not self._is_per_handler:
+                path = self._table.under(root, path)
+            if self._gate.is_scrape(path):
+                await send_reply(scope, send, await in_thread(self._metrics))
+                return
         if (route := door.router.find(scope["method"], path)) is None:
             await self.app(scope, receive, send)
             return

@@ -90,13 +90,13 @@ class Circuit:
                 return self._probe(now) if record.state == HALF_OPEN else None
         return self._generation[0], NOT_A_PROBE
 
-    def count_success(self, now: float, ticket: Ticket) -> bool:
+    def count_success(self, now: float, ticket: Ticket | None) -> bool:
         """Counts it in this worker's own row, if it can decide nothing. Otherwise `report` it.
 
         So a healthy route's answers need no lock between processes.
         """
         is_calm = self._unanswered is None and now < self._calm_until[0]
-        if is_calm and ticket[0] == self._generation[0]:
+        if is_calm and ticket is not None and ticket[0] == self._generation[0]:
             self._successes[self._row] += 1
             return True
         return False

@@ -10,6 +10,8 @@ from guardrail.core.spans import OpenSpan, Span, merged
 
 # A span is also at least one latency long, since a pool's answers can come in waves.
 _SPAN_ANSWERS, _SPAN_SECONDS = 10, 0.1
+# The guard's own cost shows only beside the quickest answers, so those are counted and sampled.
+QUICK = 0.0005
 _MEMORY = 50  # spans
 _CALM = 0.7  # of capacity: below it, latency holds little waiting
 _CROWDED = 3.0  # times the baseline: most of the latency is waiting
@@ -29,6 +31,14 @@ class RouteLoad:
         self._history: deque[Span] = deque(maxlen=HISTORY)
         self._fastest_ever = inf
         self._usual_answers = self._usual_seconds = 0.0  # of the spans without a queue
+
+    def passes_over(self, now: float, latency: float) -> bool:
+        """Counts a quick answer between two samples. Any other goes to `Overload.answered`."""
+        if latency < QUICK and now < self.sample_at:
+            self.in_flight -= 1
+            self.unsampled += 1
+            return True
+        return False
 
     def close_span(
         self, now: float, is_limited: bool, is_suspect: bool = False, is_cpu_bound: bool = False

@@ -4,13 +4,12 @@ from math import inf
 
 from guardrail.core.backlog import LEAST_PATIENCE, LIGHT_ROUTE, Backlog, Wait
 from guardrail.core.limit import ConcurrencyLimit
-from guardrail.core.load import RouteLoad
+from guardrail.core.load import QUICK, RouteLoad
 from guardrail.core.spans import Span
 from guardrail.core.watermark import Watermark
 
 _LOOK_EVERY = 0.01  # while waits are short: none can grow by more than the time that passes
-# The guard's own cost shows only beside the quickest answers, so those are counted and sampled.
-_QUICK, _SAMPLE_EVERY = 0.0005, 0.025
+_SAMPLE_EVERY = 0.025  # of the quickest answers
 _CPU_BOUND = 0.85  # of the one core that the GIL allows
 _MANY = 6  # routes; simulated: fewer than that show their queue by themselves
 
@@ -52,14 +51,11 @@ class Overload:
         return shed
 
     def answered(self, now: float, route: RouteLoad, latency: float) -> bool:
-        """Says whether `cause` has changed."""
+        """For an answer that its route does not pass over. Says whether `cause` has changed."""
         route.in_flight -= 1
-        if latency < _QUICK and now < route.sample_at:
-            route.unsampled += 1
-            return False
         if route.unsampled:
             count, route.unsampled = route.unsampled, 0
-            self.backlog.answered(typical := min(latency, _QUICK), count)
+            self.backlog.answered(typical := min(latency, QUICK), count)
             route.span.add(now, typical, count)
         self.backlog.answered(latency)
         if limit := self._limits.get(route):
@@ -69,7 +65,7 @@ class Overload:
         if route.span.add(now, latency):
             self._review_route(now, route)
         if (
-            latency >= _QUICK
+            latency >= QUICK
             and len(self.routes) >= _MANY
             and self._all_routes.span.add(now, latency)
         ):

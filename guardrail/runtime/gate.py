@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from math import inf
 
 from guardrail.admission.bill import Remote
@@ -21,16 +22,16 @@ from guardrail.routing.rulebook import OTHER_ROUTES, WHOLE_APP, Rulebook, parse_
 from guardrail.routing.tables import RouteTable
 from guardrail.snapshot import RulesNotice
 from guardrail.state.notices import ABOUT, Board, RouteNotice, WorkerNotice
+from guardrail.state.siblings import Server
 from guardrail.state.store import Store
 
 
+@dataclass(slots=True)
 class Door:
     """Where one app's requests come in. Its router is replaced whenever anything changes."""
 
-    __slots__ = ("router",)
-
-    def __init__(self, router: Router) -> None:
-        self.router = router
+    router: Router
+    is_plain: bool  # a server has been joined, and the path is all that the router needs
 
 
 class Gate:
@@ -50,7 +51,7 @@ class Gate:
         self._overloaded_since: float | None = None
         self.use(Store(), None, overrides)
 
-    def use(self, store: Store, address: str | None, overrides: Sequence[Override]) -> None:
+    def use(self, store: Store, server: Server | None, overrides: Sequence[Override]) -> None:
         """Requests in flight finish in the store that admitted them."""
         ledger = Ledger(store, self.clock, self.reporter, self.settings)
         ledger.on_overload, ledger.remote = self.note_overload, self.remote
@@ -58,9 +59,10 @@ class Gate:
         notice.signal, notice.overloaded = b"", False
         about = Board(store, ABOUT)
         with store.lock:
-            about.write([self.settings.name, address])
+            about.write([self.settings.name, server and server.address])
         with self._changing:
             self.ledger, self.notice, self.overrides = ledger, notice, Overrides(store)
+            self._is_on_a_server = server is not None
             ledger.configure(self.settings)  # a reload may have come in between
             self.note_stale_rules(self._stale_rules)
             for override in overrides:
@@ -70,7 +72,8 @@ class Gate:
     def door(self, table: RouteTable) -> Door:
         with self._changing:
             if is_new := table not in self._doors:
-                self._doors[table] = Door(Router(self._rulebook(table), self.ledger))
+                router = Router(self._rulebook(table), self.ledger)
+                self._doors[table] = Door(router, self._is_plain(table))
             door = self._doors[table]
         if is_new:
             self._report_typos(door)
@@ -78,7 +81,8 @@ class Gate:
 
     def is_scrape(self, path: str) -> bool:
         """Like a rule, `metrics_path` holds whatever slashes are added to it or left out."""
-        return self._scrape_ending in path and _segments(path) == self._scrape_segments
+        wanted = self._scrape_segments
+        return wanted is not None and self._scrape_ending in path and _segments(path) == wanted
 
     def reconfigure(self, settings: Settings) -> None:
         self._check(settings)
@@ -130,15 +134,16 @@ class Gate:
             for (table, door), rulebook in zip(self._doors.items(), rulebooks, strict=False):
                 router = Router(rulebook, ledger)
                 router.take_over(door.router)
-                old, door.router = door.router, router
+                old, door.router, door.is_plain = door.router, router, self._is_plain(table)
                 self._retire_routes(old, rulebook, table)
 
     def _set(self, settings: Settings) -> None:
         self._rules, self.settings = parse_rules(settings), settings
-        # Every request asks, and a pydantic model's fields are slow to read.
-        self.serves_metrics = bool(settings.metrics_path)
-        self._scrape_segments = _segments(settings.metrics_path or "")
-        self._scrape_ending = "".join(self._scrape_segments[-1:])
+        self._scrape_segments = _segments(settings.metrics_path) if settings.metrics_path else None
+        self._scrape_ending = "".join((self._scrape_segments or [])[-1:])
+
+    def _is_plain(self, table: RouteTable) -> bool:
+        return self._is_on_a_server and not (table.root_path or self.settings.metrics_path)
 
     def _retire_routes(self, old: Router, rulebook: Rulebook, table: RouteTable) -> None:
         """A route that is gone keeps its counts, but must not show a cap or an open breaker."""

@@ -154,7 +154,7 @@ class Membership:
 
     def _use(self, store: Store, server: Server) -> None:
         gate = self._gate
-        gate.use(store, server.address, self._made_before_joining())
+        gate.use(store, server, self._made_before_joining())
         gate.ledger.workers = count_workers()
         self.note_signal(self.signal)
 

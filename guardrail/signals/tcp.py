@@ -14,6 +14,7 @@ AVAILABLE = sys.platform == "linux"
 
 _TCP_INFO = 11
 _INFO = struct.Struct("B51xII")  # the state; ms since the client's last data, and last packet
+_InfoBuffer = ctypes.c_char * _INFO.size
 _RESET, _CLIENT_CLOSED = 7, 8
 # A client may close its sending side with its request and still await the answer. One that
 # closes it this much later has given up.
@@ -33,7 +34,7 @@ def _getsockopt() -> Any:
 
 def wait_of_descriptor(descriptor: int) -> Wait | None:
     """None for anything but a TCP socket. uvloop's sockets would duplicate the descriptor."""
-    info, size = ctypes.create_string_buffer(_INFO.size), ctypes.c_uint(_INFO.size)
+    info, size = _InfoBuffer(), ctypes.c_uint(_INFO.size)
     failed = _getsockopt()(descriptor, socket.IPPROTO_TCP, _TCP_INFO, info, ctypes.byref(size))
     return None if failed else _wait(info)
 

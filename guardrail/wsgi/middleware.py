@@ -40,19 +40,23 @@ class WSGIGuardrail(Mount):
         teach_flask(find_framework(app))
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        door = (self._membership.server and self._door) or self._arrive(environ)
-        path = environ.get("PATH_INFO", "")
+        door, path = self._door, environ.get("PATH_INFO", "")
         if not path.isascii():
             path = path.encode("latin-1", "replace").decode(errors="replace")
-        if self._gate.serves_metrics and self._gate.is_scrape(path):
-            return send_reply(environ, start_response, self._metrics())
+        if door is None or not door.is_plain:
+            door = (self._membership.server and door) or self._arrive(environ)
+            if self._gate.is_scrape(path):
+                return send_reply(environ, start_response, self._metrics())
         if (route := door.router.find(environ.get("REQUEST_METHOD", "GET"), path)) is None:
             result: Iterable[bytes] = self.app(environ, start_response)
             return result
 
         exchange = Exchange(route)
-        exchange.environ, exchange.to_server = environ, start_response
-        exchange.read_wait, exchange.crew, exchange.headers = self._read_wait, None, ()
+        exchange.environ = environ
+        exchange.to_server = start_response
+        exchange.read_wait = self._read_wait
+        exchange.crew = None
+        exchange.headers = ()
         if route.ledger.lets_requests_wait:
             exchange.occupy_worker(route.ledger.store)
         try:

@@ -142,12 +142,17 @@ def simulate(where, servers, *traffic, seed=1, timeout=inf, skew=0.0, unfair=0.0
             done = now + (request.work if runs else _REFUSAL)
             heapq.heappush(running, (done, next(order), controller, request))
 
+    def answered(controller, now, request, latency):
+        load = controller.routes[request.route]
+        if not load.passes_over(now, latency):
+            controller.answered(now, load, latency)
+
     def run_until(time):
         while running and running[0][0] <= time:
             now, _, controller, request = heapq.heappop(running)
             request.answered = now
             if not request.refused:
-                controller.answered(now, controller.routes[request.route], now - request.started)
+                answered(controller, now, request, now - request.started)
             idle.append(controller)
             serve(now)
 
@@ -158,7 +163,7 @@ def simulate(where, servers, *traffic, seed=1, timeout=inf, skew=0.0, unfair=0.0
                 continue
             if where == "pool" and not request.work:  # a cache hit needs no connection
                 request.answered = now = request.arrived
-                controllers[0].answered(now, controllers[0].routes[request.route], 0.0)
+                answered(controllers[0], now, request, 0.0)
                 continue
             (queue.appendleft if unfair and dice.random() < unfair else queue.append)(request)
             serve(request.arrived)
