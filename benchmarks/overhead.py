@@ -103,8 +103,8 @@ def flask_app():
 async def rate_limiters(connection):
     limiter = slowapi.Limiter(key_func=get_remote_address)
     apps = {
-        "an empty FastAPI route": fastapi_app(),
-        "guardrail": Guardrail(fastapi_app(), **PER_CLIENT),
+        "an empty FastAPI route": (bare := fastapi_app()),
+        "guardrail": Guardrail(bare, **PER_CLIENT),
         "slowapi": fastapi_app(limiter.limit(f"{PLENTY}/minute")),
     }
     contenders = {name: asgi_requests(connection, app) for name, app in apps.items()}
@@ -122,8 +122,8 @@ async def rate_limiters(connection):
         storage_uri="memory://",
     )
     apps = {
-        "an empty Flask route": flask_app(),
-        "guardrail": WSGIGuardrail(flask_app(), **PER_CLIENT),
+        "an empty Flask route": (bare := flask_app()),
+        "guardrail": WSGIGuardrail(bare, **PER_CLIENT),
         "Flask-Limiter": limited,
     }
     contenders = {name: wsgi_requests(connection, app) for name, app in apps.items()}

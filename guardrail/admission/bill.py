@@ -73,12 +73,15 @@ class Charge:
             if refusal := self._refusal(self._meter.check(_NO_ACCOUNT, now, self.cost), caller):
                 return refusal
             self._account = self.limit.table.open(self.key, now, in_use)
-        if pace := self._meter.check(self._account, now, self.cost):
+        pace = 0.0
+        spent = self._meter.spend(self._account, now, self.cost, pace)
+        if spent is None:
+            pace = self._meter.check(self._account, now, self.cost)
             if refusal := self._refusal(pace, caller):
                 return refusal
-            pace = pace if self.cost else 0.0
-        remaining, frees_in = self._meter.spend(self._account, now, self.cost)
-        return pace, None, self.limit.figures(remaining, frees_in)
+            spent = self._meter.spend(self._account, now, self.cost, pace)
+            assert spent is not None
+        return pace, None, self.limit.figures(spent[0], spent[1])
 
     def refusal(self, now: float, caller: Caller) -> Standing | None:
         """It spends nothing."""

@@ -182,8 +182,8 @@ class Call:
         load, circuit = route.load, route.circuit
         if load is not None and load.passes_over(now, latency):
             load = None
-        if circuit is not None and outcome == SUCCESS and circuit.count_success(now, self.ticket):
-            circuit = None
+        if circuit is not None and outcome == SUCCESS and not route.slow_after:
+            circuit = None if circuit.count_success(now, self.ticket) else circuit
         if load is None and circuit is None:
             return None
         return partial(self._tell, load, circuit, latency, outcome)

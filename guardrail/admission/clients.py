@@ -1,6 +1,5 @@
 """Who a request's client is, behind proxies that are trusted and those that are not."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from ipaddress import ip_network
 from socket import AF_INET, AF_INET6, inet_pton
@@ -25,7 +24,7 @@ _PRIVATE = (
 )
 _WARN_AFTER = 5
 _WATCH_FOR = 1000  # requests
-_MOST_REMEMBERED = 1024  # over all routes
+_MOST_REMEMBERED = 2048  # over all routes; then all are forgotten
 _LONGEST_ADDRESS = 45
 
 T = TypeVar("T")
@@ -73,7 +72,7 @@ class Clients:
         self._warn = warn
         self._watching = _WATCH_FOR
         self._suspect: tuple[bytes | None, int] = None, 0
-        self._remembered: deque[tuple[dict[str | None, Any], str | None]] = deque()
+        self._remembered: list[dict[str | None, Any]] = []
 
     def identify(self, caller: Caller) -> bytes:
         """An IPv4 address, or the /64 of an IPv6 one, since one household has all of that."""
@@ -86,18 +85,18 @@ class Clients:
         # A test client's name is no address, but still tells one client from another.
         return address[:8] if address else _UNKNOWN + (peer or "").encode(errors="replace")
 
-    def remember(self, caller: Caller, by_peer: dict[str | None, T], value: T) -> None:
+    def remember(self, by_peer: dict[str | None, T], peer: str | None, value: T) -> None:
         """Keeps it for a while, if the peer alone says who the client is."""
-        peer = caller.peer()
         if self._watching > 0 or (peer and len(peer) > _LONGEST_ADDRESS):
             return
         if self._trusted and packed(peer) in self._trusted:
             return
         by_peer[peer] = value
-        self._remembered.append((by_peer, peer))
+        self._remembered.append(by_peer)
         if len(self._remembered) > _MOST_REMEMBERED:
-            oldest, peer = self._remembered.popleft()
-            oldest.pop(peer, None)
+            full, self._remembered = self._remembered, []
+            for each in full:
+                each.clear()
 
     @staticmethod
     def _forwarded_for(caller: Caller, trusted: _Networks) -> bytes | None:

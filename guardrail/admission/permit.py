@@ -94,13 +94,14 @@ class Permit(Call):
             route.entry_lock.acquire()
             try:
                 now = route.clock()  # under the lock, so that charges reach an account in order
-                step = self._ask_breaker(now) if route.may_be_open else None
-                if route.caps and step is None:
-                    step = self._take_slots(now)
-                if route.rates is not None and step is None:
-                    step = self._charge(now)
-                    if step is not None:
-                        self.put_back_slots()  # nobody has seen them taken
+                if route.circuit is not None:
+                    self.ticket = route.circuit.admit(now, self.ticket)
+                if route.may_be_open and self.ticket is None:
+                    step: Step = self._circuit_open(route.open_for(now))
+                else:
+                    step = self._take_slots(now) if route.caps else None
+                if step is None and route.rates is not None and (step := self._charge(now)):
+                    self.put_back_slots()  # nobody has seen them taken
                 if step is None:
                     self.start(now)
             finally:
@@ -136,15 +137,6 @@ class Permit(Call):
         if route.overload.cause != before:
             route.ledger.on_overload()
         return shed
-
-    # The breaker.
-
-    def _ask_breaker(self, now: float) -> Step:
-        if circuit := self.route.circuit:
-            self.ticket = ticket = circuit.admit(now, self.ticket)
-            return None if ticket else self._circuit_open(circuit.cool_down_left(now))
-        forced = self.route.forced_open
-        return self._circuit_open(forced.seconds_left(now)) if forced else None
 
     # Rate limits.
 

@@ -47,10 +47,11 @@ class RateLimits:
             who = None if limit.per == "client" else self._named(limit, caller, answers)
             if who is None:  # a missing name must not mean an unlimited one
                 who = client = client or b"@" + self._clients.identify(caller)
-            charges.append(Charge(limit, who, self._cost(limit, answers)))
+            cost = limit.cost if type(limit.cost) is int else self._cost(limit, answers)
+            charges.append(Charge(limit, who, cost))
         bill = _bill(charges)
         if self._needs_only_an_address:
-            self._clients.remember(caller, self.bills_by_peer, bill)
+            self._clients.remember(self.bills_by_peer, caller.peer(), bill)
         return bill
 
     def _named(self, limit: Limit, caller: Caller, answers: Sequence[object]) -> bytes | None:

@@ -79,6 +79,12 @@ class Route:
         self.latencies, self.latency_sum = cells(tally, "latency"), cells(tally, "latency_sum")
         self.refusals = cells(tally, "shadow_refusals" if self.shadow else "refusals")
 
+    def open_for(self, now: float) -> float:
+        """How much longer its breaker, or an override, refuses everything."""
+        if self.circuit:
+            return self.circuit.cool_down_left(now)
+        return self.forced_open.seconds_left(now) if self.forced_open else 0.0
+
     def opened_since(self) -> Override | None:
         """An override binds a new route, but requests may still be waiting under this one."""
         new = (each for each in self.ledger.overrides if each not in self._overrides)

@@ -95,8 +95,7 @@ class Circuit:
 
         So a healthy route's answers need no lock between processes.
         """
-        is_calm = self._unanswered is None and now < self._calm_until[0]
-        if is_calm and ticket is not None and ticket[0] == self._generation[0]:
+        if now < self._calm_until[0] and ticket is not None and ticket[0] == self._generation[0]:
             self._successes[self._row] += 1
             return True
         return False

@@ -23,6 +23,8 @@ from guardrail.core.account import (
 
 _ROUNDING = 5e-10  # or a wait of 60.00000000000001 s would be announced as 61
 
+Spent = tuple[float, float]  # what is left, and the seconds until more is free
+
 
 class SlidingWindow:
     """Never admits more than `limit` in any span of `period`.
@@ -52,15 +54,20 @@ class SlidingWindow:
             free_at = next(enough, account[CLEAR_AT])
         return max(free_at - now, _ROUNDING)
 
-    def spend(self, account: Account, now: float, cost: float) -> tuple[float, float]:
-        """Call it after `check`. Returns what is left, and the seconds until more is free."""
-        frees_in = account[NEXT_EXPIRY] - now
-        if cost:
-            account[CLEAR_AT] = now + self._span
-            account[USED] = used = account[USED] + cost
+    def spend(self, account: Account, now: float, cost: float, pace: float) -> Spent | None:
+        """None if `cost` does not fit. A window paces nothing."""
+        if now >= account[TIDY_AT]:
+            self._tidy(account, now)
+        left = self._limit - account[USED] - cost
+        if not cost:
+            left = max(0.0, left)  # the limit may have been lowered
+        elif left < 0.0:
+            return None
         else:
-            used = min(account[USED], self._limit)  # the limit may have been lowered
-        return self._limit - used, frees_in if frees_in < self._span else self._span
+            account[CLEAR_AT] = now + self._span
+            account[USED] = self._limit - left
+        frees_in = account[NEXT_EXPIRY] - now
+        return left, frees_in if frees_in < self._span else self._span
 
     def refund(self, account: Account, spent_at: float, cost: float) -> None:
         index, (expires, counts) = self._index(spent_at), ended_slices(account)
@@ -135,7 +142,10 @@ class TokenBucket:
         wait = account[CLEAR_AT] - now - spare * self._interval - self._slack
         return wait if wait > 0 else 0.0
 
-    def spend(self, account: Account, now: float, cost: float) -> tuple[float, float]:
+    def spend(self, account: Account, now: float, cost: float, pace: float) -> Spent | None:
+        """None if `cost` would have to wait for longer than `pace`."""
+        if cost and self.check(account, now, cost) > pace:
+            return None
         refill = cost * self._interval
         account[CLEAR_AT] = full_at = max(account[CLEAR_AT], now) + refill
         account[NEXT_EXPIRY] = now + refill

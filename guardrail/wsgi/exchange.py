@@ -70,8 +70,9 @@ class Exchange(Permit):
         if (code := status[:3]).isdigit():
             self.answered(int(code))
         if self.rate_figures and not self.route.shadow:
-            limit, remaining, reset = ("%d %d %d" % self.rate_figures).split()  # noqa: UP031
-            headers = [*headers, (_LIMIT, limit), (_REMAINING, remaining), (_RESET, reset)]
+            limit, remaining, reset = self.rate_figures
+            left = _REMAINING, str(int(remaining))
+            headers = [*headers, (_LIMIT, str(limit)), left, (_RESET, str(reset))]
         return self.to_server(status, headers, *exc_info, **named)
 
     def refuse(self, refusal: Refusal) -> list[bytes]:
