@@ -175,7 +175,8 @@ class Call:
             return partial(self._break_off, outcome)
         self.outcome = outcome
         route = self.route
-        now = route.clock()
+        clock = route.clock
+        now = clock()
         latency = now - self.started
         route.latencies[bisect_left(BUCKETS, latency) if latency > _QUICKEST else 0] += 1
         route.latency_sum[0] += latency

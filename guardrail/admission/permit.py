@@ -52,8 +52,9 @@ class Permit(Call):
 
     def enter(self) -> Step:
         route = self.route
+        clock = route.clock
         try:
-            self.arrived = now = route.clock()
+            self.arrived = now = clock()
             if route.effects:
                 route.ledger.store.run_effects()
             if route.preflight and self._is_preflight():
@@ -90,10 +91,11 @@ class Permit(Call):
 
     def _admit(self) -> Step:
         route = self.route
+        clock = route.clock
         try:
             route.entry_lock.acquire()
             try:
-                now = route.clock()  # under the lock, so that charges reach an account in order
+                now = clock()  # under the lock, so that charges reach an account in order
                 if route.circuit is not None:
                     self.ticket = route.circuit.admit(now, self.ticket)
                 if route.may_be_open and self.ticket is None:

@@ -54,6 +54,7 @@ class Exchange(Permit):
         return message
 
     async def send(self, message: Message) -> None:
+        to_server = self.to_server
         try:
             if message["type"] == "http.response.start":
                 self.answered(message["status"])
@@ -63,9 +64,9 @@ class Exchange(Permit):
                     left = _REMAINING, b"%d" % remaining
                     message = {**message}  # the app may send the same one again
                     message["headers"] = [*message.get("headers", ()), first, left, last]
-                await self.to_server(message)
+                await to_server(message)
             else:
-                await self.to_server(message)
+                await to_server(message)
                 if message["type"] in _BODY and not message.get("more_body"):
                     self.complete = True
         except OSError:  # how ASGI 2.4 tells of a disconnect

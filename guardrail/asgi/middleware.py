@@ -40,9 +40,10 @@ class Guardrail(Mount):
         super().__init__(app, guard, options)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        app = self.app
         if scope["type"] != "http":
             self._is_root |= scope["type"] == "lifespan"
-            await self.app(scope, receive, send)
+            await app(scope, receive, send)
             return
         door, path = self._door, scope["path"]
         if door is None or not door.is_plain or scope.get("root_path"):
@@ -54,7 +55,7 @@ class Guardrail(Mount):
                 await send_reply(scope, send, await in_thread(self._metrics))
                 return
         if (route := door.router.find(scope["method"], path)) is None:
-            await self.app(scope, receive, send)
+            await app(scope, receive, send)
             return
 
         exchange = Exchange(route)
@@ -74,7 +75,7 @@ class Guardrail(Mount):
             if step or route.response_timeout:
                 await self._with_helpers(exchange, step, receive, send)
             else:
-                await self.app(scope, exchange.receive, exchange.send)
+                await app(scope, exchange.receive, exchange.send)
             if exchange.outcome is None:
                 exchange.settle(FAILURE)  # the server will answer 500
         except Exception as error:

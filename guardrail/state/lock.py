@@ -71,17 +71,19 @@ class SpinLock:
         self._unlock.restype = None
 
     def acquire(self) -> None:
+        is_taken = self._try
         self._threads.acquire()
         try:
-            if self._try(self._word):
+            if is_taken(self._word):
                 self._wait()
         except BaseException:  # a signal handler raised
             self._threads.release()
             raise
 
     def release(self) -> None:
+        unlock = self._unlock
         try:
-            self._unlock(self._word)
+            unlock(self._word)
         finally:
             self._threads.release()
 
