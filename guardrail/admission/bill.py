@@ -46,7 +46,7 @@ class Limit:
         return float(int.from_bytes(hasher.digest()) >> _SPARE_BITS or 1)
 
     def figures(self, remaining: float, frees_in: float) -> RateFigures:
-        return self.capacity, remaining, ceil(time() + frees_in)
+        return self.capacity, int(remaining), ceil(time() + frees_in)
 
     def refuses(self, wait: float) -> Standing:
         return wait, refusal_of(RATE_LIMIT, self.reply, ceil(wait), *self.figures(0, wait)), None

@@ -1,47 +1,38 @@
-"""What a request holds, how its result is judged, and giving everything back exactly once."""
+"""A request from its start to its end: its latency, and how its result is judged and counted."""
 
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 
-from guardrail.admission.bill import Bill
 from guardrail.admission.counting import IS_ATOMIC, only_counts
-from guardrail.admission.refusal import RateFigures
+from guardrail.admission.holdings import Holdings
 from guardrail.admission.route import Route
-from guardrail.core.circuit import NOT_A_PROBE, Circuit, Ticket
+from guardrail.core.circuit import Circuit, Ticket
 from guardrail.core.load import RouteLoad
-from guardrail.core.slots import Waiter
 from guardrail.core.unanswered import Watch
 from guardrail.core.window import FAILED, SLOW
 from guardrail.state.tally import ABANDONED, BUCKETS, FAILURE, IGNORED, SUCCESS
 
 _QUICKEST = BUCKETS[0]  # beside such answers even a search for the bucket shows
-
 _NOT_RECORDED = "an outcome could not be recorded"
 
 
-class Call:
+class Call(Holdings):
     __slots__ = (
-        *("route", "arrived", "waited", "bill", "charged_at", "remote_receipt", "rate_figures"),
-        *("ticket", "waiter", "slots_held", "started", "outcome", "marked"),
+        *("arrived", "waited", "started", "outcome", "marked"),
         *("client_left", "uploaded", "complete", "finished", "_watch", "_paused_at"),
     )
 
     arrived: float
     waited: float | None  # before the middleware, if that was measured
-    bill: Bill
-    rate_figures: RateFigures | None  # set once its rates have admitted it; the next two then count
-    charged_at: float | None
-    remote_receipt: object
-    ticket: Ticket | None
-    waiter: Waiter | None
     started: float | None  # moved on by the time spent waiting for an upload
     outcome: int | None  # set once it has answered
     marked: int | None
     _watch: Watch | None
     _paused_at: float | None
 
-    def __init__(self, route: Route) -> None:
+    def begin(self, route: Route) -> None:
+        """In place of `__init__`, which is much slower to call before Python 3.13."""
         self.route = route
         self.slots_held = 0
         self.waited = None
@@ -59,7 +50,7 @@ class Call:
         self.finished = False
 
     def start(self, now: float) -> None:
-        """The app is about to run. Call it under the entry lock."""
+        """The app is about to run. Call it under the entry lock, if its route needs a lock."""
         route = self.route
         self.started = now
         route.started[0] += 1
@@ -67,14 +58,15 @@ class Call:
             route.load.in_flight += 1
         if self.waited is not None:
             self._count_wait(now)
-        if route.slow_after:
+        if route.slow_after is not None:
             self._watch_from(now, now)
 
     def answered(self, status: int) -> None:
         """The response has started, which ends the call as far as latency goes."""
         route = self.route
         try:
-            if then := self._count(FAILURE if status in route.failure_statuses else SUCCESS):
+            then = self._count(FAILURE if status in route.failure_statuses else SUCCESS)
+            if then is not None:
                 then()
         except Exception as error:
             route.ledger.reporter.once(_NOT_RECORDED, error)
@@ -125,43 +117,6 @@ class Call:
             if self._paused_at is not None:
                 self._watch_from(route.clock(), self._end_pause())
 
-    def leave_queue(self, now: float) -> bool | None:
-        """Says whether it was given the slot. Call it under the entry lock."""
-        waiter, route = self.waiter, self.route
-        assert waiter is not None
-        self.waiter = None
-        route.tally.queued -= 1
-        if waiter.granted is None:
-            route.caps[self.slots_held].leave(now, waiter)
-        self.slots_held += bool(waiter.granted)
-        return waiter.granted
-
-    def put_back_slots(self) -> bool:
-        """Says whether anybody waits for them. Call it under either lock."""
-        caps, contended = self.route.caps, False
-        while self.slots_held:
-            self.slots_held -= 1
-            contended = caps[self.slots_held].give_back() or contended
-        return contended
-
-    def turn_back(self) -> None:
-        """Returns what a request that will not run has gathered on its way in."""
-        route = self.route
-        if self.waiter or self.rate_figures or (self.ticket and self.ticket[1] != NOT_A_PROBE):
-            with route.entry_lock:
-                if self.waiter:
-                    self.leave_queue(route.clock())
-                if route.circuit and self.ticket:
-                    route.circuit.withdraw(self.ticket)
-                if self.rate_figures and self.charged_at is not None:
-                    self.bill.refund(self.charged_at)
-            if self.rate_figures and route.remote and self.remote_receipt:
-                route.remote.refund(self.remote_receipt)
-            self.rate_figures = None
-        self.ticket = None
-        if self.slots_held or route.effects:
-            self._release()
-
     @only_counts
     def _count(self, outcome: int) -> Callable[[], None] | None:
         """Returns whatever else is to be done, which needs a lock."""
@@ -183,7 +138,7 @@ class Call:
         load, circuit = route.load, route.circuit
         if load is not None and load.passes_over(now, latency):
             load = None
-        if circuit is not None and outcome == SUCCESS and not route.slow_after:
+        if circuit is not None and outcome == SUCCESS and route.slow_after is None:
             circuit = None if circuit.count_success(now, self.ticket) else circuit
         if load is None and circuit is None:
             return None
@@ -242,23 +197,6 @@ class Call:
             route.started[0] += 1
         self.outcome = ABANDONED
         return ABANDONED
-
-    def _release(self, outcome: int | None = None) -> None:
-        route = self.route
-        route.thread_lock.acquire()
-        try:
-            is_contended = self.put_back_slots()
-            if outcome is not None:
-                route.outcomes[outcome] += 1
-        finally:
-            route.thread_lock.release()
-        if is_contended:
-            with route.entry_lock:
-                for cap in route.caps:
-                    if cap.record.contended:
-                        cap.dispatch(route.clock())
-        if route.effects:
-            route.ledger.store.run_effects()
 
     def _count_wait(self, now: float) -> None:
         tally, seconds = self.route.tally, (self.waited or 0.0) + now - self.arrived

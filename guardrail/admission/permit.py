@@ -11,7 +11,6 @@ from functools import partial
 from guardrail.admission.bill import Standing
 from guardrail.admission.call import Call
 from guardrail.admission.refusal import (
-    CIRCUIT_OPEN,
     CONCURRENCY,
     OVERLOAD,
     QUEUE_FULL,
@@ -19,10 +18,7 @@ from guardrail.admission.refusal import (
     Headers,
     Refusal,
     Refused,
-    after_cool_down,
     passed_on,
-    refusal_of,
-    soon,
 )
 from guardrail.admission.steps import Ask, Block, Pause, Step
 from guardrail.core.backlog import Wait
@@ -57,20 +53,19 @@ class Permit(Call):
             self.arrived = now = clock()
             if route.effects:
                 route.ledger.store.run_effects()
-            if route.preflight and self._is_preflight():
+            if route.preflight is not None and self._is_preflight():
                 self.route = route = route.preflight
             if now >= route.overload.next_look and route.load and self._is_shed(route.load):
-                return self._refuse(self._refusal(OVERLOAD))
+                return self._refuse(route.refusal(OVERLOAD))
             if route.needs_no_lock:
                 self.start(now)
                 return None
-            if rates := route.rates:
-                if bill := rates.fixed_bill or rates.bills_by_peer.get(self.peer()):
-                    self.bill = bill
-                elif rates.functions:
+            rates = route.rates
+            if rates is not None:
+                bill = rates.fixed_bill or rates.bills_by_peer.get(self.peer())
+                if bill is None and rates.functions:
                     return Ask(rates.functions, self._answered_by_functions)
-                else:
-                    self.bill = rates.bill(self)
+                self.bill = rates.bill(self) if bill is None else bill
         except Exception as error:
             return self._let_through(error)
         return self._admit()
@@ -99,7 +94,7 @@ class Permit(Call):
                 if route.circuit is not None:
                     self.ticket = route.circuit.admit(now, self.ticket)
                 if route.may_be_open and self.ticket is None:
-                    step: Step = self._circuit_open(route.open_for(now))
+                    step: Step = route.while_open(now)
                 else:
                     step = self._take_slots(now) if route.caps else None
                 if step is None and route.rates is not None and (step := self._charge(now)):
@@ -108,7 +103,7 @@ class Permit(Call):
                     self.start(now)
             finally:
                 route.entry_lock.release()
-            return self._go_on(step) if step or route.effects else None
+            return self._go_on(step) if step is not None or route.effects else None
         except Exception as error:
             return self._let_through(error)
 
@@ -203,7 +198,7 @@ class Permit(Call):
         ):
             self.put_back_slots()
             return step
-        return self._queue(now, cap) if route.max_queueing_time else self._refusal(CONCURRENCY)
+        return self._queue(now, cap) if route.max_queueing_time else route.refusal(CONCURRENCY)
 
     def _queue(self, now: float, cap: Slots) -> Step:
         route = self.route
@@ -211,13 +206,13 @@ class Permit(Call):
             wait = self.wait()
             self.waited = max(0.0, wait.seconds - (now - self.arrived)) if wait else 0.0
         if (left := route.max_queueing_time - self.waited - (now - self.arrived)) <= 0:
-            return self._refusal(QUEUE_TIMEOUT)
+            return route.refusal(QUEUE_TIMEOUT)
         if route.shadow:  # it would wait; it runs instead, and fills the queue's place
             has_room = cap.take(now, route.level, claims=-cap.room_to_wait(self.blocks_a_thread))
-            return None if has_room else self._refusal(QUEUE_FULL)
+            return None if has_room else route.refusal(QUEUE_FULL)
         waiter = cap.enqueue(now, route.level, self.blocks_a_thread) if self.may_wait() else None
         if waiter is None:
-            return self._refusal(QUEUE_FULL)
+            return route.refusal(QUEUE_FULL)
         self.waiter = waiter
         route.tally.queued += 1
         return Pause(left, waiter, partial(self._resume, self._after_queueing))
@@ -225,23 +220,15 @@ class Permit(Call):
     def _after_queueing(self, now: float) -> Step:
         granted = self.leave_queue(now)
         if forced := self.route.opened_since():
-            return self._circuit_open(forced.seconds_left(now))
+            return self.route.while_open(now, forced)
         if granted:
             return None
-        return self._refusal(QUEUE_TIMEOUT if granted is None else QUEUE_FULL)
+        return self.route.refusal(QUEUE_TIMEOUT if granted is None else QUEUE_FULL)
 
     # Refusing.
 
     def _is_preflight(self) -> bool:
         return bool(self.header("access-control-request-method") and self.header("origin"))
-
-    def _refusal(self, reason: int) -> Refusal:
-        return refusal_of(reason, self.route.replies[reason], soon())
-
-    def _circuit_open(self, cool_down: float) -> Refusal:
-        return refusal_of(
-            CIRCUIT_OPEN, self.route.replies[CIRCUIT_OPEN], after_cool_down(cool_down)
-        )
 
     def _refuse(self, refusal: Refusal) -> Refusal | None:
         route = self.route

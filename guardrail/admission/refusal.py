@@ -21,7 +21,7 @@ _EXPOSED = (
 )
 
 Headers = Sequence[tuple[str, str]]
-RateFigures = tuple[int, float, int]  # whole numbers, for RATE_HEADERS
+RateFigures = tuple[int, int, int]  # the values of RATE_HEADERS
 
 
 class Refused(Exception):
@@ -66,7 +66,7 @@ class Refusal(NamedTuple):
 
 
 @lru_cache(maxsize=2048)
-def refusal_of(reason: int, reply: Reply, retry_after: int, *rate_figures: float) -> Refusal:
+def refusal_of(reason: int, reply: Reply, retry_after: int, *rate_figures: int) -> Refusal:
     """A flood gets the same few answers again and again."""
     figures = zip(RATE_HEADERS, map(str, rate_figures), strict=False)
     return Refusal(reason, retry_after, reply.plus([("Retry-After", str(retry_after)), *figures]))

@@ -6,7 +6,14 @@ from functools import partial
 from guardrail.admission.counting import IS_ATOMIC
 from guardrail.admission.ledger import Ledger
 from guardrail.admission.rates import RateLimits, limits_of
-from guardrail.admission.refusal import reply_for
+from guardrail.admission.refusal import (
+    CIRCUIT_OPEN,
+    Refusal,
+    after_cool_down,
+    refusal_of,
+    reply_for,
+    soon,
+)
 from guardrail.config.breaker import SERVER_ERRORS
 from guardrail.core.cells import cells
 from guardrail.core.circuit import Circuit
@@ -54,7 +61,7 @@ class Route:
         breaker = settings.breaker
         self.failure_statuses = breaker.failure_statuses if breaker else SERVER_ERRORS
         slow = breaker.slow_call_duration if breaker else None
-        self.slow_after = slow and slow + _ROUNDING
+        self.slow_after = slow + _ROUNDING if slow else None
         self.notice = notice = RouteNotice(
             max_concurrency=min((cap.limit for cap in self.caps), default=0),
             forced=forced.action.encode() if forced else b"",
@@ -79,11 +86,16 @@ class Route:
         self.latencies, self.latency_sum = cells(tally, "latency"), cells(tally, "latency_sum")
         self.refusals = cells(tally, "shadow_refusals" if self.shadow else "refusals")
 
-    def open_for(self, now: float) -> float:
-        """How much longer its breaker, or an override, refuses everything."""
-        if self.circuit:
-            return self.circuit.cool_down_left(now)
-        return self.forced_open.seconds_left(now) if self.forced_open else 0.0
+    def refusal(self, reason: int) -> Refusal:
+        return refusal_of(reason, self.replies[reason], soon())
+
+    def while_open(self, now: float, forced: Override | None = None) -> Refusal:
+        """What a request is told while an override, or else the breaker, lets none in."""
+        if forced := forced or self.forced_open:
+            seconds = forced.seconds_left(now)
+        else:
+            seconds = self.circuit.cool_down_left(now) if self.circuit else 0.0
+        return refusal_of(CIRCUIT_OPEN, self.replies[CIRCUIT_OPEN], after_cool_down(seconds))
 
     def opened_since(self) -> Override | None:
         """An override binds a new route, but requests may still be waiting under this one."""

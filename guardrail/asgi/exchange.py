@@ -1,7 +1,6 @@
 """One ASGI request: watches the messages that pass, and changes none of them."""
 
 from collections.abc import Awaitable
-from functools import lru_cache
 
 from guardrail.admission.permit import Permit
 from guardrail.admission.refusal import RATE_HEADERS, Refusal
@@ -60,10 +59,13 @@ class Exchange(Permit):
                 self.answered(message["status"])
                 if self.rate_figures is not None and not self.route.shadow:
                     limit, remaining, reset = self.rate_figures
-                    first, last = _steady_headers(limit, reset)
-                    left = _REMAINING, b"%d" % remaining
                     message = {**message}  # the app may send the same one again
-                    message["headers"] = [*message.get("headers", ()), first, left, last]
+                    message["headers"] = [
+                        *message.get("headers", ()),
+                        (_LIMIT, f"{limit}".encode()),
+                        (_REMAINING, f"{remaining}".encode()),
+                        (_RESET, f"{reset}".encode()),
+                    ]
                 await to_server(message)
             else:
                 await to_server(message)
@@ -72,8 +74,3 @@ class Exchange(Permit):
         except OSError:  # how ASGI 2.4 tells of a disconnect
             self.client_left = True
             raise
-
-
-@lru_cache(maxsize=256)
-def _steady_headers(limit: int, reset: int) -> tuple[tuple[bytes, bytes], tuple[bytes, bytes]]:
-    return (_LIMIT, b"%d" % limit), (_RESET, b"%d" % reset)

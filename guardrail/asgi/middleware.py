@@ -58,21 +58,23 @@ class Guardrail(Mount):
             await app(scope, receive, send)
             return
 
-        exchange = Exchange(route)
+        exchange = Exchange()
+        exchange.begin(route)
         exchange.scope = scope
         exchange.from_server = receive
         exchange.to_server = send
         exchange.waits = self._waits
         outer_calls = scope.get(CALLS, ())
         try:
-            if step := exchange.enter():
+            step = exchange.enter()
+            if step is not None:
                 if not isinstance(step, Refusal):
                     step = await _until_pause(exchange, step)
                 if isinstance(step, Refusal):
                     await exchange.refuse(step)
                     return
             scope[CALLS] = outer_calls + (exchange,)  # noqa: RUF005 - three times as fast
-            if step or route.response_timeout:
+            if step is not None or route.response_timeout is not None:
                 await self._with_helpers(exchange, step, receive, send)
             else:
                 await app(scope, exchange.receive, exchange.send)

@@ -20,7 +20,7 @@ class Attempt(Permit):
     def __init__(
         self, route: Route, recorded: Exceptions, ignored: Exceptions, blocks_a_thread: bool
     ) -> None:
-        super().__init__(route)
+        self.begin(route)
         self._recorded, self._ignored = recorded, ignored
         self.blocks_a_thread = blocks_a_thread
         self.kept = False

@@ -71,8 +71,8 @@ class Exchange(Permit):
             self.answered(int(code))
         if self.rate_figures and not self.route.shadow:
             limit, remaining, reset = self.rate_figures
-            left = _REMAINING, str(int(remaining))
-            headers = [*headers, (_LIMIT, str(limit)), left, (_RESET, str(reset))]
+            ours = (_LIMIT, f"{limit}"), (_REMAINING, f"{remaining}"), (_RESET, f"{reset}")
+            headers = [*headers, *ours]
         return self.to_server(status, headers, *exc_info, **named)
 
     def refuse(self, refusal: Refusal) -> list[bytes]:

@@ -51,7 +51,8 @@ class WSGIGuardrail(Mount):
             result: Iterable[bytes] = self.app(environ, start_response)
             return result
 
-        exchange = Exchange(route)
+        exchange = Exchange()
+        exchange.begin(route)
         exchange.environ = environ
         exchange.to_server = start_response
         exchange.read_wait = self._read_wait

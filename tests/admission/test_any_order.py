@@ -43,6 +43,11 @@ class Requests(RuleBasedStateMachine):
         self.router = self.guard._gate.door(RouteTable()).router
         self.running, self.waiting, self.arrivals = [], [], 0
 
+    def permit(self, path):
+        permit = Permit()
+        permit.begin(self.router.find("GET", path))
+        return permit
+
     def follow(self, path, permit, step):
         if step is None:
             self.running.append((path, permit))
@@ -55,7 +60,7 @@ class Requests(RuleBasedStateMachine):
     @rule(path=st.sampled_from(list(COVERED_BY)))
     def arrive(self, path):
         self.arrivals += 1
-        permit = Permit(self.router.find("GET", path))
+        permit = self.permit(path)
         self.follow(path, permit, permit.enter())
 
     @precondition(lambda self: self.running)
@@ -119,7 +124,7 @@ class Requests(RuleBasedStateMachine):
         for path in COVERED_BY:
             for _ in range(4 + self.probes):
                 self.clock.advance(40)
-                permit = Permit(self.router.find("GET", path))
+                permit = self.permit(path)
                 assert permit.enter() is None
                 permit.answered(200)
                 permit.finish()
