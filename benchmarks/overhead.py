@@ -105,6 +105,7 @@ async def rate_limiters(connection):
     apps = {
         "an empty FastAPI route": (bare := fastapi_app()),
         "guardrail": Guardrail(bare, **PER_CLIENT),
+        "the same with adaptive=False": Guardrail(bare, adaptive=False, **PER_CLIENT),
         "slowapi": fastapi_app(limiter.limit(f"{PLENTY}/minute")),
     }
     contenders = {name: asgi_requests(connection, app) for name, app in apps.items()}

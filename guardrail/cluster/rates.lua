@@ -1,5 +1,5 @@
 -- Charges all of a request's rate limits or none, or refunds them.
--- It mirrors core/rate.py and RateLimits.charge: change them together.
+-- It mirrors core/rate.py and admission/bill.py: change them together.
 --
 -- KEYS: the agreed secret, then an account for each charge.
 -- ARGV: the secret that hashed the keys ("" if it is the user's own); the time ("" for Redis's);

@@ -1,6 +1,6 @@
 """Rate limits in constant memory for each key.
 
-Both meters `check` without spending, so that a request refused by one limit spends none of the
+Both meters can `check` without spending, so that a request refused by one limit spends none of the
 others, and can `refund` a request that is refused later for another reason. cluster/rates.lua
 does the same inside Redis, from each meter's `terms`: change both together.
 """

@@ -16,6 +16,8 @@ HAS_SPIN_LOCKS = sys.platform == "linux"
 _LONGEST_WAIT = 0.02  # holders need microseconds, so this one is dead, stopped or throttled
 _SPINS = 20
 _NAP_MICROSECONDS = 50
+_LAST_CHANCES = 3  # a throttled container stands still as a whole, and its holder needs a moment
+_TRY = fcntl.LOCK_EX | fcntl.LOCK_NB
 _BETWEEN_PROCESSES = 1  # PTHREAD_PROCESS_SHARED
 
 # PyDLL keeps the GIL. Otherwise a holder would wait milliseconds to get it back from a busy
@@ -39,7 +41,9 @@ class LockWord(ctypes.Structure):
 
 
 def lock_file(descriptor: int, seconds: float) -> bool:
-    return _gets(partial(_libc.flock, descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB), seconds)
+    if not _libc.flock(descriptor, _TRY):
+        return True
+    return seconds > 0 and _gets(partial(_libc.flock, descriptor, _TRY), seconds)
 
 
 def unlock_file(descriptor: int) -> None:
@@ -47,13 +51,15 @@ def unlock_file(descriptor: int) -> None:
 
 
 def _gets(is_taken: Callable[[], object], seconds: float) -> bool:
-    give_up, tries = time.monotonic() + seconds, 0
-    while is_taken():
-        if time.monotonic() >= give_up:
-            return False
-        if (tries := tries + 1) > _SPINS:
-            _usleep(_NAP_MICROSECONDS)
-    return True
+    if not all(is_taken() for _ in range(_SPINS)):
+        return True
+    give_up, last_chances = time.monotonic() + seconds, _LAST_CHANCES
+    while last_chances:
+        _usleep(_NAP_MICROSECONDS)
+        if not is_taken():
+            return True
+        last_chances -= time.monotonic() >= give_up
+    return False
 
 
 class SpinLock:

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, generate_latest
 
 from guardrail import Breaker, Dependency, Guard, RateLimit, Rule
 from guardrail.metrics import GuardCollector, exposition, register
+from guardrail.state.siblings import Server
 from tests.operating.support import Scrape
 from tests.support.servers import ROOT
 from tests.support.tools import require_tool
@@ -156,3 +157,12 @@ class TestWithPrometheus:
 def test_the_alerts_are_valid_and_fire_when_they_should():
     promtool("check", "rules", ALERTS / "alerts.yml")
     promtool("test", "rules", ALERTS / "alerts_test.yml")
+
+
+def test_on_a_server_a_reload_can_add_the_path_and_take_it_away(guarded):
+    service = guarded()
+    service.guard._membership.join(Server(None), "", "none")
+    gate = service.guard._gate
+    for path in None, "/metrics", None:
+        gate.reconfigure(gate.settings.model_copy(update={"metrics_path": path}))
+        assert [service.call("/metrics").entered for _ in range(2)] == [path is None] * 2

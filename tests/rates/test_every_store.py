@@ -79,6 +79,13 @@ def test_headers_count_down_the_tightest_limit(fleet):
         assert before + 59.9 <= int(each["x-ratelimit-reset"]) <= time.time() + 61
 
 
+def test_a_slow_answer_does_not_put_the_reset_off(guarded, monkeypatch):
+    service = guarded(rate_limit=limit("2/minute"))
+    began = service.clock()
+    monkeypatch.setattr("guardrail.admission.bill.time", lambda: 5000 + service.clock() - began)
+    assert service.call(takes=30).headers["x-ratelimit-reset"] == "5060"
+
+
 def test_a_request_refused_by_one_limit_spends_none_of_the_others(fleet):
     app = fleet(
         rate_limit=limit("3/minute", per="all"), rules={"/a": Rule(rate_limit=limit("1/minute"))}

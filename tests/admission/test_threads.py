@@ -1,0 +1,75 @@
+"""Counts stay exact although most are made with no lock."""
+
+import sys
+import threading
+from contextlib import closing
+
+import pytest
+
+from guardrail import Breaker, RateLimit
+from tests.support.service import Service
+
+THREADS, EACH = 6, 1500
+
+
+@pytest.fixture(autouse=True)
+def restless_threads():
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield
+    sys.setswitchinterval(before)
+
+
+def in_threads(function):
+    threads = [threading.Thread(target=function) for _ in range(THREADS)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"max_concurrency": THREADS, "breaker": Breaker()},
+        {"rate_limit": RateLimit("1000000/hour", per="client")},
+    ],
+    ids=["defaults", "cap and breaker", "rate"],
+)
+def test_every_request_is_counted_once(options):
+    with closing(Service("wsgi", **options)) as service:
+        in_threads(lambda: [service.call() for _ in range(EACH)])
+        route = service.guard.snapshot().routes["(other)"]
+        assert route.outcomes["success"] == sum(route.latency.counts) == THREADS * EACH
+        assert route.in_flight == service.app._door.router.find("GET", "/").load.in_flight == 0
+        assert not route.breaker or route.breaker.calls == THREADS * EACH
+
+
+def test_a_rate_limit_admits_exactly_its_number():
+    limit, statuses = THREADS * EACH // 2, []
+    with closing(Service("wsgi", rate_limit=RateLimit(f"{limit}/hour", per="client"))) as service:
+        in_threads(lambda: statuses.extend([service.call().status for _ in range(EACH)]))
+    assert statuses.count(200) == statuses.count(429) == limit
+
+
+def test_an_answer_that_races_an_upload_is_counted_once_and_leaves_nothing_behind():
+    def upload(call):
+        for _ in range(20):
+            call.pause()
+            call.resume()
+
+    def answer_while_uploading(environ):
+        uploads.append(threading.Thread(target=upload, args=environ["guardrail.calls"]))
+        uploads[-1].start()
+
+    uploads = []
+    with closing(Service("wsgi", breaker=Breaker(slow_call_duration=1, window="1h"))) as service:
+        for _ in range(500):
+            service.call(answer=answer_while_uploading)
+        for thread in uploads:
+            thread.join()
+        service.clock.advance(2)  # a call that was still watched would now be slow
+        breaker = service.guard.snapshot().routes["(other)"].breaker
+        assert (breaker.calls, breaker.slow_calls) == (500, 0)
+        assert service.app._door.router.find("GET", "/").load.in_flight == 0
