@@ -1,4 +1,4 @@
-"""What each worker counts for each route. Only that worker writes it, so it needs no shared lock."""
+"""What each worker counts for each route. Only that worker writes it."""
 
 from ctypes import Structure, c_double, c_int64
 
