@@ -28,6 +28,7 @@ from guardrail import (
     mark_failure,
 )
 from guardrail.routing.tables import mount_path
+from guardrail.state.siblings import Server
 from guardrail.testing import ManualClock
 from tests.adapters.asgi_client import Connection, until
 
@@ -75,11 +76,15 @@ def test_fastapi_routes_of_every_kind_have_their_rules_and_names(mount, caplog):
 @pytest.mark.filterwarnings("ignore:The `root_path` parameter is deprecated")
 @pytest.mark.parametrize("prefix", ["", "/api"])
 @pytest.mark.parametrize("set_by", ["server", "app"])
-def test_root_path_is_not_part_of_a_rule(mount, prefix, set_by):
+@pytest.mark.parametrize("joined", [False, True])
+def test_root_path_is_not_part_of_a_rule(mount, prefix, set_by, joined):
     app = FastAPI(root_path="/api" if set_by == "app" else "")
     app.get("/apiary")(lambda: "bees")
     root = "/api" if set_by == "server" else ""
-    client = mount(app, Guard(rules={"/apiary": ONCE}), root_path=root)
+    guard = Guard(rules={"/apiary": ONCE})
+    if joined:
+        guard._membership.join(Server(None), "", "none")
+    client = mount(app, guard, root_path=root)
     assert [client.get(f"{prefix}/apiary").status_code for _ in range(2)] == [200, 429]
 
 

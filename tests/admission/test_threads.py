@@ -42,6 +42,7 @@ def test_every_request_is_counted_once(options):
         in_threads(lambda: [service.call() for _ in range(EACH)])
         route = service.guard.snapshot().routes["(other)"]
         assert route.outcomes["success"] == sum(route.latency.counts) == THREADS * EACH
+        assert sum(route.queueing_time.counts) == THREADS * EACH  # those that started
         assert route.in_flight == service.app._door.router.find("GET", "/").load.in_flight == 0
         assert not route.breaker or route.breaker.calls == THREADS * EACH
 
