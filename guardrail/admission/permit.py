@@ -1,4 +1,4 @@
-"""One request's way in: overload, then the breaker, then rate limits and slots.
+"""One request's way in: overload, then the breaker, then slots and rate limits.
 
 `enter` returns None when the request may run, a `Refusal`, or something for the adapter to do
 first (see `steps`), after which `_admit` goes on from where the request has got to. `Call`, the

@@ -37,7 +37,9 @@ class Route:
         *("tally", "started", "outcomes", "latencies", "latency_sum", "refusals"),
     )
 
-    def __init__(self, ledger: Ledger, policy: Policy, method: str) -> None:
+    def __init__(
+        self, ledger: Ledger, policy: Policy, method: str, can_be_forced: bool = True
+    ) -> None:
         store, settings, name = ledger.store, policy.settings, policy.route
         self.ledger, self.name = ledger, name
         self.clock, self.effects = ledger.clock, store.effects
@@ -50,7 +52,7 @@ class Route:
         self.preflight: Route | None = None  # for OPTIONS: what a CORS preflight gets instead
 
         self._overrides = ledger.overrides
-        forced = _forced(ledger.overrides, policy)
+        forced = _forced(ledger.overrides, policy) if can_be_forced else None
         self.forced_open = forced if forced and forced.action == "open" else None
         self.caps = [ledger.cap(b) for b in policy.budgets if b.limits.max_concurrency]
         self.rates = _rates(ledger, policy, method)

@@ -59,8 +59,8 @@ class Router:
         if policy.settings.breaker or route.name not in self._with_a_breaker:
             route.publish()
         if method == "OPTIONS":
-            route.preflight = Route(self._ledger, self._for_preflights(policy), method)
-            route.preflight.forced_open = None
+            for_preflights = self._for_preflights(policy)
+            route.preflight = Route(self._ledger, for_preflights, method, can_be_forced=False)
         return route
 
     def _for_preflights(self, policy: Policy) -> Policy:

@@ -39,6 +39,9 @@ end
 
 function window.spend(account, terms, cost)
   local slices, number = account.slices, math.floor(now / terms.width)
+  if cost == 0 then
+    return terms.capacity - account.used, slices[1] and slices[1].expires - now or terms.span
+  end
   -- If the clock was set back, the newest slice takes the request.
   if #slices == 0 or slices[#slices].number < number then
     table.insert(slices, { number = number, expires = now, count = 0 })

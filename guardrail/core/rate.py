@@ -45,7 +45,7 @@ class SlidingWindow:
             self._tidy(account, now)
         if (excess := account[USED] + cost - self._limit) <= 0.0:
             return 0.0
-        free_at = min(account[NEXT_EXPIRY], account[CLEAR_AT])
+        free_at = self._frees_at(account)
         if cost > self._limit:
             free_at = now + self._span
         elif excess > 1.0:
@@ -60,12 +60,12 @@ class SlidingWindow:
             self._tidy(account, now)
         left = self._limit - account[USED] - cost
         if not cost:
-            left = max(0.0, left)  # the limit may have been lowered
-        elif left < 0.0:
+            frees_in = self._frees_at(account) - now if account[USED] else self._span
+            return max(0.0, left), frees_in  # the limit may have been lowered
+        if left < 0.0:
             return None
-        else:
-            account[CLEAR_AT] = now + self._span
-            account[USED] = self._limit - left
+        account[CLEAR_AT] = now + self._span
+        account[USED] = self._limit - left
         frees_in = account[NEXT_EXPIRY] - now
         return left, frees_in if frees_in < self._span else self._span
 
@@ -78,6 +78,10 @@ class SlidingWindow:
             counts[index] -= returned
             account[USED] -= returned
         self._expire(account, spent_at)
+
+    @staticmethod
+    def _frees_at(account: Account) -> float:
+        return min(account[NEXT_EXPIRY], account[CLEAR_AT])
 
     def _index(self, moment: float) -> int:
         return int(moment / self._width) % SLICES

@@ -65,8 +65,8 @@ def _gets(is_taken: Callable[[], object], seconds: float) -> bool:
 class SpinLock:
     """Takes the thread lock, then a word in shared memory, with no system call.
 
-    A holder that keeps it too long loses it. If it was only stopped, its update overlaps one
-    other: caps stay exact then, and a breaker or a rate limit may miss a count.
+    A holder that keeps it too long loses it. If it was only stopped, its late release lets updates
+    overlap until the lock is next idle. Caps stay exact; a breaker or a rate may miss a count.
     """
 
     __slots__ = ("_threads", "_word", "_try", "_unlock")

@@ -106,6 +106,16 @@ def test_any_origin_never_comes_with_credentials(guarded):
     assert "access-control-allow-credentials" not in headers
 
 
+@pytest.mark.parametrize("origins", [None, PAGE])
+@pytest.mark.parametrize("breaker", [None, Breaker()])
+@pytest.mark.parametrize("opened", ["/reports", "*"])
+def test_a_preflight_passes_a_route_that_was_forced_open(guarded, origins, breaker, opened):
+    service = guarded(cors_origins=origins, breaker=breaker)
+    service.guard.open(opened)
+    assert service.call("OPTIONS /reports", headers=PREFLIGHT).status == 200
+    assert service.call("OPTIONS /reports").reason == "circuit_open"
+
+
 def test_with_cors_origins_a_preflight_passes_a_full_cap_untouched(guarded):
     service = full(guarded, cors_origins=PAGE)
     assert service.call("OPTIONS /", headers=PREFLIGHT).headers == {"content-type": "text/plain"}
