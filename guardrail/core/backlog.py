@@ -61,7 +61,7 @@ class Backlog:
         self.cost = 0.0
         self._cost_samples = 0
         self._answers, self._latencies, self._squares = 0, 0.0, 0.0
-        self._last_seen = -inf
+        self._last_seen = self._last_long_wait = -inf
         self._last_admitted: Demand | None = None
         self._heaviest = Demand()
         self._offset = 0.0
@@ -108,14 +108,19 @@ class Backlog:
         elif now - self._last_seen > _QUIET + 3 * self.cost:
             self._suspicion_ends = -inf  # it was idle, so a queue after this is a new one
         self.is_looking = waited > _QUIET or wait.gone
+        if self.is_looking:
+            self._last_long_wait = now
         if not wait.trusted and waited < LEAST_PATIENCE / 2:
             # A real queue delays everybody, so an honest request refutes a forged one.
             self._suspicion_ends = -inf
         self._last_seen, self._last_admitted = now, None if shed else demand
         return shed
 
-    def not_run(self) -> None:
-        """The request last seen was refused for another reason, so it tells nothing of cost."""
+    def is_calm(self, now: float) -> bool:
+        return now - self._last_long_wait > LEAST_PATIENCE
+
+    def learn_no_cost(self) -> None:
+        """The time from the request last seen to the next will not be that request's cost."""
         self._last_admitted = None
 
     def rest(self, now: float) -> None:

@@ -9,6 +9,7 @@ from guardrail.core.spans import Span
 from guardrail.core.watermark import Watermark
 
 _LOOK_EVERY = 0.01  # while waits are short: none can grow by more than the time that passes
+_LOOK_WHEN_CALM = 0.05  # beside quick answers a look is dear, and patience is 20 times as long
 _SAMPLE_EVERY = 0.025  # of the quickest answers
 _CPU_BOUND = 0.85  # of the one core that the GIL allows
 _MANY = 6  # routes; simulated: fewer than that show their queue by themselves
@@ -43,11 +44,16 @@ class Overload:
         backlog = self.backlog
         shed = wait is not None and backlog.sheds(now, wait, route.demand, route.level)
         if not shed and self.cause and (shed := self._sheds_inside(now, route)):
-            backlog.not_run()
+            backlog.learn_no_cost()  # it does not run
         if self.cause or backlog.strict:
             self._name_cause()
+        elif wait and backlog.is_looking:
+            self.next_look = now
+        elif route.last_latency < QUICK and backlog.is_calm(now):
+            backlog.learn_no_cost()  # many requests may pass before the next is seen
+            self.next_look = now + _LOOK_WHEN_CALM
         else:
-            self.next_look = now if wait and backlog.is_looking else now + _LOOK_EVERY
+            self.next_look = now + _LOOK_EVERY
         return shed
 
     def answered(self, now: float, route: RouteLoad, latency: float) -> bool:
