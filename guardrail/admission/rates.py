@@ -35,9 +35,10 @@ class RateLimits:
         # A bill that depends on little is drawn up once: for everybody, or for each recent peer.
         self.fixed_bill: Bill | None = None
         self.bills_by_peer: dict[str | None, Bill] = {}
-        counted = {limit.per for limit in limits} if not self.functions else {None}
-        self._needs_only_an_address = counted <= {"all", "client"}
-        if counted == {"all"}:
+        self._needs_only_an_address = not self.functions and all(
+            limit.per in ("all", "client") for limit in limits
+        )
+        if not self.functions and all(limit.per == "all" for limit in limits):
             self.fixed_bill = _bill([Charge(each, b"", self._cost(each, ())) for each in limits])
 
     def bill(self, caller: Caller, answers: Sequence[object] = ()) -> Bill:
@@ -47,8 +48,7 @@ class RateLimits:
             who = None if limit.per == "client" else self._named(limit, caller, answers)
             if who is None:  # a missing name must not mean an unlimited one
                 who = client = client or b"@" + self._clients.identify(caller)
-            cost = limit.cost if type(limit.cost) is int else self._cost(limit, answers)
-            charges.append(Charge(limit, who, cost))
+            charges.append(Charge(limit, who, self._cost(limit, answers)))
         bill = _bill(charges)
         if self._needs_only_an_address:
             self._clients.remember(self.bills_by_peer, caller.peer(), bill)

@@ -82,7 +82,9 @@ class Gate:
     def is_scrape(self, path: str) -> bool:
         """Like a rule, `metrics_path` holds whatever slashes are added to it or left out."""
         wanted = self._scrape_segments
-        return wanted is not None and self._scrape_ending in path and _segments(path) == wanted
+        if wanted is None or (wanted and wanted[-1] not in path):  # spares most paths the split
+            return False
+        return _segments(path) == wanted
 
     def reconfigure(self, settings: Settings) -> None:
         self._check(settings)
@@ -140,7 +142,6 @@ class Gate:
     def _set(self, settings: Settings) -> None:
         self._rules, self.settings = parse_rules(settings), settings
         self._scrape_segments = _segments(settings.metrics_path) if settings.metrics_path else None
-        self._scrape_ending = "".join((self._scrape_segments or [])[-1:])
 
     def _is_plain(self, table: RouteTable) -> bool:
         return self._is_on_a_server and not (table.root_path or self.settings.metrics_path)
