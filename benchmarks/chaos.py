@@ -25,8 +25,8 @@ from pathlib import Path
 import anyio
 
 from guardrail import Breaker, Guardrail, RateLimit, WSGIGuardrail
+from guardrail._state.shared import SharedStore
 from guardrail.snapshot import take_snapshot
-from guardrail.state.shared import SharedStore
 from tests.support.servers import GUNICORN, serve
 from tests.support.waiting import eventually
 

@@ -17,7 +17,7 @@ from slowapi.util import get_remote_address
 
 from benchmarks.timing import Connection, asgi_requests, empty_asgi, microseconds, wsgi_requests
 from guardrail import Breaker, Guard, Guardrail, RateLimit, Rule, WSGIGuardrail
-from guardrail.state.shared import SharedStore
+from guardrail._state.shared import SharedStore
 
 PLENTY = 10**9
 EVERYTHING = {
@@ -139,7 +139,7 @@ async def sharing(connection):
             await asgi_requests(connection, app)(1)
             membership = app.guard._membership
             for _ in range(workers - 1):
-                sibling = SharedStore.join(membership._identity, membership.server.lineage(), 0)
+                sibling = SharedStore.join(membership._identity, membership.server.run_id(), 0)
                 siblings.callback(sibling.close)
             assert len(app.guard.snapshot().workers) == workers
         contenders = {name: asgi_requests(connection, app) for name, app in apps.items()}

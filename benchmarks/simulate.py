@@ -8,7 +8,7 @@ import itertools
 import statistics
 from collections import defaultdict
 
-from tests.overload.grid import PLACES, SERVERS, SERVICE_TIMES, SHAPES, Cell
+from tests.policies.overload.grid import PLACES, SERVERS, SERVICE_TIMES, SHAPES, Cell
 
 
 def main():

@@ -1,17 +1,17 @@
 """Middleware that lets a service refuse, at once and cheaply, what it cannot serve in time."""
 
-from guardrail.admission.refusal import Refused
-from guardrail.asgi.middleware import Guardrail
-from guardrail.config.breaker import Breaker
-from guardrail.config.errors import ConfigError
-from guardrail.config.fallback import Fallback
-from guardrail.config.rate_limit import RateLimit
-from guardrail.config.retry import Retry
-from guardrail.config.rule import Rule
+from guardrail._admission.marks import mark_failure, mark_ignored
+from guardrail._admission.refusal import Refused
+from guardrail._config.breaker import Breaker
+from guardrail._config.errors import ConfigError
+from guardrail._config.fallback import Fallback
+from guardrail._config.rate_limit import RateLimit
+from guardrail._config.retry import Retry
+from guardrail._config.rule import Rule
+from guardrail.asgi._middleware import Guardrail
 from guardrail.guard import Guard
-from guardrail.marks import mark_failure, mark_ignored
-from guardrail.outbound.dependency import Dependency
-from guardrail.wsgi.middleware import WSGIGuardrail
+from guardrail.outbound._dependency import Dependency
+from guardrail.wsgi._middleware import WSGIGuardrail
 
 __all__ = [
     "Breaker",

@@ -3,16 +3,16 @@
 import os
 from typing import Any, Self, Unpack
 
+from guardrail._config.errors import ConfigError
+from guardrail._config.settings import GuardOptions, Settings
+from guardrail._config.values import DurationLike
+from guardrail._runtime.background import Housekeeper
+from guardrail._runtime.overrides import Action, make_override
+from guardrail._runtime.redis import RedisRemote
+from guardrail._runtime.rules_file import RulesFile
+from guardrail._runtime.runtime import Gate
+from guardrail._runtime.sharing import Membership
 from guardrail.cluster import broadcast
-from guardrail.cluster.remote import RedisRemote
-from guardrail.config.errors import ConfigError
-from guardrail.config.settings import GuardOptions, Settings
-from guardrail.config.values import DurationLike
-from guardrail.overrides import Action, make_override
-from guardrail.runtime.gate import Gate
-from guardrail.runtime.housekeeping import Housekeeper
-from guardrail.runtime.membership import Membership
-from guardrail.runtime.reloading import RulesFile
 from guardrail.snapshot import Snapshot, take_snapshot
 
 

@@ -13,7 +13,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, Metric, generate_late
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from guardrail.overrides import DEPENDENCY
+from guardrail._runtime.overrides import DEPENDENCY
 from guardrail.snapshot import Histogram, RouteSnapshot, Snapshot
 
 __all__ = ["GuardCollector", "register"]

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from ctypes import Structure, c_bool
 from dataclasses import dataclass
 
-from guardrail.core.circuit import HALF_OPEN, OPEN, STATE_NAMES, CircuitRecord
-from guardrail.core.slots import SlotRecord
-from guardrail.core.unanswered import UnansweredRecord
+from guardrail._policies.breaker.circuit import HALF_OPEN, OPEN, STATE_NAMES, CircuitRecord
+from guardrail._policies.breaker.slow_calls import UnansweredRecord
+from guardrail._policies.cap import SlotRecord
+from guardrail._runtime.overrides import DEPENDENCY, Override, Overrides
+from guardrail._state.circuits import window_of
+from guardrail._state.counters import BUCKETS, OUTCOMES, REASONS, Tally
+from guardrail._state.status import ABOUT, TRANSITIONS, Board, RouteNotice, WorkerNotice
+from guardrail._state.store import Store
 from guardrail.events import BreakerChanged
-from guardrail.overrides import DEPENDENCY, Override, Overrides
-from guardrail.state.circuits import window_of
-from guardrail.state.notices import ABOUT, TRANSITIONS, Board, RouteNotice, WorkerNotice
-from guardrail.state.store import Store
-from guardrail.state.tally import BUCKETS, OUTCOMES, REASONS, Tally
 
 
 class RulesNotice(Structure):

@@ -1,6 +1,6 @@
 """Help for testing a guarded app."""
 
-from guardrail.config.values import DurationLike, duration
+from guardrail._config.values import DurationLike, duration
 
 
 class ManualClock:

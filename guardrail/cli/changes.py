@@ -5,12 +5,12 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+from guardrail._routing.rulebook import WHOLE_APP
+from guardrail._runtime.overrides import Action, Override, Overrides, make_override, replaces
 from guardrail.cli.figures import breaker_state
 from guardrail.cli.servers import Server, ServerError, attached, now
 from guardrail.cli.wording import effect_of
 from guardrail.cluster import broadcast
-from guardrail.overrides import Action, Override, Overrides, make_override, replaces
-from guardrail.routing.rulebook import WHOLE_APP
 from guardrail.snapshot import Snapshot
 
 

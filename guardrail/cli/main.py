@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
+from guardrail._config.errors import ConfigError
 from guardrail.cli import load, rules, status, steering, suggest
 from guardrail.cli.dashboard.command import dashboard
 from guardrail.cli.servers import ServerError
 from guardrail.cli.wording import message_of
-from guardrail.config.errors import ConfigError
 
 
 class _Commands(click.Group):

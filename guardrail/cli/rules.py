@@ -6,17 +6,17 @@ from urllib.parse import unquote, urlsplit
 
 import click
 
-from guardrail.admission.route import is_guarded
+from guardrail._admission.route import is_guarded
+from guardrail._config.breaker import Breaker
+from guardrail._config.errors import ConfigError, suggestion
+from guardrail._config.model import Model
+from guardrail._config.rate_limit import Rate
+from guardrail._config.rule import BUDGETS, Rule
+from guardrail._routing.pattern import METHODS
+from guardrail._routing.rulebook import Policy, Rulebook, parse_rules
+from guardrail._runtime.rules_file import RulesFile
 from guardrail.cli.terminal import console, json_option, print_json, table, text
 from guardrail.cli.wording import counted, printable, toml
-from guardrail.config.breaker import Breaker
-from guardrail.config.errors import ConfigError, suggestion
-from guardrail.config.model import Model
-from guardrail.config.rate_limit import Rate
-from guardrail.config.rule import BUDGETS, Rule
-from guardrail.routing.pattern import METHODS
-from guardrail.routing.rulebook import Policy, Rulebook, parse_rules
-from guardrail.runtime.reloading import RulesFile
 
 
 @click.command()

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from guardrail._state.store import Store
 from guardrail.snapshot import Snapshot, take_snapshot
-from guardrail.state.store import Store
 
 
 class ServerError(Exception):
@@ -34,7 +34,7 @@ def attached(wanted: str | None = None) -> Iterator[list[Server]]:
     """The servers with this name, address or port, or all of them. There may be none."""
     with ExitStack() as stack:
         try:
-            from guardrail.state.shared import SharedStore
+            from guardrail._state.shared import SharedStore
 
             servers = []
             for store in SharedStore.running_servers():
@@ -63,7 +63,7 @@ def the_server(wanted: str | None) -> Iterator[Server]:
 def not_found(wanted: str | None) -> ServerError:
     with attached() as servers:
         if not servers:
-            from guardrail.state.folder import root_path  # not every platform can import it
+            from guardrail._state.folder import root_path  # not every platform can import it
 
             return ServerError(
                 f"no guarded server is running: none is in {root_path()}. One appears with its "

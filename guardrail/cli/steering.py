@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
+from guardrail._runtime.overrides import Action
 from guardrail.cli.changes import change, change_everywhere
 from guardrail.cli.servers import the_server
 from guardrail.cli.terminal import duration_option, json_option, print_json, server_option, warn
 from guardrail.cli.wording import printable
-from guardrail.overrides import Action
 
 _ROUTE = 'ROUTE is a pattern such as "GET /reports/{id}" or "/admin/*", "*" or "dependency:NAME".'
 _HELP: dict[Action, str] = {

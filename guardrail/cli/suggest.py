@@ -8,14 +8,14 @@ from dataclasses import asdict, dataclass
 
 import click
 
+from guardrail._config.file import FORMAT_VERSION
+from guardrail._config.rule import Rule
+from guardrail._routing.pattern import Pattern, parse_pattern
+from guardrail._routing.rulebook import Rulebook
 from guardrail.cli.figures import activity
 from guardrail.cli.servers import now, the_server
 from guardrail.cli.terminal import duration_option, json_option, print_json, server_option
 from guardrail.cli.wording import counted, printable, span, toml
-from guardrail.config.file import FORMAT_VERSION
-from guardrail.config.rule import Rule
-from guardrail.routing.pattern import Pattern, parse_pattern
-from guardrail.routing.rulebook import Rulebook
 from guardrail.snapshot import Snapshot, take_snapshot
 
 _HEADROOM = 1.2

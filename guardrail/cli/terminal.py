@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from guardrail._config.values import positive_duration
 from guardrail.cli.wording import printable
-from guardrail.config.values import positive_duration
 
 F = TypeVar("F", bound=Callable[..., Any] | click.Command)
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
+from guardrail._runtime.overrides import Override
 from guardrail.events import BreakerChanged
-from guardrail.overrides import Override
 
 _BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
 _CAUSES = {

@@ -1,5 +1,5 @@
 """What hosts share through Redis: rate limits, and overrides that are meant for all of them."""
 
-from guardrail.cluster.broadcasts import broadcast
+from guardrail.cluster._broadcasts import broadcast
 
 __all__ = ["broadcast"]

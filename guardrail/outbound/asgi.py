@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from guardrail.asgi.protocol import App, Message, send_reply
-from guardrail.outbound.escapes import answer_for
+from guardrail._adapter.asgi import App, Message, send_reply
+from guardrail._adapter.escaped import answer_for
 
 
 class RefusedMiddleware:

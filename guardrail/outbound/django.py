@@ -5,7 +5,7 @@ from typing import Any
 from django.http import HttpResponse  # type: ignore[import-untyped, unused-ignore]
 from django.utils.deprecation import MiddlewareMixin  # type: ignore[import-untyped, unused-ignore]
 
-from guardrail.outbound.escapes import answer_for
+from guardrail._adapter.escaped import answer_for
 
 
 class RefusedMiddleware(MiddlewareMixin):  # type: ignore[misc, unused-ignore]

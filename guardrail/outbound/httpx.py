@@ -7,10 +7,10 @@ from typing import Any
 
 import httpx
 
-from guardrail.outbound.attempt import Attempt
-from guardrail.outbound.dependency import Dependency
-from guardrail.outbound.http import HttpErrand
-from guardrail.outbound.running import check_blocking_use, run, run_async
+from guardrail.outbound._attempt import Attempt
+from guardrail.outbound._dependency import Dependency
+from guardrail.outbound._http import HttpErrand
+from guardrail.outbound._running import check_blocking_use, run, run_async
 
 
 class GuardedTransport(httpx.BaseTransport):

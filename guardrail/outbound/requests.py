@@ -9,10 +9,10 @@ import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 
-from guardrail.outbound.attempt import Attempt
-from guardrail.outbound.dependency import Dependency
-from guardrail.outbound.http import HttpErrand
-from guardrail.outbound.running import check_blocking_use, run
+from guardrail.outbound._attempt import Attempt
+from guardrail.outbound._dependency import Dependency
+from guardrail.outbound._http import HttpErrand
+from guardrail.outbound._running import check_blocking_use, run
 
 
 class GuardedAdapter(HTTPAdapter):

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from guardrail import Breaker, Guard, RateLimit, Rule, mark_ignored
-from guardrail.admission.permit import Permit
-from guardrail.admission.steps import Pause
-from guardrail.marks import CALLS
-from guardrail.routing.tables import RouteTable
+from guardrail._admission.marks import CALLS
+from guardrail._admission.permit import Permit
+from guardrail._admission.steps import Pause
+from guardrail._routing.tables import RouteTable
 from guardrail.testing import ManualClock
 
 CAPS = {"*": 3, "/a/*": 2, "/a/b": 1}

@@ -7,8 +7,8 @@ from urllib.parse import quote
 
 import pytest
 
+from guardrail._state.folder import root_path
 from guardrail.cli.wording import printable, span
-from guardrail.state.folder import root_path
 from tests.cli.app import ODD_PATH
 from tests.cli.support import (
     WORKERS,

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardrail import Guard
+from guardrail._state.counters import BUCKETS, OUTCOMES
 from guardrail.cli.figures import activity
 from guardrail.cli.suggest import Observation, as_toml
 from guardrail.cli.traffic import send_traffic
 from guardrail.cli.wording import toml
 from guardrail.snapshot import Histogram, RouteSnapshot
-from guardrail.state.tally import BUCKETS, OUTCOMES
 from tests.cli.support import guardrail, snapshot_of
 from tests.support.waiting import eventually
 

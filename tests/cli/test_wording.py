@@ -5,6 +5,7 @@ import re
 import pytest
 
 from guardrail import Breaker, Dependency, RateLimit
+from guardrail._state.folder import root_path
 from guardrail.cli.figures import activity
 from guardrail.cli.rules import _plain
 from guardrail.cli.status import _routes
@@ -12,7 +13,6 @@ from guardrail.cli.steering import read_settings
 from guardrail.cli.terminal import console
 from guardrail.cli.wording import cause_of, toml
 from guardrail.events import BreakerChanged
-from guardrail.state.folder import root_path
 from tests.cli.support import guardrail
 
 

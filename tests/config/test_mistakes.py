@@ -9,7 +9,7 @@ from werkzeug.middleware.proxy_fix import ProxyFix
 from werkzeug.test import Client
 
 from guardrail import ConfigError, Dependency, Guardrail, RateLimit, WSGIGuardrail
-from guardrail.config.file import parse_settings
+from guardrail._config.file import parse_settings
 
 
 @pytest.mark.parametrize(

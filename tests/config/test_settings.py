@@ -8,15 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from guardrail import Breaker, ConfigError, Fallback, Guard, Guardrail, RateLimit, Rule
-from guardrail.config.breaker import BreakerOptions
-from guardrail.config.dependency import DependencyOptions, DependencySettings, Protection
-from guardrail.config.fallback import FallbackOptions
-from guardrail.config.rate_limit import RateLimitOptions
-from guardrail.config.retry import Retry, RetryOptions
-from guardrail.config.rule import LimitOptions, Limits, RuleOptions
-from guardrail.config.settings import GuardOptions, Settings
-from guardrail.config.values import duration
-from guardrail.outbound.dependency import ProtectOptions
+from guardrail._config.breaker import BreakerOptions
+from guardrail._config.dependency import DependencyOptions, DependencySettings, Protection
+from guardrail._config.fallback import FallbackOptions
+from guardrail._config.rate_limit import RateLimitOptions
+from guardrail._config.retry import Retry, RetryOptions
+from guardrail._config.rule import LimitOptions, Limits, RuleOptions
+from guardrail._config.settings import GuardOptions, Settings
+from guardrail._config.values import duration
+from guardrail.outbound._dependency import ProtectOptions
 
 
 @pytest.mark.parametrize(

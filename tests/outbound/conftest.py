@@ -1,7 +1,7 @@
 import anyio
 import pytest
 
-from guardrail.runtime.serving import serving
+from guardrail._runtime.serving import serving
 
 
 @pytest.fixture(autouse=True)

@@ -78,7 +78,7 @@ def test_a_type_checker_sees_the_original_types(tmp_path):
     # Following imports into every library would take many times as long.
     (tmp_path / "mypy.ini").write_text(
         "[mypy]\nstrict = True\nfollow_imports = skip\ncache_dir = /dev/null\n"
-        "[mypy-guardrail,guardrail.outbound.dependency,guardrail.outbound.block]\n"
+        "[mypy-guardrail,guardrail.outbound._dependency,guardrail.outbound._block]\n"
         "follow_imports = silent\n"
     )
     command = ["-m", "mypy", "--config-file", tmp_path / "mypy.ini", tmp_path / "typed.py"]

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from starlette.routing import compile_path
 
 from guardrail import ConfigError, Guard, Rule
-from guardrail.routing.matcher import Matcher
-from guardrail.routing.pattern import parse_pattern
+from guardrail._routing.matcher import Matcher
+from guardrail._routing.pattern import parse_pattern
 
 MEANINGS = {
     "a": "/a",

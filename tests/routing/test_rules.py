@@ -5,10 +5,10 @@ from itertools import permutations
 import pytest
 
 from guardrail import Breaker, Guard, Rule
-from guardrail.config.settings import Settings
-from guardrail.routing.pattern import parse_pattern
-from guardrail.routing.rulebook import Rulebook, parse_rules
-from guardrail.routing.tables import RouteTable
+from guardrail._config.settings import Settings
+from guardrail._routing.pattern import parse_pattern
+from guardrail._routing.rulebook import Rulebook, parse_rules
+from guardrail._routing.tables import RouteTable
 
 UUID = "123e4567-e89b-12d3-a456-426614174000"
 

@@ -22,11 +22,11 @@ from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, R
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from guardrail._config.errors import ConfigError
+from guardrail._runtime.overrides import Action
 from guardrail.cli.changes import change
 from guardrail.cli.dashboard.history import STEP, History
 from guardrail.cli.servers import ServerError, the_server
-from guardrail.config.errors import ConfigError
-from guardrail.overrides import Action
 
 # Any port will do, since an SSH tunnel may change it. DNS rebinding cannot forge these names.
 _LOOPBACK = re.compile(r"(?:127\.0\.0\.1|localhost|\[::1\])(?::[0-9]{1,5})?")

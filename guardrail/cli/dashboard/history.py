@@ -4,11 +4,11 @@ import time
 from collections import deque
 from typing import Any, NamedTuple
 
+from guardrail._routing.rulebook import OTHER_ROUTES
 from guardrail.cli.changes import caps_over
 from guardrail.cli.figures import Activity, activity, breaker_state
 from guardrail.cli.servers import Server, ServerError, attached, not_found
 from guardrail.cli.wording import cause_of, effect_of, printable
-from guardrail.routing.rulebook import OTHER_ROUTES
 from guardrail.snapshot import RouteSnapshot, Snapshot
 
 STEP = 1.0

@@ -1,0 +1,33 @@
+"""ASGI's types, and sending a whole response."""
+
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any
+
+from guardrail._admission.refusal import Headers, Reply, raw
+
+Scope = MutableMapping[str, Any]
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+# Frameworks type these three in ways of their own, and all of them should fit.
+App = Callable[[Any, Any, Any], Awaitable[None]]
+
+
+def header(scope: Scope, name: str) -> str | None:
+    wanted, found = name.encode(), None
+    for key, value in scope.get("headers", ()):
+        if key == wanted:
+            found = value if found is None else b",".join((found, value))
+    return None if found is None else found.decode("latin-1")
+
+
+async def send_reply(scope: Scope, send: Send, reply: Reply, extra: Headers = ()) -> None:
+    # A new list each time: outer middleware adds to it.
+    headers = reply.raw_headers + raw(extra) if extra else reply.raw_headers.copy()
+    reads_only = scope["method"] in ("GET", "HEAD")
+    if not reads_only and scope.get("http_version") == "1.1" and header(scope, "expect"):
+        # The client will not send its body now, and uvicorn would go on waiting for it.
+        headers.append((b"connection", b"close"))
+    await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+    body = b"" if scope["method"] == "HEAD" else reply.body
+    await send({"type": "http.response.body", "body": body})

@@ -1,0 +1,131 @@
+"""Who a request's client is, behind proxies that are trusted and those that are not."""
+
+from collections.abc import Callable, Sequence
+from ipaddress import ip_network
+from socket import AF_INET, AF_INET6, inet_pton
+from typing import Any, TypeVar
+
+from guardrail._admission.steps import Caller
+from guardrail._config.settings import Proxy
+
+# IPv4 addresses as a dual-stack socket and a NAT64 gateway show them: they are not one /64.
+_IPV4_INSIDE = (bytes(10) + b"\xff\xff", b"\x00\x64\xff\x9b" + bytes(8))
+_MOST_HOPS = 16
+_FROM_RIGHT = slice(None, -_MOST_HOPS - 1, -1)
+_UNKNOWN = b"?"
+_PRIVATE = (
+    "127.0.0.0/8",
+    "10.0.0.0/8",
+    "172.16.0.0/12",
+    "192.168.0.0/16",
+    "100.64.0.0/10",
+    "::1",
+    "fc00::/7",
+)
+_WARN_AFTER = 5
+_WATCH_FOR = 1000  # requests
+_MOST_REMEMBERED = 2048  # over all routes; then all are forgotten
+_LONGEST_ADDRESS = 45
+
+T = TypeVar("T")
+
+
+def packed(text: str | None) -> bytes | None:
+    """4 or 16 bytes from an address, with or without a port, brackets, quotes or a zone."""
+    if not text:
+        return None
+    try:
+        if ":" not in text:
+            return inet_pton(AF_INET, text.strip(' \t"'))
+        text = text.strip(' \t"')
+        if text.count(":") == 1:
+            return inet_pton(AF_INET, text.partition(":")[0])
+        address = inet_pton(AF_INET6, text.lstrip("[").partition("]")[0].partition("%")[0])
+    except (OSError, ValueError):
+        return None
+    return address[12:] if address.startswith(_IPV4_INSIDE) else address
+
+
+class _Networks:
+    def __init__(self, proxies: Sequence[Proxy]) -> None:
+        self._unix = "unix" in proxies
+        self._networks: dict[int, list[tuple[int, int]]] = {4: [], 16: []}
+        for network in proxies:
+            if network != "unix" and (first := packed(str(network.network_address))):
+                mask = network.netmask.packed[-len(first) :]
+                self._networks[len(first)].append((int.from_bytes(mask), int.from_bytes(first)))
+
+    def __contains__(self, address: bytes | None) -> bool:
+        if address is None:
+            return self._unix
+        number = int.from_bytes(address)
+        for mask, first in self._networks[len(address)]:  # noqa: SIM110 - twice as fast as any()
+            if number & mask == first:
+                return True
+        return False
+
+
+class Clients:
+    def __init__(self, trusted_proxies: Sequence[Proxy], warn: Callable[[str], None]) -> None:
+        self._trusted = _Networks(trusted_proxies) if trusted_proxies else None
+        self._private = _Networks(["unix", *map(ip_network, _PRIVATE)])
+        self._warn = warn
+        self._watching = _WATCH_FOR
+        self._suspect: tuple[bytes | None, int] = None, 0
+        self._remembered: list[dict[str | None, Any]] = []
+
+    def identify(self, caller: Caller) -> bytes:
+        """An IPv4 address, or the /64 of an IPv6 one, since one household has all of that."""
+        peer = caller.peer()
+        address = packed(peer)
+        if self._trusted and address in self._trusted:
+            address = self._forwarded_for(caller, self._trusted) or address
+        elif self._watching > 0:
+            self._watch_for_a_proxy(caller, address)
+        # A test client's name is no address, but still tells one client from another.
+        return address[:8] if address else _UNKNOWN + (peer or "").encode(errors="replace")
+
+    def remember(self, by_peer: dict[str | None, T], peer: str | None, value: T) -> None:
+        """Keeps it for a while, if the peer alone says who the client is."""
+        if self._watching > 0 or (peer and len(peer) > _LONGEST_ADDRESS):
+            return
+        if self._trusted and packed(peer) in self._trusted:
+            return
+        by_peer[peer] = value
+        self._remembered.append(by_peer)
+        if len(self._remembered) > _MOST_REMEMBERED:
+            full, self._remembered = self._remembered, []
+            for each in full:
+                each.clear()
+
+    @staticmethod
+    def _forwarded_for(caller: Caller, trusted: _Networks) -> bytes | None:
+        """Reads from the right: whatever lies beyond the first stranger, the stranger wrote.
+
+        Only X-Forwarded-For counts. A proxy that sets one header passes a forged other one on.
+        """
+        client = None
+        for hop in (caller.header("x-forwarded-for") or "").rsplit(",", _MOST_HOPS)[_FROM_RIGHT]:
+            if (address := packed(hop)) is None:
+                break
+            client = address
+            if address not in trusted:
+                break
+        return client
+
+    def _watch_for_a_proxy(self, caller: Caller, peer: bytes | None) -> None:
+        self._watching -= 1
+        if not (forwarded := caller.header("x-forwarded-for")):
+            return
+        suspect, count = self._suspect
+        already_resolved = peer is not None and peer in map(packed, forwarded[-512:].split(","))
+        if already_resolved or peer not in self._private or (count and peer != suspect):
+            self._watching = 0
+        elif count + 1 >= _WARN_AFTER:
+            self._watching = 0
+            example = '"unix"' if peer is None else "its address"
+            self._warn(
+                "forwarded requests all come from one private peer, so all users share one "
+                f"rate limit; if that peer is your proxy, add {example} to trusted_proxies"
+            )
+        self._suspect = peer, count + 1

@@ -1,0 +1,147 @@
+"""What a refused request is told. Each answer is rendered once, not once for each request."""
+
+import json
+from collections.abc import Sequence
+from copy import copy
+from functools import lru_cache
+from http import HTTPStatus
+from http.client import responses
+from math import ceil
+from random import random
+from typing import NamedTuple
+
+from guardrail._config.fallback import BODILESS_STATUSES, Fallback
+from guardrail._state.counters import REASONS
+
+CONCURRENCY, QUEUE_FULL, QUEUE_TIMEOUT, OVERLOAD, CIRCUIT_OPEN, RATE_LIMIT = range(len(REASONS))
+RATE_HEADERS = ("X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset")
+_EXPOSED = (
+    "Access-Control-Expose-Headers",
+    ", ".join(("Retry-After", "Guardrail-Reason", *RATE_HEADERS)),
+)
+
+Headers = Sequence[tuple[str, str]]
+RateFigures = tuple[int, int, int]  # the values of RATE_HEADERS
+
+
+class Refused(Exception):
+    """A dependency was not called. If it escapes a guarded handler, the client gets a 503."""
+
+    def __init__(self, reason: str, retry_after: int, dependency: str = "") -> None:
+        super().__init__(reason, retry_after, dependency)
+        self.reason, self.retry_after, self.dependency = reason, retry_after, dependency
+
+    def __str__(self) -> str:
+        who = self.dependency or "the dependency"
+        return f"{who} was not called ({self.reason}); retry in {self.retry_after} s"
+
+
+class Reply:
+    """A whole response, in the forms that ASGI and WSGI want."""
+
+    __slots__ = ("status", "status_line", "headers", "raw_headers", "body")
+
+    def __init__(self, status: int, body: bytes, content_type: str, headers: Headers = ()) -> None:
+        self.status, self.body = status, body
+        self.status_line = f"{status} {responses.get(status, 'Unknown')}"
+        content = [("Content-Type", content_type), ("Content-Length", str(len(body)))]
+        if status in BODILESS_STATUSES:
+            content, self.body = [], b""
+        self.headers = [*content, ("Cache-Control", "no-store"), *headers]
+        self.raw_headers = raw(self.headers)
+
+    def plus(self, headers: Headers) -> "Reply":
+        other = copy(self)
+        other.headers, other.raw_headers = (
+            [*self.headers, *headers],
+            self.raw_headers + raw(headers),
+        )
+        return other
+
+
+class Refusal(NamedTuple):
+    reason: int
+    retry_after: int
+    reply: Reply  # whole, but for CORS headers
+
+
+@lru_cache(maxsize=2048)
+def refusal_of(reason: int, reply: Reply, retry_after: int, *rate_figures: int) -> Refusal:
+    """A flood gets the same few answers again and again."""
+    figures = zip(RATE_HEADERS, map(str, rate_figures), strict=False)
+    return Refusal(reason, retry_after, reply.plus([("Retry-After", str(retry_after)), *figures]))
+
+
+def raw(headers: Headers) -> list[tuple[bytes, bytes]]:
+    return [(name.lower().encode(), value.encode("latin-1")) for name, value in headers]
+
+
+def _problem(status: int, reason: str) -> tuple[bytes, str]:
+    fields = {"title": responses.get(status, "Refused"), "status": status, "reason": reason}
+    return json.dumps(fields, separators=(",", ":")).encode(), "application/problem+json"
+
+
+@lru_cache(maxsize=1024)
+def _render(reason: str, status: int, fallback: Fallback | None) -> Reply:
+    content, headers = _problem(status, reason), [("Guardrail-Reason", reason)]
+    if fallback:
+        nothing = b"", "text/plain"
+        content = fallback.content or (nothing if status < HTTPStatus.BAD_REQUEST else content)
+        headers += fallback.headers
+    return Reply(status, *content, headers)
+
+
+def reply_for(reason: int, method: str, fallback: Fallback | None = None) -> Reply:
+    status = 429 if reason == RATE_LIMIT else 503
+    if fallback and "status" in fallback.model_fields_set:
+        if fallback.status < HTTPStatus.MULTIPLE_CHOICES and method not in ("GET", "HEAD"):
+            fallback = None  # a dropped write is never acknowledged
+        else:
+            status = fallback.status
+    return _render(REASONS[reason], status, fallback)
+
+
+TIMED_OUT = Reply(
+    504, *_problem(504, "response_timeout"), [("Guardrail-Reason", "response_timeout")]
+)
+
+
+def refused_in(error: BaseException) -> Refused | None:
+    """The error itself, or the longest wait in a group that holds nothing but refusals."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error if isinstance(error, Refused) else None
+    found = [refused for each in error.exceptions if (refused := refused_in(each))]
+    whole = len(found) == len(error.exceptions)
+    return max(found, key=lambda each: each.retry_after) if whole else None
+
+
+def passed_on(refused: Refused, replies: Sequence[Reply]) -> Refusal:
+    """What the client is told of a dependency's refusal."""
+    reason = REASONS.index(refused.reason) if refused.reason in REASONS else OVERLOAD
+    reason = OVERLOAD if reason == RATE_LIMIT else reason  # the client is not at fault
+    return refusal_of(reason, replies[reason], max(1, ceil(refused.retry_after)))
+
+
+def soon() -> int:
+    """At random, since common clients add no jitter and would all come back together."""
+    return 1 + int(3 * random())
+
+
+def after_cool_down(seconds_left: float) -> int:
+    if not seconds_left:
+        return soon()
+    whole = ceil(seconds_left - 1e-9) or 1  # a float's error must not add a second
+    return whole + int((whole // 4 + 1) * random())
+
+
+class Cors:
+    """Lets a page read a refusal, which the app's own CORS layer may never see."""
+
+    def __init__(self, origins: Sequence[str]) -> None:
+        allow = "Access-Control-Allow-Origin"
+        vary, credentials = ("Vary", "Origin"), ("Access-Control-Allow-Credentials", "true")
+        self._listed = {o: [(allow, o), credentials, _EXPOSED, vary] for o in origins if o != "*"}
+        self._others = [(allow, "*"), _EXPOSED, vary] if "*" in origins else [vary]
+
+    def headers(self, origin: str | None) -> Headers:
+        return self._listed.get(origin or "", self._others)

@@ -1,0 +1,53 @@
+"""Tells the log and the listeners what happened. Call it with no lock held."""
+
+import logging
+from collections.abc import Sequence
+
+from guardrail._config.settings import Listener
+from guardrail.events import (
+    BreakerChanged,
+    Event,
+    OverloadStarted,
+    ReloadFailed,
+    RequestRefused,
+    StoreFailed,
+)
+
+_logger = logging.getLogger("guardrail")
+_stderr = logging.StreamHandler()
+_stderr.setFormatter(logging.Formatter("%(asctime)s guardrail[%(process)d] %(message)s"))
+
+
+def log(level: int, message: str, error: BaseException | None = None) -> None:
+    """Servers set up only their own loggers, so with no handler the line goes to stderr."""
+    if _logger.level == logging.NOTSET:
+        _logger.setLevel(logging.INFO)  # its few lines are all news to an operator
+    if _logger.hasHandlers():
+        _logger.log(level, "%s", message, exc_info=error)
+    elif _logger.isEnabledFor(level):
+        details = (type(error), error, error.__traceback__) if error else None
+        _stderr.handle(_logger.makeRecord(_logger.name, level, "", 0, message, (), details))
+
+
+class Reporter:
+    def __init__(self, listeners: Sequence[Listener] = ()) -> None:
+        self.listeners = listeners
+        self._told: set[str] = set()
+
+    def emit(self, event: Event) -> None:
+        if not isinstance(event, RequestRefused):
+            bad_news = isinstance(event, OverloadStarted | ReloadFailed | StoreFailed) or (
+                isinstance(event, BreakerChanged) and event.new == "open"
+            )
+            log(logging.WARNING if bad_news else logging.INFO, str(event))
+        for number, listener in enumerate(self.listeners, 1):
+            try:
+                listener(event)
+            except Exception as error:
+                self.once(f"on_event listener {number} raised; serving goes on", error)
+
+    def once(self, message: str, error: BaseException | None = None) -> None:
+        """`message` must hold nothing from a request: each one is remembered."""
+        if message not in self._told:
+            self._told.add(message)
+            log(logging.ERROR if error else logging.WARNING, message, error)

@@ -1,0 +1,51 @@
+"""The last good rules file of a running server, for a worker that starts while it is broken.
+
+Otherwise that worker could not boot, and gunicorn would take that as the end of the whole server.
+The copy belongs to one run of one supervisor, so a server that is starting never gets one.
+"""
+
+import hashlib
+import os
+from contextlib import closing, suppress
+from pathlib import Path
+
+from guardrail._state.processes import started_at, supervisor
+
+_LONGEST_WAIT = 0.01
+
+
+def keep_rules(path: Path, content: bytes) -> bool:
+    """Says whether there is nothing left to do."""
+    if not supervisor():
+        return True
+    with suppress(OSError, ImportError):
+        from guardrail._state.folder import Folder  # it needs fcntl
+
+        with (
+            closing(Folder(_folder_name(path), create=True)) as folder,
+            folder.locked(_LONGEST_WAIT),
+        ):
+            folder.set_supervisor(supervisor())
+            with open(folder.open("next", os.O_CREAT | os.O_TRUNC), "wb") as file:
+                file.write(content)
+            folder.rename("next", "rules")
+        return True
+    return False
+
+
+def kept_rules(path: Path) -> bytes | None:
+    if supervisor():
+        with suppress(OSError, ImportError):
+            from guardrail._state.folder import Folder
+
+            with (
+                closing(Folder(_folder_name(path))) as folder,
+                open(folder.open("rules"), "rb") as file,
+            ):
+                return file.read()
+    return None
+
+
+def _folder_name(path: Path) -> str:
+    owner = ascii((supervisor(), started_at(supervisor()), str(path))).encode()
+    return f"rules-{hashlib.blake2b(owner, digest_size=16).hexdigest()}"

@@ -1,0 +1,58 @@
+"""Notices a client that leaves while its request waits, and loses none of the request's body."""
+
+from collections import deque
+
+import anyio
+from anyio.abc import TaskGroup
+
+from guardrail._adapter.asgi import Message, Receive
+
+_MOST_BYTES = 65_536  # beyond this the body stays with the server, and the client goes unwatched
+_MOST_MESSAGES = 64
+
+
+class Listener:
+    """A disconnect comes only through `receive`, behind the body. So this reads ahead.
+
+    A `receive` that has begun is never cancelled while the request lives, since a server or a
+    middleware could drop the message that it was about to deliver. The app gets its result.
+    """
+
+    def __init__(self, receive: Receive, tasks: TaskGroup) -> None:
+        self._receive = receive
+        self._read_ahead: deque[Message | Exception] = deque()
+        self._stopping, self._stopped = False, anyio.Event()
+        self.client_left = False
+        self.interrupt = anyio.Event()
+        tasks.start_soon(self._listen)
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    async def receive(self) -> Message:
+        if not self._read_ahead and not self._stopped.is_set():
+            await self._stopped.wait()
+        if not self._read_ahead:
+            return await self._receive()
+        if isinstance(message := self._read_ahead.popleft(), Exception):
+            raise message
+        return message
+
+    async def _listen(self) -> None:
+        size, uploaded = 0, False
+        try:
+            while not self._stopping and len(self._read_ahead) < _MOST_MESSAGES:
+                self._read_ahead.append(message := await self._receive())
+                if message["type"] == "http.disconnect":
+                    self.client_left = True
+                    self.interrupt.set()
+                    break
+                size += len(message.get("body", b""))
+                more = message.get("more_body")
+                if uploaded or (more and size >= _MOST_BYTES):
+                    break
+                uploaded = not more
+        except Exception as error:  # the app's to see, when it reads this far
+            self._read_ahead.append(error)
+        finally:
+            self._stopped.set()

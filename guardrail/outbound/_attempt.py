@@ -1,0 +1,78 @@
+"""One try at a dependency: a permit, and what an exception says about the dependency's health."""
+
+import asyncio
+import sys
+from typing import Any, Self
+
+from guardrail._admission.permit import Permit
+from guardrail._admission.refusal import Refused
+from guardrail._admission.route import Route
+from guardrail._config.dependency import Exceptions
+from guardrail._policies.breaker.circuit import NOT_A_PROBE
+from guardrail._state.counters import FAILURE, IGNORED, SUCCESS
+
+_LOCK_WAIT = 0.01
+
+
+class Attempt(Permit):
+    """As a context manager it ends the attempt, unless something that outlasts it has `kept` it."""
+
+    def __init__(
+        self, route: Route, recorded: Exceptions, ignored: Exceptions, blocks_a_thread: bool
+    ) -> None:
+        self.begin(route)
+        self._recorded, self._ignored = recorded, ignored
+        self.blocks_a_thread = blocks_a_thread
+        self.kept = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if not self.kept:
+            self.release()
+
+    def may_wait(self) -> bool:
+        """Blocking an event loop would stop the very tasks that hold the slots."""
+        return not (self.blocks_a_thread and _is_on_an_event_loop())
+
+    def probe_round(self) -> int | None:
+        return self.ticket[0] if self.ticket and self.ticket[1] != NOT_A_PROBE else None
+
+    def raised(self, error: BaseException) -> bool:
+        """Reports it, and says whether it is a failure. Cancellation reports nothing."""
+        if not isinstance(error, Exception):
+            return False
+        outcome = self._judge(error)
+        self.settle(outcome)
+        return outcome == FAILURE
+
+    def release(self) -> None:
+        """`finish` for where the collector may be the caller: it can run under the store's lock."""
+        if self.finished:
+            return
+        store = self.route.ledger.store
+        if store.thread_lock.acquire(timeout=_LOCK_WAIT):
+            store.thread_lock.release()
+            self.finish()
+        else:
+            store.effects.append(self.finish)
+
+    def _judge(self, error: Exception) -> int:
+        if isinstance(error, (Refused, *self._ignored)):
+            return IGNORED
+        if isinstance(error, ExceptionGroup):
+            outcomes = set(map(self._judge, error.exceptions))
+            return next(each for each in (FAILURE, IGNORED, SUCCESS) if each in outcomes)
+        return FAILURE if isinstance(error, self._recorded) else SUCCESS
+
+
+def _is_on_an_event_loop() -> bool:
+    trio = sys.modules.get("trio")
+    for find in (asyncio.get_running_loop, *([trio.lowlevel.current_task] if trio else ())):
+        try:
+            find()
+        except RuntimeError:
+            continue
+        return True
+    return False

@@ -1,0 +1,127 @@
+"""A WSGI response on its way out. The permit is held until the app is done, and no longer."""
+
+from collections.abc import Iterable, Iterator, Sized
+from types import SimpleNamespace
+from typing import Any, cast
+
+from guardrail._admission.refusal import Headers
+from guardrail._state.counters import FAILURE
+from guardrail.wsgi._exchange import Exchange
+
+
+def guarded(result: Iterable[bytes], exchange: Exchange, on_a_server: bool) -> Iterable[bytes]:
+    if type(result) in (list, tuple):  # nothing is left to run
+        _end(exchange)
+        exchange.close()
+        return result
+    wrapper = exchange.environ.get("wsgi.file_wrapper")
+    if wrapper and _is_file(result, wrapper):
+        _release_on_close(result, exchange)
+        return result
+    return (SizedBody if hasattr(result, "__len__") else Body)(result, exchange, on_a_server)
+
+
+def _end(exchange: Exchange) -> None:
+    if exchange.outcome is None:
+        exchange.settle(FAILURE)  # it never started a response
+    exchange.complete = True
+
+
+class Body:
+    """Test clients may read one chunk and never close, so the last byte also ends the call."""
+
+    __slots__ = ("_result", "_exchange", "_on_a_server", "_chunks", "_sent", "_length", "_closed")
+
+    def __init__(self, result: Iterable[bytes], exchange: Exchange, on_a_server: bool) -> None:
+        self._result, self._exchange, self._on_a_server = result, exchange, on_a_server
+        self._chunks: Iterator[bytes] | None = None
+        self._sent, self._closed = 0, False
+        self._length: float | None = None
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self
+
+    def __next__(self) -> bytes:
+        try:
+            if self._chunks is None:
+                self._chunks = iter(self._result)
+            chunk = next(self._chunks)
+        except StopIteration:
+            if not self._exchange.complete:
+                self._delivered()
+            raise
+        except BaseException as error:
+            if not (answer := self._exchange.raised(error)):
+                raise
+            self._chunks = iter(answer)
+            return next(self._chunks)
+        if self._length is None and self._exchange.outcome is not None:
+            self._length = _content_length(self._exchange.headers)
+        self._sent += len(chunk)
+        if self._length is not None and self._sent >= self._length:
+            # Before the client has it, so that its next request finds the slot free.
+            self._delivered()
+        return chunk
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            if close := getattr(self._result, "close", None):
+                close()
+        finally:
+            if not self._exchange.finished:
+                self._exchange.close()
+
+    def __del__(self) -> None:
+        # The collector can run while this very thread holds the lock, so it only queues.
+        if not self._exchange.finished:
+            self._exchange.route.effects.append(self._exchange.close)
+
+    def _delivered(self) -> None:
+        exchange = self._exchange
+        if not exchange.complete:
+            _end(exchange)
+            if not (exchange.slots_held and self._on_a_server and _has_work_on_close(self._result)):
+                exchange.close()
+
+
+class SizedBody(Body):
+    """waitress derives Content-Length from a length of 1."""
+
+    __slots__ = ()
+
+    def __len__(self) -> int:
+        assert isinstance(self._result, Sized)
+        return len(self._result)
+
+
+def _content_length(headers: Headers) -> float:
+    for name, value in headers:
+        if name.lower() == "content-length" and value.isdecimal():
+            return int(value)
+    return float("inf")
+
+
+def _has_work_on_close(result: object) -> bool:
+    """Flask's `call_on_close` is its background task. Only Werkzeug's internals show it."""
+    for callback in getattr(result, "_callbacks", ()):
+        if getattr(getattr(callback, "__self__", None), "_on_close", None):
+            return True
+    return False
+
+
+def _is_file(result: object, wrapper: object) -> bool:
+    # uWSGI's wrapper is a function, which returns the file itself.
+    return isinstance(result, wrapper) if isinstance(wrapper, type) else hasattr(result, "fileno")
+
+
+def _release_on_close(result: Any, exchange: Exchange) -> None:
+    """Servers use sendfile only for their own wrapper, so it must stay the same object."""
+    inner = SimpleNamespace(close=getattr(result, "close", None))
+    body = Body(cast(Any, inner), exchange, on_a_server=True)
+    try:
+        result.close = body.close
+    except AttributeError:
+        exchange.close()

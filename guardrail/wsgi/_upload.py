@@ -1,0 +1,54 @@
+"""`wsgi.input`, with the time spent waiting for the client kept out of the route's latency."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from guardrail._admission.call import Call
+
+
+class Upload:
+    def __init__(self, stream: Any, call: Call, length: str | None) -> None:
+        self._stream, self._call = stream, call
+        self._expected = int(length) if length and length.isdecimal() and len(length) < 20 else 0
+
+    def read(self, *size: Any, **named: Any) -> Any:
+        return self._timed(self._stream.read, *size, **named)
+
+    def readline(self, *size: Any, **named: Any) -> Any:
+        return self._timed(self._stream.readline, *size, **named)
+
+    def readlines(self, *hint: Any, **named: Any) -> list[bytes]:
+        lines: list[bytes] = self._timed(self._stream.readlines, *hint, **named)
+        return lines
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self
+
+    def __next__(self) -> bytes:
+        line: bytes = self.readline()
+        if not line:
+            raise StopIteration
+        return line
+
+    def __getattr__(self, name: str) -> Any:
+        """Apps test for the optional methods, so they exist only if the stream has them."""
+        found = getattr(self._stream, name)
+        return partial(self._timed, found) if name in ("readinto", "read1", "readall") else found
+
+    def _timed(self, read: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        call = self._call
+        call.pause()
+        try:
+            got = read(*arguments, **named)
+        except Exception:
+            call.client_left = True
+            raise
+        finally:
+            call.resume()
+        pieces = got if isinstance(got, list) else [got or b""]
+        size = got if isinstance(got, int) else sum(map(len, pieces))
+        self._expected -= size
+        if not size and self._expected > 0 and 0 not in arguments:
+            call.client_left = True  # the body ended early
+        return got

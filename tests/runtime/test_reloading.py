@@ -1,0 +1,205 @@
+import gc
+import os
+import queue
+import threading
+from contextlib import ExitStack, closing
+
+import pytest
+
+from guardrail import Guard
+from guardrail._runtime.rules_file import RulesFile
+from guardrail._runtime.runtime import Gate
+from guardrail.events import ReloadFailed, RulesReloaded
+from guardrail.testing import ManualClock
+from tests.support.operating import save
+from tests.support.service import Service
+from tests.support.waiting import eventually
+
+BREAKER = '[rules."/flaky"]\nbreaker = { error_count = 1 }\n'
+
+
+def cap(number):
+    return f'[rules."/a"]\nmax_concurrency = {number}\n'
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "guardrail.toml"
+
+
+@pytest.fixture
+def follow(path):
+    """Starts a service on the file. Its `edit` returns the event that a change brings."""
+
+    def start(text=None, adapter="wsgi"):
+        if text:
+            save(path, text)
+        events, clock = queue.SimpleQueue(), ManualClock()
+
+        def listen(event):
+            if isinstance(event, RulesReloaded | ReloadFailed):
+                events.put(event)
+
+        def edit(text=None):
+            if text is not None:
+                save(path, text)
+            return events.get(timeout=15)
+
+        guard = Guard.from_file(path, on_event=listen, clock=clock)
+        service = stack.enter_context(closing(Service(adapter, guard, clock=clock)))
+        service.edit = edit
+        return service
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.mark.parametrize("adapter", ["asyncio", "wsgi"])
+def test_requests_in_flight_and_in_the_queue_carry_over(follow, path, adapter):
+    service = follow("max_queueing_time = 60\n" + cap(1), adapter)
+    first, waiter = service.start("/a"), service.start("/a")
+    assert not waiter.entered
+    assert service.edit(cap(2)) == RulesReloaded(str(path), 1)
+    eventually(lambda: waiter.entered)
+    assert service.call("/a").reason == "concurrency"
+    assert [first.finish().status, waiter.finish().status] == [200, 200]
+    assert service.guard.snapshot().caps["/a"].in_flight == 0
+
+
+def test_an_open_breaker_and_a_spent_rate_carry_over(follow):
+    rules = BREAKER + '[rules."/login"]\nrate_limit = { rate = "1/hour", per = "all" }\n'
+    service = follow(rules)
+    service.call("/flaky", 500), service.call("/login")
+    service.clock.advance(4)
+    service.edit(rules + cap(3))
+    assert service.guard.snapshot().routes["/flaky"].breaker.retry_in == pytest.approx(6)
+    assert [service.call(each).reason for each in ("/flaky", "/login")] == [
+        "circuit_open",
+        "rate_limit",
+    ]
+
+
+def test_rules_that_are_removed_or_exempted_leave_only_their_counts(follow):
+    service = follow("max_queueing_time = 60\n" + cap(1) + BREAKER)
+    service.call("/flaky", 500), service.start("/a")
+    waiter = service.start("/a")
+    service.edit('[rules."/flaky"]\nexempt = true')
+    eventually(lambda: waiter.entered)
+    assert service.call("/flaky").status == 200
+    snapshot = service.guard.snapshot()
+    assert snapshot.caps == {}
+    assert snapshot.routes["/a"].max_concurrency is None
+    assert snapshot.routes["/flaky"].breaker is None
+    assert snapshot.routes["/flaky"].outcomes["failure"] == 1
+
+
+def test_a_broken_file_keeps_the_last_good_rules_until_it_is_mended(follow, caplog):
+    service = follow(cap(1))
+    service.start("/a")
+    assert "response_timeout" in service.edit("response_timeout = 1\n" + cap(5)).problem
+    assert "keeping the last good rules" in caplog.text
+    assert service.call("/a").reason == "concurrency"
+    assert service.guard.snapshot().workers[0].stale_rules
+
+    assert isinstance(service.edit(cap(2)), RulesReloaded)
+    assert service.call("/a").status == 200
+    assert not service.guard.snapshot().workers[0].stale_rules
+
+
+def test_a_config_map_is_followed_through_its_symlinks(follow, path, tmp_path):
+    def publish(folder, text):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / path.name).write_text(text)
+        (tmp_path / "..new").symlink_to(folder)
+        (tmp_path / "..new").replace(tmp_path / "..data")
+
+    publish("..first", cap(1))
+    path.symlink_to(f"..data/{path.name}")
+    service = follow()
+    service.start("/a")
+    publish("..second", cap(2))
+    assert isinstance(service.edit(), RulesReloaded)
+    assert service.call("/a").status == 200
+
+
+def test_the_first_request_meets_the_file_as_it_is_then(follow, path):
+    service = follow(cap(1))
+    save(path, cap(2))
+    service.call("/a")
+    assert service.guard.snapshot().caps["/a"].limit == 2
+
+
+def test_an_override_outlasts_a_reload(follow):
+    service = follow(cap(1))
+    service.call("/a")
+    service.guard.set("/a", max_concurrency=7)
+    service.edit(cap(2))
+    assert service.guard.snapshot().caps["/a"].limit == 7
+    service.guard.reset("/a")
+    assert service.guard.snapshot().caps["/a"].limit == 2
+
+
+def test_the_thread_that_follows_the_file_ends_with_its_guard(path):
+    save(path, cap(1))
+    others = set(threading.enumerate())
+    with closing(Service("wsgi", Guard.from_file(path))) as service:
+        service.call("/a"), service.call("/a")
+    [thread] = set(threading.enumerate()) - others
+    del service
+
+    def has_ended():
+        gc.collect()
+        return not thread.is_alive()
+
+    eventually(has_ended)
+
+
+class TestPolling:
+    @pytest.fixture(autouse=True)
+    def _file(self, path):
+        path.write_text(cap(1))
+        self.file = RulesFile(path, {})
+        self.gate = Gate(self.file.settings)
+
+    def poll(self, times):
+        return [event for _ in range(times) if (event := self.file.poll(self.gate.reconfigure))]
+
+    @pytest.mark.parametrize(
+        ("text", "problem"),
+        [
+            (None, "cannot be read"),
+            ("", "is empty"),
+            (cap(""), "line 2"),
+            (cap(-1), "max_concurrency: -1"),
+            ('[rules."GTE /a"]', "'GTE' is not an HTTP method"),
+            ('name = "other"', "name: cannot change while running"),
+        ],
+    )
+    def test_trouble_is_reported_once_and_changes_nothing(self, path, text, problem):
+        good = self.gate.settings
+        path.unlink() if text is None else path.write_text(text)
+        [event] = self.poll(5)
+        assert isinstance(event, ReloadFailed)
+        assert problem in event.problem
+        assert self.gate.settings is good
+        path.write_text(cap(1))
+        assert self.poll(5) == [RulesReloaded(str(path), 1)]
+
+    def test_a_file_caught_while_it_is_written_is_not_used(self, path):
+        for so_far in "", cap(2), cap(2) + BREAKER:
+            path.write_text(so_far)
+            assert self.poll(1) == []
+        assert self.poll(5) == [RulesReloaded(str(path), 2)]
+
+    def test_a_change_of_the_same_size_and_time_is_seen(self, path):
+        before = path.stat()
+        path.write_text(cap(2))
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        self.poll(2)
+        assert self.gate.settings.rules["/a"].max_concurrency == 2
+
+    def test_a_relative_path_survives_a_change_of_directory(self, path, monkeypatch):
+        monkeypatch.chdir(path.parent)
+        self.file = RulesFile(path.name, {})
+        monkeypatch.chdir("/")
+        assert self.poll(3) == []
