@@ -10,7 +10,7 @@ import time
 
 from matplotlib.figure import Figure
 
-from guardrail.cli.traffic import send_traffic, summarise
+from guardrail.cli.load_generator import send_traffic, summarise
 from tests.support.servers import GUNICORN, ROOT, UVICORN, serve
 
 CAPACITY, TIMEOUT = 100, 1.0

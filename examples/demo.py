@@ -21,32 +21,33 @@ import click
 from rich.text import Text
 
 from guardrail.cli.dashboard.app import Dashboard
-from guardrail.cli.servers import the_server
+from guardrail.cli.load_generator import send_traffic, summarise
+from guardrail.cli.server_discovery import attach_to_one
 from guardrail.cli.status import STATE_STYLES
 from guardrail.cli.terminal import console, duration_option, text
-from guardrail.cli.traffic import send_traffic, summarise
-from guardrail.cli.wording import cause_of, span, state_name
+from guardrail.cli.wording import describe_cause, format_duration, format_state
 
 ROOT = Path(__file__).parents[1]
 UVICORN = "uvicorn examples.fastapi_app.app:app --port {port} --workers 2 --no-access-log"
 GUNICORN = "gunicorn examples.flask_app.app:app -b 127.0.0.1:{port} --workers 2 --threads 8"
 PRODUCTS, REPORTS, RECOMMENDATIONS = "/products", "/reports/7", "/recommendations"
 USUAL_RATES = {PRODUCTS: 30, REPORTS: 2, RECOMMENDATIONS: 30}
-PATIENCE = 60  # seconds, for a step that takes two or three on an idle machine
+TIMEOUT = 60  # seconds, for a step that takes two or three on an idle machine
 
 screen = console()
 
 
 class Shop:
-    """The running example, as a client and an operator see it."""
+    """A client for the running example shop, which also reads its guard's state."""
 
     def __init__(self, port: int) -> None:
         self.port = port
         self._seconds = 0
-        self._told_until = 0.0
+        self._last_transition_at = 0.0
 
     def request(self, method: str, path: str) -> str:
-        with closing(HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)) as connection:
+        """Sends one request, and returns its status, refusal headers and body as one line."""
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT)) as connection:
             connection.request(method, path)
             response = connection.getresponse()
             names = [
@@ -56,12 +57,12 @@ class Shop:
             return "  ".join([str(response.status), *fields, response.read().decode().strip()])
 
     def snapshot(self):
-        with the_server(str(self.port)) as server:
+        with attach_to_one(str(self.port)) as server:
             return server.snapshot
 
-    def one_second(self, shown: str, rate: int | None = None) -> list[str]:
+    def load_for_one_second(self, reported_path: str, rate: int | None = None) -> list[str]:
         """Loads every route, reports on one, and returns the states that a breaker entered."""
-        rates = USUAL_RATES | ({shown: rate} if rate else {})
+        rates = USUAL_RATES | ({reported_path: rate} if rate else {})
         self._seconds += 1
 
         def send(path):
@@ -70,59 +71,64 @@ class Shop:
 
         with ThreadPoolExecutor() as pool:
             summaries = dict(zip(rates, pool.map(send, rates), strict=True))
-        screen.print(line(shown, summaries[shown], summaries[PRODUCTS]))
-        changes = [each for each in self.snapshot().transitions if each.at > self._told_until]
-        for change in changes:
-            self._told_until = change.at
-            words = f"  breaker {state_name(change.new)}: {cause_of(change)}"
-            screen.print(text(words, STATE_STYLES.get(change.new, "bold red")))
-        return [change.new for change in changes]
+        screen.print(summary_line(reported_path, summaries[reported_path], summaries[PRODUCTS]))
+        transitions = [
+            each for each in self.snapshot().transitions if each.at > self._last_transition_at
+        ]
+        for transition in transitions:
+            self._last_transition_at = transition.at
+            message = f"  breaker {format_state(transition.new)}: {describe_cause(transition)}"
+            screen.print(text(message, STATE_STYLES.get(transition.new, "bold red")))
+        return [transition.new for transition in transitions]
 
-    def until_breaker(self, state: str) -> None:
-        give_up = time.monotonic() + PATIENCE
-        while state not in self.one_second(RECOMMENDATIONS):
-            if time.monotonic() > give_up:
+    def load_until_breaker(self, state: str) -> None:
+        deadline = time.monotonic() + TIMEOUT
+        while state not in self.load_for_one_second(RECOMMENDATIONS):
+            if time.monotonic() > deadline:
                 raise click.ClickException(f"the breaker never became {state}")
 
 
-def line(path, summary, products) -> Text:
-    lost = sum(summary.failures.values()) + summary.unanswered
-    parts = [(summary.served, "served", "green"), (lost, "failed", "red")]
+def summary_line(path, summary, products) -> Text:
+    """Formats one second's counts for a route, beside those of the products route."""
+    failed = sum(summary.failures.values()) + summary.unanswered
+    parts = [(summary.served, "served", "green"), (failed, "failed", "red")]
     parts += [(n, f"refused ({reason})", "yellow") for reason, n in summary.refusals.items()]
     counts = Text(", ").join(text(f"{n} {what}", style) for n, what, style in parts if n)
     if summary.refusal_p50 is not None:
-        counts.append(f" in {span(summary.refusal_p50)}")
+        counts.append(f" in {format_duration(summary.refusal_p50)}")
     counts.pad_right(max(0, 48 - len(counts)))
     aside = f"  {PRODUCTS}: {products.served} of {products.sent} served"
     return Text.assemble("  ", counts, text("" if path == PRODUCTS else aside, "dim"))
 
 
-def heading(words: str) -> None:
-    screen.print(f"\n{words}", style="bold")
+def heading(message: str) -> None:
+    screen.print(f"\n{message}", style="bold")
 
 
-def tell_the_story(shop: Shop) -> None:
+def run_scenario(shop: Shop) -> None:
+    """Overloads a capped route, then takes a breaker through an outage and a recovery."""
     heading("1. GET /reports/{id} takes 300 ms and has a cap of 4. It gets 50 requests a second.")
     for _ in range(3):
-        shop.one_second(REPORTS, rate=50)
+        shop.load_for_one_second(REPORTS, rate=50)
 
     heading("2. GET /recommendations has a breaker. Its recommender works, then goes down.")
-    shop.one_second(RECOMMENDATIONS)
+    shop.load_for_one_second(RECOMMENDATIONS)
     shop.request("PUT", "/outage")
-    shop.until_breaker("open")
+    shop.load_until_breaker("open")
     screen.print(text(f"  a client gets: {shop.request('GET', RECOMMENDATIONS)}", "dim"))
 
     heading("3. After a 2 s cool-down the breaker lets a probe through. It is still down.")
-    shop.until_breaker("open")
+    shop.load_until_breaker("open")
 
     heading("4. The recommender comes back.")
     shop.request("DELETE", "/outage")
-    shop.until_breaker("closed")
-    shop.one_second(RECOMMENDATIONS)
+    shop.load_until_breaker("closed")
+    shop.load_for_one_second(RECOMMENDATIONS)
 
 
 @contextmanager
 def running_shop(command: str) -> Iterator[Shop]:
+    """Runs the example shop on a free port, with its state in a temporary folder."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shop = Shop(probe.getsockname()[1])
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
@@ -138,16 +144,16 @@ def running_shop(command: str) -> Iterator[Shop]:
             start_new_session=True,
         )
         try:
-            if not comes_up(shop, server):
+            if not wait_until_ready(shop, server):
                 raise click.ClickException(f"no server started:\n{Path(log.name).read_text()}")
             yield shop
         finally:
             stop(server)
 
 
-def comes_up(shop: Shop, server: subprocess.Popen) -> bool:
-    give_up = time.monotonic() + PATIENCE
-    while server.poll() is None and time.monotonic() < give_up:
+def wait_until_ready(shop: Shop, server: subprocess.Popen) -> bool:
+    deadline = time.monotonic() + TIMEOUT
+    while server.poll() is None and time.monotonic() < deadline:
         with suppress(OSError):
             return shop.request("GET", PRODUCTS).startswith("200")
         time.sleep(0.05)
@@ -155,6 +161,7 @@ def comes_up(shop: Shop, server: subprocess.Popen) -> bool:
 
 
 def stop(server: subprocess.Popen) -> None:
+    """Asks the server to stop, then kills whatever is left of its process group."""
     try:
         server.terminate()
         with suppress(subprocess.TimeoutExpired):
@@ -180,31 +187,31 @@ def running_dashboard() -> Iterator[str]:
 @click.command(help=__doc__.partition("\n")[0])
 @click.option("--flask", is_flag=True, help="Flask under gunicorn, not FastAPI under uvicorn.")
 @click.option("--dashboard", is_flag=True, help="Stay up with the dashboard, and keep cycling.")
-@duration_option("--for", "lasting", default="15m", help="With --dashboard, when to stop.")
-def main(flask: bool, dashboard: bool, lasting: float) -> None:
-    for ending in signal.SIGTERM, signal.SIGHUP, signal.SIGALRM:
-        signal.signal(ending, signal.default_int_handler)
+@duration_option("--for", "duration", default="15m", help="With --dashboard, when to stop.")
+def main(flask: bool, dashboard: bool, duration: float) -> None:
+    for signal_number in signal.SIGTERM, signal.SIGHUP, signal.SIGALRM:
+        signal.signal(signal_number, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         shop = stack.enter_context(running_shop(GUNICORN if flask else UVICORN))
         kind = "Flask under gunicorn" if flask else "FastAPI under uvicorn"
         screen.print(f"A shop ({kind}, 2 workers) is on http://127.0.0.1:{shop.port}.")
         screen.print("Each line of counts is one second of real requests.")
         if not dashboard:
-            tell_the_story(shop)
+            run_scenario(shop)
             heading("Done. Add --dashboard to watch this in a browser.")
             return
         url = stack.enter_context(running_dashboard())
-        signal.setitimer(signal.ITIMER_REAL, lasting)
+        signal.setitimer(signal.ITIMER_REAL, duration)
         while True:
             click.secho(f"\nDashboard (Ctrl-C stops the demo): {url}", fg="cyan", bold=True)
             try:
-                tell_the_story(shop)
+                run_scenario(shop)
             except click.ClickException as error:  # an override from the page can hold it up
                 screen.print(text(f"  {error.message}; starting again", "dim"))
                 shop.request("DELETE", "/outage")
             heading("5. A quiet spell.")
             for _ in range(5):
-                shop.one_second(PRODUCTS)
+                shop.load_for_one_second(PRODUCTS)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""The `guardrail` command. It attaches to a server's shared state from a process of its own."""
+"""The `guardrail` command, which attaches to a server's shared state from its own process."""

@@ -1,4 +1,4 @@
-"""`guardrail status`: a table by route, for each running server."""
+"""`guardrail status` prints a table of routes for each running server."""
 
 import time
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from guardrail.cli.figures import activity, breaker_state
-from guardrail.cli.servers import Server, attached, not_found
+from guardrail.cli.route_metrics import breaker_state, metrics_since
+from guardrail.cli.server_discovery import RunningServer, attach_to_servers, not_found_error
 from guardrail.cli.terminal import (
     console,
     duration_option,
@@ -22,7 +22,14 @@ from guardrail.cli.terminal import (
     table,
     text,
 )
-from guardrail.cli.wording import cause_of, counted, effect_of, message_of, span, state_name
+from guardrail.cli.wording import (
+    counted,
+    describe_cause,
+    describe_override,
+    format_duration,
+    format_error,
+    format_state,
+)
 from guardrail.snapshot import RouteSnapshot, Snapshot
 
 STATE_STYLES = {"closed": "green", "half_open": "bold yellow", "forced_closed": "magenta"}
@@ -32,57 +39,68 @@ _TRANSITIONS_SHOWN = 5
 @click.command()
 @server_option
 @click.option("--watch", "-w", is_flag=True, help="Keep it up to date, and show rates.")
-@duration_option("--every", default="1s", help="With --watch, the time between updates.")
+@duration_option(
+    "--every", "interval", default="1s", help="With --watch, the time between updates."
+)
 @json_option
-def status(wanted: str | None, watch: bool, every: float, as_json: bool) -> None:
+def status(selector: str | None, watch: bool, interval: float, as_json: bool) -> None:
     """Show each route's breaker, load and refusals."""
     if watch:
         with suppress(KeyboardInterrupt):
-            _watch(wanted, every, as_json)
+            _watch(selector, interval, as_json)
         return
-    with attached(wanted) as servers:
+    with attach_to_servers(selector) as servers:
         if as_json:
             print_json(_as_json(servers))
         if not servers:
-            raise not_found(wanted)
+            raise not_found_error(selector)
         if not as_json:
             console().print(_report(servers, {}))
 
 
-def _watch(wanted: str | None, every: float, as_json: bool) -> None:
+def _watch(selector: str | None, interval: float, as_json: bool) -> None:
+    """Prints the status every `interval` seconds until it is interrupted."""
     screen = console()
     if as_json:
-        for servers, _ in _looks(wanted, every):
+        for servers, _ in _poll_servers(selector, interval):
             print_json(_as_json(servers), one_line=True)
     with Live(console=screen, auto_refresh=False) as live:
-        for servers, before in _looks(wanted, every):
-            report = _report(servers, before) if servers else message_of(not_found(wanted))
+        for servers, before in _poll_servers(selector, interval):
+            report = (
+                _report(servers, before) if servers else format_error(not_found_error(selector))
+            )
             if screen.is_terminal:
                 live.update(report, refresh=True)
             else:
                 screen.print(report, "")
 
 
-def _looks(wanted: str | None, every: float) -> Iterator[tuple[list[Server], dict[str, Snapshot]]]:
-    """Attaches afresh each time, so that it follows servers as they start and stop."""
+def _poll_servers(
+    selector: str | None, interval: float
+) -> Iterator[tuple[list[RunningServer], dict[str, Snapshot]]]:
+    """Yields the running servers and their previous snapshots by id, every `interval` seconds.
+
+    It attaches afresh each time, so that it follows servers as they start and stop.
+    """
     before: dict[str, Snapshot] = {}
     while True:
-        with attached(wanted) as servers:
+        with attach_to_servers(selector) as servers:
             yield servers, before
         before = {server.id: server.snapshot for server in servers}
-        time.sleep(every)
+        time.sleep(interval)
 
 
-def _as_json(servers: list[Server]) -> object:
+def _as_json(servers: list[RunningServer]) -> object:
     return {"servers": [asdict(server.snapshot) for server in servers]}
 
 
-def _report(servers: list[Server], before: dict[str, Snapshot]) -> Group:
+def _report(servers: list[RunningServer], before: dict[str, Snapshot]) -> Group:
+    """Lays out each server's heading, route table and detail sections."""
     parts: list[RenderableType] = []
     for server in servers:
         snapshot, earlier = server.snapshot, before.get(server.id)
-        parts += ["", _heading(server, earlier), "", _routes(snapshot, earlier)]
-        for title, rows in _notes(snapshot, earlier).items():
+        parts += ["", _heading(server, earlier), "", _route_table(snapshot, earlier)]
+        for title, rows in _detail_sections(snapshot, earlier).items():
             if rows:
                 section = grid()
                 for row in rows:
@@ -91,7 +109,7 @@ def _report(servers: list[Server], before: dict[str, Snapshot]) -> Group:
     return Group(*parts[1:])
 
 
-def _heading(server: Server, before: Snapshot | None) -> Text:
+def _heading(server: RunningServer, before: Snapshot | None) -> Text:
     snapshot = server.snapshot
     heading = Text.assemble(text(server.label, "bold"), "  ")
     heading.append(counted(len(snapshot.workers), "worker"))
@@ -105,7 +123,8 @@ def _heading(server: Server, before: Snapshot | None) -> Text:
     return heading.append("  (a second)" if before else "  (since the start)", "dim")
 
 
-def _routes(snapshot: Snapshot, before: Snapshot | None) -> RenderableType:
+def _route_table(snapshot: Snapshot, before: Snapshot | None) -> RenderableType:
+    """Builds the table of routes, with rates since `before`, or totals if there is none."""
     seconds = snapshot.now - before.now if before else 1
     outcomes = {"Served": "", "Failed": "red", "Refused": "yellow"}
     if any(route.outcomes["ignored"] for route in snapshot.routes.values()):
@@ -113,15 +132,15 @@ def _routes(snapshot: Snapshot, before: Snapshot | None) -> RenderableType:
     routes = table("Route", "Breaker", right=("In flight", *outcomes, "Mean", "~p99"))
     # Open breakers first, since a live table is cut off at the bottom of the screen.
     for name, route in sorted(snapshot.routes.items(), key=lambda each: _is_closed(each[1])):
-        did = activity(route, before.routes.get(name) if before else None)
-        counts = ((getattr(did, title.lower()), style) for title, style in outcomes.items())
+        metrics = metrics_since(route, before.routes.get(name) if before else None)
+        counts = ((getattr(metrics, title.lower()), style) for title, style in outcomes.items())
         routes.add_row(
             text(name),
-            _breaker(route),
-            _in_flight(route),
+            _breaker_cell(route),
+            _in_flight_cell(route),
             *(text(f"{n / seconds:,.0f}", style if n else "dim") for n, style in counts),
-            span(did.mean),
-            span(did.p99),
+            format_duration(metrics.mean),
+            format_duration(metrics.p99),
         )
     return routes
 
@@ -130,26 +149,31 @@ def _is_closed(route: RouteSnapshot) -> bool:
     return breaker_state(route) in (None, "closed", "forced_closed")
 
 
-def _breaker(route: RouteSnapshot) -> Text:
+def _breaker_cell(route: RouteSnapshot) -> Text:
     if not (state := breaker_state(route)):
         return text("-", "dim")
-    left = f" {span(route.breaker.retry_in)}" if route.breaker and state == "open" else ""
-    return text(state_name(state) + left, STATE_STYLES.get(state, "bold red"))
+    retry_in = (
+        f" {format_duration(route.breaker.retry_in)}" if route.breaker and state == "open" else ""
+    )
+    return text(format_state(state) + retry_in, STATE_STYLES.get(state, "bold red"))
 
 
-def _in_flight(route: RouteSnapshot) -> Text:
+def _in_flight_cell(route: RouteSnapshot) -> Text:
     limit = min(filter(None, (route.max_concurrency, route.adaptive_limit)), default=None)
-    words = f"{route.in_flight}/{limit}" if limit else str(route.in_flight)
-    words += f" +{route.queued}" if route.queued else ""
-    return text(words, "yellow" if limit and route.in_flight >= limit else "")
+    label = f"{route.in_flight}/{limit}" if limit else str(route.in_flight)
+    label += f" +{route.queued}" if route.queued else ""
+    return text(label, "yellow" if limit and route.in_flight >= limit else "")
 
 
-def _notes(snapshot: Snapshot, before: Snapshot | None) -> dict[str, list[tuple[str, ...]]]:
+def _detail_sections(
+    snapshot: Snapshot, before: Snapshot | None
+) -> dict[str, list[tuple[str, ...]]]:
+    """Returns the rows of each section below the route table, by its title."""
     seconds = snapshot.now - before.now if before else 1
     refusals: list[tuple[str, ...]] = []
     for name, route in snapshot.routes.items():
-        did = activity(route, before.routes.get(name) if before else None)
-        reasons = {**did.refusals, "let through by shadow mode": did.shadow_refused}
+        metrics = metrics_since(route, before.routes.get(name) if before else None)
+        reasons = {**metrics.refusals, "let through by shadow mode": metrics.shadow_refused}
         if parts := [f"{n / seconds:,.0f} {reason}" for reason, n in reasons.items() if n]:
             refusals.append((name, ", ".join(parts)))
     return {
@@ -158,13 +182,15 @@ def _notes(snapshot: Snapshot, before: Snapshot | None) -> dict[str, list[tuple[
             (rule, f"{cap.in_flight} of {cap.limit} taken, {cap.queued} queued")
             for rule, cap in snapshot.caps.items()
         ],
-        "Overrides": [(each.route, effect_of(each, snapshot.now)) for each in snapshot.overrides],
+        "Overrides": [
+            (each.route, describe_override(each, snapshot.now)) for each in snapshot.overrides
+        ],
         "Latest transitions": [
             (
-                time.strftime("%b %d %H:%M:%S", time.localtime(change.at)),
-                change.route,
-                f"{state_name(change.new)}: {cause_of(change)}",
+                time.strftime("%b %d %H:%M:%S", time.localtime(transition.at)),
+                transition.route,
+                f"{format_state(transition.new)}: {describe_cause(transition)}",
             )
-            for change in snapshot.transitions[-_TRANSITIONS_SHOWN:]
+            for transition in snapshot.transitions[-_TRANSITIONS_SHOWN:]
         ],
     }

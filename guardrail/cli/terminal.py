@@ -1,4 +1,4 @@
-"""The options that commands share, and output in which users' text stays text."""
+"""The click options and the rich output helpers that the commands share."""
 
 import json
 from collections.abc import Callable
@@ -15,16 +15,16 @@ from guardrail.cli.wording import printable
 
 F = TypeVar("F", bound=Callable[..., Any] | click.Command)
 
-_WIDTH_OF_A_PIPE = 200
-_ROOMY = 100
+_PIPED_OUTPUT_WIDTH = 200
+_MIN_WIDTH_FOR_PADDING = 100
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 server_option = click.option(
-    "--server", "-s", "wanted", metavar="WHICH", help="A server's name, address or port."
+    "--server", "-s", "selector", metavar="WHICH", help="A server's name, address or port."
 )
 
 
-def _duration(value: object) -> float:
+def _parse_duration(value: object) -> float:
     try:
         return positive_duration(value)
     except ValueError as error:  # older versions of click drop a ValueError's message
@@ -32,9 +32,10 @@ def _duration(value: object) -> float:
 
 
 def duration_option(*names: str, help: str, default: str | None = None) -> Callable[[F], F]:
+    """Declares an option that takes a duration such as "10s", and passes it on in seconds."""
     return click.option(
         *names,
-        type=_duration,
+        type=_parse_duration,
         metavar="TIME",
         default=default,
         show_default=True,
@@ -43,33 +44,37 @@ def duration_option(*names: str, help: str, default: str | None = None) -> Calla
 
 
 def console(stderr: bool = False) -> Console:
-    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    if not made.is_terminal:
-        made.width = _WIDTH_OF_A_PIPE
-    return made
+    """Returns a console that interprets no markup, since route names may look like it."""
+    result = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not result.is_terminal:
+        result.width = _PIPED_OUTPUT_WIDTH
+    return result
 
 
-def text(words: object, style: str = "") -> Text:
-    return Text(printable(str(words)), style)
+def text(value: object, style: str = "") -> Text:
+    """Returns a value as styled text, with its control characters escaped."""
+    return Text(printable(str(value)), style)
 
 
 def table(*left: str, right: tuple[str, ...] = ()) -> Table:
-    gap = 1 if console().width >= _ROOMY else 0
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, gap, 0, 0))
+    """Returns a table with the `left` headings aligned left, then the `right` ones right."""
+    padding = 1 if console().width >= _MIN_WIDTH_FOR_PADDING else 0
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, padding, 0, 0))
     for heading in (*left, *right):
-        made.add_column(heading, justify="right" if heading in right else "left", overflow="fold")
-    return made
+        result.add_column(heading, justify="right" if heading in right else "left", overflow="fold")
+    return result
 
 
 def grid() -> Table:
-    made = Table.grid(padding=(0, 2))
-    made.add_column(overflow="fold")
-    return made
+    """Returns a table with no headings or borders, whose first column wraps."""
+    result = Table.grid(padding=(0, 2))
+    result.add_column(overflow="fold")
+    return result
 
 
 def print_json(value: object, one_line: bool = False) -> None:
     click.echo(json.dumps(value, indent=None if one_line else 2))
 
 
-def warn(words: str) -> None:
-    click.secho(f"Warning: {printable(words)}", fg="yellow", err=True)
+def warn(message: str) -> None:
+    click.secho(f"Warning: {printable(message)}", fg="yellow", err=True)

@@ -1,4 +1,4 @@
-"""How figures, overrides and users' own text are written, in the terminal and on the page."""
+"""Formats durations, breaker transitions, overrides and TOML for the terminal and the dashboard."""
 
 import re
 from collections.abc import Mapping
@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from guardrail._runtime.overrides import Override
 from guardrail.events import BreakerChanged
 
-_BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
-_CAUSES = {
+_BARE_TOML_KEY = re.compile(r"[A-Za-z0-9_-]+")
+_CAUSE_TEMPLATES = {
     "error_rate": "{failures} of {calls} failed",
     "error_count": "{failed_calls} failed",
     "slow_call_rate": "{slow_calls} of {calls} {were} slow",
@@ -22,15 +22,17 @@ _CAUSES = {
 
 
 def printable(text: str) -> str:
-    """Escapes what could move the cursor, recolour a terminal or reorder a line."""
-    return "".join(char if char.isprintable() else _escaped(char) for char in text)
+    """Escapes the characters that could move the cursor, recolour a terminal or reorder a line."""
+    return "".join(char if char.isprintable() else _unicode_escape(char) for char in text)
 
 
-def message_of(error: Exception) -> str:
+def format_error(error: Exception) -> str:
+    """Returns an error's message with control characters escaped and line breaks kept."""
     return "\n".join(map(printable, str(error).split("\n")))
 
 
-def span(seconds: float | None) -> str:
+def format_duration(seconds: float | None) -> str:
+    """Formats seconds in a fitting unit, such as "250 ms" or "3 min", and None as "-"."""
     if seconds is None:
         return "-"
     for unit, size, below in ("ms", 0.001, 999.5), ("s", 1, 120), ("min", 60, 120):
@@ -40,15 +42,17 @@ def span(seconds: float | None) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Formats a number with its noun, such as "1 call" or "2,000 calls"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def state_name(state: str) -> str:
+def format_state(state: str) -> str:
     return state.replace("_", "-")
 
 
-def cause_of(change: BreakerChanged) -> str:
-    return _CAUSES.get(change.cause, change.cause).format(
+def describe_cause(change: BreakerChanged) -> str:
+    """Says why a breaker changed state, such as "4 of 5 calls failed"."""
+    return _CAUSE_TEMPLATES.get(change.cause, change.cause).format(
         calls=counted(change.calls, "call"),
         failures=f"{change.failures:,}",
         failed_calls=counted(change.failures, "call"),
@@ -57,18 +61,21 @@ def cause_of(change: BreakerChanged) -> str:
     )
 
 
-def effect_of(override: Override, now: float) -> str:
+def describe_override(override: Override, now: float) -> str:
+    """Says what an override does and for how long, such as "forced open, for 10 min"."""
     settings = ", ".join(f"{key} = {toml(value)}" for key, value in override.settings.items())
-    what = {"open": "forced open", "close": "forced closed"}.get(override.action, settings)
-    lasting = "until reset" if override.until is None else f"for {span(override.until - now)}"
-    return "reset" if override.action == "reset" else f"{what}, {lasting}"
+    effect = {"open": "forced open", "close": "forced closed"}.get(override.action, settings)
+    expiry = (
+        "until reset" if override.until is None else f"for {format_duration(override.until - now)}"
+    )
+    return "reset" if override.action == "reset" else f"{effect}, {expiry}"
 
 
 def toml(value: object) -> str:
-    """A value on one line, as a rules file would hold it."""
+    """Formats a value as one line of TOML, as a rules file would hold it."""
     if isinstance(value, Mapping):
         pairs = (
-            f"{key if _BARE_KEY.fullmatch(key) else toml(key)} = {toml(each)}"
+            f"{key if _BARE_TOML_KEY.fullmatch(key) else toml(key)} = {toml(each)}"
             for key, each in value.items()
         )
         return f"{{ {', '.join(pairs)} }}" if value else "{}"
@@ -81,5 +88,5 @@ def toml(value: object) -> str:
     return '"' + printable(str(value).replace("\\", "\\\\").replace('"', '\\"')) + '"'
 
 
-def _escaped(char: str) -> str:
+def _unicode_escape(char: str) -> str:
     return f"\\u{ord(char):04x}" if ord(char) <= 0xFFFF else f"\\U{ord(char):08x}"

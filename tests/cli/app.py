@@ -15,7 +15,7 @@ from guardrail import Breaker, Guardrail, Rule, mark_ignored
 ODD_PATH = '/odd/[bold red]"\\:smile:/<img src=x onerror=alert(1)>'
 
 
-async def answer(request):
+async def respond(request):
     if "ignored" in request.query_params:
         mark_ignored(request)
     return PlainTextResponse("ok", int(request.query_params.get("status", 200)))
@@ -34,7 +34,7 @@ async def freeze(request):
 
 
 plain = ("/fast", "/flaky", "/healthz", "/capped/{id}", ODD_PATH)
-routes = [*(Route(path, answer) for path in plain), Route("/slow", slow), Route("/freeze", freeze)]
+routes = [*(Route(path, respond) for path in plain), Route("/slow", slow), Route("/freeze", freeze)]
 guarded = Guardrail(
     Starlette(routes=routes),
     name=os.environ.get("GUARD_NAME"),

@@ -31,7 +31,7 @@ def snapshot_of(server):
 
 
 def workers_answering(server, path, status):
-    """Waits until every worker has answered so."""
+    """Waits until every worker has responded to `path` with `status`."""
     pids = set()
 
     def all_have():
@@ -49,7 +49,7 @@ def trip_breaker(server):
 
 @contextlib.contextmanager
 def running(module, *arguments, env=None):
-    """A command that runs until it is interrupted."""
+    """Runs a module in a subprocess until the block ends."""
     with subprocess.Popen(
         [sys.executable, "-m", module, *map(str, arguments)],
         cwd=ROOT,

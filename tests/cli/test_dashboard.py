@@ -7,7 +7,7 @@ import pytest
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.select import Select
 
-from guardrail.cli.dashboard.history import History
+from guardrail.cli.dashboard.history import MetricsHistory
 from tests.cli.app import ODD_PATH
 from tests.cli.browser import chromium
 from tests.cli.support import (
@@ -28,7 +28,7 @@ def test_it_lets_in_only_its_own_page_with_the_token(shop):
         origin, _, token = dashboard.stdout.readline().strip().partition("/?token=")
         assert origin.startswith("http://127.0.0.1:") and len(token) >= 32
         server = client.get(f"{origin}/figures?token={token}").json()["servers"][0]["id"]
-        order = {"server": server, "route": "/fast", "action": "open"}
+        override = {"server": server, "route": "/fast", "action": "open"}
 
         for method, path in ("GET", "/"), ("GET", "/figures"), ("POST", "/overrides"):
             for params, headers in (
@@ -40,14 +40,14 @@ def test_it_lets_in_only_its_own_page_with_the_token(shop):
                 ({"token": token}, {"Origin": "http://127.0.0.1:1"}),
                 ({"token": token}, {"Origin": "null"}),
             ):
-                options = {"params": params, "headers": headers, "json": order}
+                options = {"params": params, "headers": headers, "json": override}
                 assert client.request(method, origin + path, **options).status_code == 403
         for bad in b"{", b"[]", b'{"server": "none", "route": "/fast", "action": "open"}':
             assert client.post(f"{origin}/overrides?token={token}", content=bad).json()["error"]
         assert snapshot_of(shop)["overrides"] == []
 
         tunnelled = {"Host": "localhost:9", "Origin": "http://localhost:9"}
-        client.post(f"{origin}/overrides?token={token}", json=order, headers=tunnelled)
+        client.post(f"{origin}/overrides?token={token}", json=override, headers=tunnelled)
         assert len(snapshot_of(shop)["overrides"]) == 1
         interrupt(dashboard)
 
@@ -60,14 +60,14 @@ def test_a_port_in_use_is_an_error(no_servers):
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors in /proc")
 def test_a_long_watch_keeps_neither_descriptors_nor_old_points(shop):
-    history, before = History(None), len(os.listdir("/proc/self/fd"))
+    history, before = MetricsHistory(None), len(os.listdir("/proc/self/fd"))
     for _ in range(150):
         history.sample()
         assert len(os.listdir("/proc/self/fd")) < before + 10
 
     def ticks(after):
         return [
-            each["tick"] for each in history.figures(after)["servers"][0]["routes"][0]["points"]
+            each["tick"] for each in history.as_json(after)["servers"][0]["routes"][0]["points"]
         ]
 
     assert ticks(0) == list(range(31, 151))

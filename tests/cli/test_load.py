@@ -11,7 +11,14 @@ from statistics import mean, stdev
 
 import pytest
 
-from guardrail.cli.traffic import NOT_SENT, TIMED_OUT, Record, arrivals, send_traffic, summarise
+from guardrail.cli.load_generator import (
+    NOT_SENT,
+    TIMED_OUT,
+    RequestResult,
+    arrival_times,
+    send_traffic,
+    summarise,
+)
 from tests.cli.support import (
     as_json,
     guardrail,
@@ -26,16 +33,16 @@ from tests.support.waiting import eventually
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 BRIEF = [(100, 0.15)]
-SENT = len(list(arrivals(BRIEF, 0)))
+SENT = len(list(arrival_times(BRIEF, 0)))
 
 
-class Peer(socketserver.ThreadingTCPServer):
+class StubServer(socketserver.ThreadingTCPServer):
     daemon_threads, request_queue_size = True, 128
 
 
 @contextmanager
-def peer(response, then_close=False, tls=None):
-    """Answers each request with these bytes."""
+def stub_server(response, then_close=False, tls=None):
+    """Runs a server that responds to each request with these bytes."""
 
     def handle(connection, *_):
         server.connections += 1
@@ -48,7 +55,7 @@ def peer(response, then_close=False, tls=None):
                     if then_close:
                         return
 
-    with Peer(("127.0.0.1", 0), handle) as server:
+    with StubServer(("127.0.0.1", 0), handle) as server:
         server.connections, server.requests = 0, []
         server.url = f"http{'s' if tls else ''}://127.0.0.1:{server.server_address[1]}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -59,27 +66,27 @@ def peer(response, then_close=False, tls=None):
 
 
 def outcomes(url, **options):
-    records = send_traffic(url, BRIEF, **{"timeout": 30} | options)
-    assert len(records) == SENT
-    return {record.status or record.error for record in records}
+    results = send_traffic(url, BRIEF, **{"timeout": 30} | options)
+    assert len(results) == SENT
+    return {result.status or result.error for result in results}
 
 
 def test_arrivals_are_poisson_seeded_and_follow_the_phases():
     phases = [(1000, 5), (0, 1), (100, 5)]
-    times = list(arrivals(phases, seed=1))
+    times = list(arrival_times(phases, seed=1))
     gaps = [later - earlier for earlier, later in pairwise(times) if later < 5]
 
     assert mean(gaps) == pytest.approx(0.001, rel=0.05) == stdev(gaps)
     assert not any(5 <= at < 6 for at in times)
     assert sum(at >= 6 for at in times) == pytest.approx(500, rel=0.15)
-    assert times == list(arrivals(phases, seed=1)) != list(arrivals(phases, seed=2))
+    assert times == list(arrival_times(phases, seed=1)) != list(arrival_times(phases, seed=2))
 
 
 def test_each_request_is_counted_once_and_a_fallback_is_no_goodput():
-    records = [Record(0, 200, None, number / 100) for number in range(1, 101)]
-    records += [Record(0, 200, "circuit_open", 9), Record(0, 503, "overload", 9)]
-    records += [Record(0, 500, None, 9), Record(0, None, None, 9, TIMED_OUT)]
-    summary = summarise(records, seconds=4)
+    results = [RequestResult(0, 200, None, number / 100) for number in range(1, 101)]
+    results += [RequestResult(0, 200, "circuit_open", 9), RequestResult(0, 503, "overload", 9)]
+    results += [RequestResult(0, 500, None, 9), RequestResult(0, None, None, 9, TIMED_OUT)]
+    summary = summarise(results, seconds=4)
 
     assert (summary.goodput, summary.p50, summary.p99) == (25, 0.5, 0.99)
     assert summary.refusals == {"circuit_open": 1, "overload": 1}
@@ -101,12 +108,12 @@ def test_each_request_is_counted_once_and_a_fallback_is_no_goodput():
     ],
 )
 def test_it_reads_every_kind_of_response(response, then_close, outcome):
-    with peer(response, then_close) as server:
+    with stub_server(response, then_close) as server:
         assert outcomes(server.url) == {outcome}
 
 
 def test_keep_alive_can_be_turned_off():
-    with peer(OK) as kept, peer(OK) as fresh:
+    with stub_server(OK) as kept, stub_server(OK) as fresh:
         assert (
             outcomes(kept.url, max_connections=2) == outcomes(fresh.url, keep_alive=False) == {200}
         )
@@ -114,7 +121,7 @@ def test_keep_alive_can_be_turned_off():
 
 
 def test_a_silent_server_does_not_slow_the_sending():
-    with peer(b"") as server:
+    with stub_server(b"") as server:
         stop = threading.Event()
 
         def stop_once_all_wait(*_):
@@ -126,10 +133,10 @@ def test_a_silent_server_does_not_slow_the_sending():
 
 
 def test_time_spent_waiting_for_a_connection_counts():
-    with peer(b"") as server:
-        records = send_traffic(server.url, BRIEF, timeout=0.2, max_connections=1)
-    assert len(records) == SENT
-    assert all(each.error in (TIMED_OUT, NOT_SENT) and each.latency > 0.199 for each in records)
+    with stub_server(b"") as server:
+        results = send_traffic(server.url, BRIEF, timeout=0.2, max_connections=1)
+    assert len(results) == SENT
+    assert all(each.error in (TIMED_OUT, NOT_SENT) and each.latency > 0.199 for each in results)
 
 
 def test_https_is_verified_unless_it_is_told_not_to(tmp_path, monkeypatch):
@@ -141,7 +148,7 @@ def test_https_is_verified_unless_it_is_told_not_to(tmp_path, monkeypatch):
     subprocess.run([require_tool("openssl"), *making.split()], check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(pem)
-    with peer(OK, tls=tls) as server:
+    with stub_server(OK, tls=tls) as server:
         (error,) = outcomes(server.url)
         assert error.startswith("TLS: self")
         assert outcomes(server.url, verify=False) == {200}
@@ -150,7 +157,9 @@ def test_https_is_verified_unless_it_is_told_not_to(tmp_path, monkeypatch):
 
 
 def test_the_generator_needs_neither_click_nor_rich():
-    code = "import sys, guardrail.cli.traffic; assert not {'click', 'rich'} & set(sys.modules)"
+    code = (
+        "import sys, guardrail.cli.load_generator; assert not {'click', 'rich'} & set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
@@ -176,7 +185,7 @@ def test_the_command_reports_what_the_server_counted(shop):
 
 
 def test_the_command_sends_a_method_headers_and_a_body():
-    with peer(OK) as server:
+    with stub_server(OK) as server:
         arguments = "-r", 100, "-d", "0.1s", "-X", "post", "-H", "X-Key: a:b", "--body", "é"
         assert "goodput" in guardrail("load", f"{server.url}/a b?c=d", *arguments).stdout
     request = server.requests[0]
@@ -186,7 +195,7 @@ def test_the_command_sends_a_method_headers_and_a_body():
 
 def test_ctrl_c_reports_what_has_been_done():
     with (
-        peer(OK) as server,
+        stub_server(OK) as server,
         running("guardrail", "load", server.url, "-r", 50, "-d", 60, "--json") as load,
     ):
         eventually(lambda: len(server.requests) > 30, seconds=60)
@@ -213,7 +222,7 @@ def test_a_port_that_refuses_is_an_error():
     ],
 )
 def test_bad_input_sends_nothing(url, more, message):
-    with peer(OK) as server:
+    with stub_server(OK) as server:
         url = url.format(server.url.removeprefix("http://"))
         assert message in guardrail("load", url, "-r", 10, *more, code=2).stderr
     assert not server.connections

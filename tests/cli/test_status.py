@@ -8,7 +8,7 @@ from urllib.parse import quote
 import pytest
 
 from guardrail._state.folder import root_path
-from guardrail.cli.wording import printable, span
+from guardrail.cli.wording import format_duration, printable
 from tests.cli.app import ODD_PATH
 from tests.cli.support import (
     WORKERS,
@@ -77,14 +77,14 @@ def test_route_names_stay_text(shop):
     assert "dependency:\\u001b[2J\\u202e[/]" in report
 
 
-def test_watching_prints_a_json_line_for_each_look(shop):
+def test_watching_prints_a_json_line_for_each_poll(shop):
     with running("guardrail", "status", "--watch", "--json", "--every", "50ms") as watcher:
         first, second = (json.loads(watcher.stdout.readline())["servers"][0] for _ in "12")
         interrupt(watcher)
     assert first["name"] == "shop" and first["now"] < second["now"]
 
 
-def test_watching_shows_rates_after_the_first_look(shop):
+def test_watching_shows_rates_after_the_first_poll(shop):
     with running("guardrail", "status", "--watch", "--every", "50ms") as watcher:
         headings = (line for line in watcher.stdout if "4 workers" in line)
         assert "since the start" in next(headings)
@@ -129,7 +129,7 @@ def test_without_the_extra_there_is_a_hint_of_one_line():
     ],
 )
 def test_durations_are_written_in_a_fitting_unit(seconds, words):
-    assert span(seconds) == words
+    assert format_duration(seconds) == words
 
 
 def test_letters_of_any_script_are_printed_as_they_are():

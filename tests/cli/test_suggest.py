@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from guardrail import Guard
 from guardrail._state.counters import BUCKETS, OUTCOMES
-from guardrail.cli.figures import activity
-from guardrail.cli.suggest import Observation, as_toml
-from guardrail.cli.traffic import send_traffic
+from guardrail.cli.load_generator import send_traffic
+from guardrail.cli.route_metrics import metrics_since
+from guardrail.cli.suggest import TrafficObserver, as_toml
 from guardrail.cli.wording import toml
 from guardrail.snapshot import Histogram, RouteSnapshot
 from tests.cli.support import guardrail, snapshot_of
@@ -18,7 +18,7 @@ from tests.support.waiting import eventually
 
 
 def route(calls, latency=0.2, in_flight=0, refused=0):
-    """All of whose calls took the same time."""
+    """Returns a snapshot of a route whose calls all took the same time."""
     counts = [0] * (len(BUCKETS) + 1)
     counts[sum(bound < latency for bound in BUCKETS)] = calls
     histogram = Histogram(BUCKETS, tuple(counts), calls * latency)
@@ -32,10 +32,10 @@ def route(calls, latency=0.2, in_flight=0, refused=0):
 def suggested(*seconds):
     blank = Guard().snapshot()
     first, *rest = (replace(blank, now=now, routes=routes) for now, routes in enumerate(seconds))
-    observation = Observation(first)
+    observer = TrafficObserver(first)
     for snapshot in rest:
-        observation.add(snapshot)
-    return "\n".join(as_toml(*observation.conclude(), observation.seconds))
+        observer.add(snapshot)
+    return "\n".join(as_toml(*observer.suggestions(), observer.seconds))
 
 
 def test_the_cap_is_the_peak_rate_times_the_mean_latency_with_headroom():
@@ -79,7 +79,7 @@ def test_what_should_or_can_have_no_rule_gets_a_comment():
 
 
 def test_a_restarted_server_is_counted_from_zero():
-    assert activity(route(5), before=route(900)).served == 5
+    assert metrics_since(route(5), before=route(900)).served == 5
 
 
 @given(st.text())

@@ -6,12 +6,12 @@ import pytest
 
 from guardrail import Breaker, Dependency, RateLimit
 from guardrail._state.folder import root_path
-from guardrail.cli.figures import activity
+from guardrail.cli.override_commands import parse_settings
+from guardrail.cli.route_metrics import metrics_since
 from guardrail.cli.rules import _plain
-from guardrail.cli.status import _routes
-from guardrail.cli.steering import read_settings
+from guardrail.cli.status import _route_table
 from guardrail.cli.terminal import console
-from guardrail.cli.wording import cause_of, toml
+from guardrail.cli.wording import describe_cause, toml
 from guardrail.events import BreakerChanged
 from tests.cli.support import guardrail
 
@@ -23,9 +23,9 @@ def test_a_route_that_only_passes_on_refusals_has_served_nothing(guarded, capsys
     assert [service.call("/pay", answer=charge).status for _ in range(3)] == [503] * 3
 
     snapshot = service.guard.snapshot()
-    did = activity(snapshot.routes["(other)"])
-    assert (did.served, did.ignored) == (0, 3)
-    console().print(_routes(snapshot, None))
+    metrics = metrics_since(snapshot.routes["(other)"])
+    assert (metrics.served, metrics.ignored) == (0, 3)
+    console().print(_route_table(snapshot, None))
     assert re.search(
         r"Refused +Ignored.*\(other\) +- +0 +0 +0 +0 +3 ", capsys.readouterr().out, re.S
     )
@@ -41,13 +41,13 @@ def test_a_route_that_only_passes_on_refusals_has_served_nothing(guarded, capsys
     ],
 )
 def test_what_explain_prints_can_be_set(setting):
-    given = read_settings([f"it={toml(_plain(setting))}"])["it"]
+    given = parse_settings([f"it={toml(_plain(setting))}"])["it"]
     assert dict(setting.read(given)) == dict(setting)
 
 
 def test_one_call_is_singular():
     change = BreakerChanged("/a", "closed", "open", "error_count", 1, 1, 0, 10.0, 0.0)
-    assert cause_of(change) == "1 call failed"
+    assert describe_cause(change) == "1 call failed"
 
 
 def test_with_no_server_it_says_where_it_looked(no_servers):

@@ -1,1 +1,1 @@
-"""A page on loopback that shows the running servers, and overrides their routes."""
+"""The dashboard is a local web page that charts the running servers and overrides their routes."""

@@ -1,4 +1,4 @@
-"""The dashboard's web server: one page, the figures, and the overrides."""
+"""The dashboard's web server, which serves the page and its metrics, and accepts overrides."""
 
 import asyncio
 import base64
@@ -24,12 +24,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from guardrail._config.errors import ConfigError
 from guardrail._runtime.overrides import Action
-from guardrail.cli.changes import change
-from guardrail.cli.dashboard.history import STEP, History
-from guardrail.cli.servers import ServerError, the_server
+from guardrail.cli.dashboard.history import SAMPLE_INTERVAL, MetricsHistory
+from guardrail.cli.overrides import apply_override
+from guardrail.cli.server_discovery import ServerError, attach_to_one
 
 # Any port will do, since an SSH tunnel may change it. DNS rebinding cannot forge these names.
-_LOOPBACK = re.compile(r"(?:127\.0\.0\.1|localhost|\[::1\])(?::[0-9]{1,5})?")
+_LOOPBACK_HOST = re.compile(r"(?:127\.0\.0\.1|localhost|\[::1\])(?::[0-9]{1,5})?")
 _HEADERS = {
     "Cache-Control": "no-store",
     "Referrer-Policy": "same-origin",
@@ -37,7 +37,9 @@ _HEADERS = {
 }
 
 
-class _Order(BaseModel):
+class _OverrideRequest(BaseModel):
+    """The JSON body of POST /overrides."""
+
     server: str
     route: str
     action: Action
@@ -45,20 +47,23 @@ class _Order(BaseModel):
     settings: dict[str, Any] = {}
 
 
-class _Doorman:
-    """The token is in the URL, not in a cookie, which every other port on the host would get."""
+class _AccessControlMiddleware:
+    """Responds with 403 unless a request has a loopback host, no foreign origin, and the token.
+
+    The token is in the URL because a cookie would be sent to every other port on the host.
+    """
 
     def __init__(self, app: ASGIApp, token: str) -> None:
         self._app, self._token = app, token.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        objection = scope["type"] != "lifespan" and self._objection(scope)
-        app = PlainTextResponse(objection, 403, _HEADERS) if objection else self._app
+        denial = scope["type"] != "lifespan" and self._denial_reason(scope)
+        app = PlainTextResponse(denial, 403, _HEADERS) if denial else self._app
         await app(scope, receive, send)
 
-    def _objection(self, scope: Scope) -> str | None:
+    def _denial_reason(self, scope: Scope) -> str | None:
         headers = Headers(scope=scope)
-        if not _LOOPBACK.fullmatch(host := headers.get("host", "")):
+        if not _LOOPBACK_HOST.fullmatch(host := headers.get("host", "")):
             return "This host name is not loopback."
         if headers.get("origin") not in (None, f"http://{host}"):
             return "This request comes from another origin."
@@ -69,41 +74,43 @@ class _Doorman:
 
 
 class Dashboard:
-    """Listens from the moment it is made, and answers once it runs."""
+    """The dashboard's web server. It binds its port when created, and serves during `run`."""
 
-    def __init__(self, port: int = 0, wanted: str | None = None) -> None:
-        self._wanted, self._history = wanted, History(wanted)
+    def __init__(self, port: int = 0, selector: str | None = None) -> None:
+        self._selector, self._history = selector, MetricsHistory(selector)
         self._socket = socket.create_server(("127.0.0.1", port))
         token = secrets.token_urlsafe(24)
         self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/?token={token}"
-        self._html, self._policy = _page()
+        self._html, self._csp = _build_page()
         app = Starlette(
             routes=[
                 Route("/", self._index),
-                Route("/figures", self._figures),
+                Route("/figures", self._metrics),
                 Route("/overrides", self._override, methods=["POST"]),
             ],
-            middleware=[Middleware(_Doorman, token=token)],
-            lifespan=self._sampling,
+            middleware=[Middleware(_AccessControlMiddleware, token=token)],
+            lifespan=self._lifespan,
         )
         config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=1)
-        self._server = uvicorn.Server(config)
+        self._uvicorn = uvicorn.Server(config)
 
     def run(self) -> None:
         with self._socket:
-            self._server.run([self._socket])
+            self._uvicorn.run([self._socket])
 
     def stop(self) -> None:
-        self._server.should_exit = True
+        self._uvicorn.should_exit = True
 
     @asynccontextmanager
-    async def _sampling(self, app: Starlette) -> AsyncIterator[None]:
+    async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
+        """Samples the servers in the background for as long as the app runs."""
+
         async def keep_sampling() -> None:
             while True:
-                await asyncio.sleep(STEP)
+                await asyncio.sleep(SAMPLE_INTERVAL)
                 try:
                     self._history.sample()
-                except Exception:  # the page says meanwhile that its figures are old
+                except Exception:  # the page says meanwhile that its metrics are old
                     logging.getLogger("guardrail").exception("the servers could not be read")
 
         self._history.sample()
@@ -112,41 +119,48 @@ class Dashboard:
         sampler.cancel()
 
     async def _index(self, request: Request) -> Response:
-        return HTMLResponse(self._html, 200, _HEADERS | {"Content-Security-Policy": self._policy})
+        return HTMLResponse(self._html, 200, _HEADERS | {"Content-Security-Policy": self._csp})
 
-    async def _figures(self, request: Request) -> Response:
+    async def _metrics(self, request: Request) -> Response:
         after = request.query_params.get("after", "")
         since = int(after) if re.fullmatch("[0-9]{1,12}", after) else 0
-        return JSONResponse(self._history.figures(since), 200, _HEADERS)
+        return _json(self._history.as_json(since))
 
     async def _override(self, request: Request) -> Response:
         try:
-            order = _Order.model_validate_json(await request.body())
-            with the_server(order.server) as server:
-                if self._wanted is not None and not server.goes_by(self._wanted):
+            body = _OverrideRequest.model_validate_json(await request.body())
+            with attach_to_one(body.server) as server:
+                if self._selector is not None and not server.matches(self._selector):
                     raise ServerError("this dashboard was started for another server")
-                result = change(server, order.route, order.action, order.lasting, order.settings)
+                result = apply_override(
+                    server, body.route, body.action, body.lasting, body.settings
+                )
         except ValidationError:
-            return JSONResponse({"error": "give a server, a route and an action"}, 400, _HEADERS)
+            return _json({"error": "give a server, a route and an action"}, 400)
         except (ConfigError, ServerError) as error:
-            return JSONResponse({"error": str(error)}, 400, _HEADERS)
-        return JSONResponse(result._asdict(), 200, _HEADERS)
+            return _json({"error": str(error)}, 400)
+        return _json(result._asdict())
 
 
-def _page() -> tuple[str, str]:
-    """The page with its style and scripts inside, and a policy that lets only those run."""
+def _json(content: object, status: int = 200) -> Response:
+    return JSONResponse(content, status, _HEADERS)
+
+
+def _build_page() -> tuple[str, str]:
+    """Returns the HTML with its CSS and scripts inlined, and a CSP that allows only those."""
 
     def read(*names: str) -> str:
         return "".join((files("guardrail.cli.dashboard") / n).read_text("utf-8") for n in names)
 
-    def digest(source: str) -> str:
-        return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+    def hash_source(source: str) -> str:
+        digest = hashlib.sha256(source.encode()).digest()
+        return f"'sha256-{base64.b64encode(digest).decode()}'"
 
     style, script = read("page.css"), read("charts.js", "overrides.js", "page.js")
     html = read("page.html").replace("/* style */", style).replace("/* script */", script)
-    policy = (
-        f"default-src 'none'; style-src {digest(style)}; script-src {digest(script)}; "
+    csp = (
+        f"default-src 'none'; style-src {hash_source(style)}; script-src {hash_source(script)}; "
         "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
         "frame-ancestors 'none'"
     )
-    return html, policy
+    return html, csp

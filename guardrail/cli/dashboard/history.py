@@ -1,23 +1,30 @@
-"""Samples the servers each second, so that the page has a past to show when it is opened."""
+"""Keeps two minutes of metrics, so that the charts are already filled when the page opens."""
 
 import time
 from collections import deque
 from typing import Any, NamedTuple
 
 from guardrail._routing.rulebook import OTHER_ROUTES
-from guardrail.cli.changes import caps_over
-from guardrail.cli.figures import Activity, activity, breaker_state
-from guardrail.cli.servers import Server, ServerError, attached, not_found
-from guardrail.cli.wording import cause_of, effect_of, printable
+from guardrail.cli.overrides import caps_covering
+from guardrail.cli.route_metrics import RouteMetrics, breaker_state, metrics_since
+from guardrail.cli.server_discovery import (
+    RunningServer,
+    ServerError,
+    attach_to_servers,
+    not_found_error,
+)
+from guardrail.cli.wording import describe_cause, describe_override, printable
 from guardrail.snapshot import RouteSnapshot, Snapshot
 
-STEP = 1.0
-_KEPT = 120
+SAMPLE_INTERVAL = 1.0
+_MAX_POINTS = 120
 
 
-class Point(NamedTuple):
-    tick: int
-    served: float  # a second, like the next three
+class ChartPoint(NamedTuple):
+    """One route's request rates, latency and breaker state in one sample."""
+
+    tick: int  # the sample's sequence number
+    served: float  # per second, like the next three
     refused: float
     failed: float
     ignored: float
@@ -26,30 +33,33 @@ class Point(NamedTuple):
     state: str | None
 
 
-class History:
-    def __init__(self, wanted: str | None) -> None:
-        self._wanted, self._tick = wanted, 0
+class MetricsHistory:
+    """The latest state of the selected servers, and the recent chart points of their routes."""
+
+    def __init__(self, selector: str | None) -> None:
+        self._selector, self._tick = selector, 0
         self._snapshots: dict[str, Snapshot] = {}
-        self._points: dict[tuple[str, str], deque[Point]] = {}
+        self._points: dict[tuple[str, str], deque[ChartPoint]] = {}
         self._servers: list[dict[str, Any]] = []
         self._problem: str | None = None
         self._sampled_at = 0.0
 
     def sample(self) -> None:
+        """Reads the running servers, and forgets the points of those that have stopped."""
         try:
-            with attached(self._wanted) as servers:
-                self._problem = None if servers else str(not_found(self._wanted))
+            with attach_to_servers(self._selector) as servers:
+                self._problem = None if servers else str(not_found_error(self._selector))
         except ServerError as error:
             servers, self._problem = [], str(error)
-        self._servers = [self._describe(server) for server in servers]
+        self._servers = [self._sample_server(server) for server in servers]
         self._snapshots = {server.id: server.snapshot for server in servers}
         self._points = {
             key: each for key, each in self._points.items() if key[0] in self._snapshots
         }
         self._tick, self._sampled_at = self._tick + 1, time.time()
 
-    def figures(self, after: int) -> dict[str, Any]:
-        """The present, and the points that came after a tick."""
+    def as_json(self, after: int) -> dict[str, Any]:
+        """Returns what the page draws: the latest state, and the points later than tick `after`."""
 
         def with_points(server: dict[str, Any], route: dict[str, Any]) -> dict[str, Any]:
             points = self._points.get((server["id"], route["pattern"]), ())
@@ -57,7 +67,7 @@ class History:
 
         return {
             "tick": self._tick,
-            "kept": _KEPT,
+            "kept": _MAX_POINTS,
             "at": self._sampled_at,
             "problem": self._problem,
             "servers": [
@@ -66,15 +76,18 @@ class History:
             ],
         }
 
-    def _describe(self, server: Server) -> dict[str, Any]:
+    def _sample_server(self, server: RunningServer) -> dict[str, Any]:
+        """Adds a chart point for each of a server's routes, and returns its state as JSON."""
         snapshot, before = server.snapshot, self._snapshots.get(server.id)
         routes = []
         for name, route in snapshot.routes.items():
-            recent = activity(route, before.routes.get(name) if before else route)
+            recent = metrics_since(route, before.routes.get(name) if before else route)
             if before:
-                points = self._points.setdefault((server.id, name), deque(maxlen=_KEPT))
-                points.append(self._point(route, recent, snapshot.now - before.now))
-            routes.append(_route(name, route, recent, snapshot))
+                points = self._points.setdefault((server.id, name), deque(maxlen=_MAX_POINTS))
+                points.append(
+                    _chart_point(self._tick + 1, route, recent, snapshot.now - before.now)
+                )
+            routes.append(_route_json(name, route, recent, snapshot))
         return {
             "id": server.id,
             "label": server.label,
@@ -86,37 +99,38 @@ class History:
             "queued": snapshot.queued,
             "routes": routes,
             "overrides": [
-                {"route": each.route, "effect": effect_of(each, snapshot.now)}
+                {"route": each.route, "effect": describe_override(each, snapshot.now)}
                 for each in snapshot.overrides
             ],
             "transitions": [
-                {"at": c.at, "route": printable(c.route), "state": c.new, "cause": cause_of(c)}
+                {
+                    "at": c.at,
+                    "route": printable(c.route),
+                    "state": c.new,
+                    "cause": describe_cause(c),
+                }
                 for c in reversed(snapshot.transitions)
             ],
         }
 
-    def _point(self, route: RouteSnapshot, did: Activity, seconds: float) -> Point:
-        served, refused, failed, ignored = (
-            round(count / seconds, 1)
-            for count in (did.served, did.refused, did.failed, did.ignored)
-        )
-        return Point(
-            self._tick + 1,
-            served,
-            refused,
-            failed,
-            ignored,
-            did.mean,
-            did.p99,
-            breaker_state(route),
-        )
+
+def _chart_point(
+    tick: int, route: RouteSnapshot, metrics: RouteMetrics, seconds: float
+) -> ChartPoint:
+    counts = metrics.served, metrics.refused, metrics.failed, metrics.ignored
+    served, refused, failed, ignored = (round(count / seconds, 1) for count in counts)
+    state = breaker_state(route)
+    return ChartPoint(tick, served, refused, failed, ignored, metrics.mean, metrics.p99, state)
 
 
-def _route(name: str, route: RouteSnapshot, recent: Activity, snapshot: Snapshot) -> dict[str, Any]:
+def _route_json(
+    name: str, route: RouteSnapshot, recent: RouteMetrics, snapshot: Snapshot
+) -> dict[str, Any]:
+    """Returns a route's current state, as its card on the page shows it."""
     # To raise a cap, the override must name the rule that owns it, however that is spelt.
     owners = (
         owner.route
-        for owner, limit in caps_over(name, snapshot)
+        for owner, limit in caps_covering(name, snapshot)
         if limit == route.max_concurrency and owner.pattern and not owner.pattern.is_open_ended
     )
     return {

@@ -1,8 +1,8 @@
-// Polls the figures and draws them. Whatever a server says goes in through textContent.
+// Polls the metrics and draws the page. Text from a server is only ever inserted as text, not HTML.
 
-const MOST_CARDS = 40;
-const FEWEST_TICKS = 30;
-const STALE_AFTER = 10;
+const MAX_CARDS = 40;
+const MIN_TICKS = 30;
+const STALE_AFTER_SECONDS = 10;
 const STATES = {
   closed: ["Closed", "good"],
   open: ["Open", "bad"],
@@ -20,67 +20,69 @@ const REASONS = {
   rate_limit: "rate limit",
 };
 
-let figures = { tick: 0, servers: [] };
+let metrics = { tick: 0, servers: [] };
 let server;
 let points = new Map();
 const cards = new Map();
 
-const keyOf = (owner, route) => `${owner.id} ${route.pattern}`;
+const routeKey = (owner, route) => `${owner.id} ${route.pattern}`;
 const counted = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
-const clock = (at) => new Date(at * 1000).toLocaleTimeString("en-GB");
+const formatTime = (at) => new Date(at * 1000).toLocaleTimeString("en-GB");
 const isOpen = (route) => ["open", "forced_open", "half_open"].includes(route.state);
-const latest = (route, outcome) => route.points.at(-1)?.[outcome] ?? 0;
-const servesNothing = (route) => latest(route, "ignored") && !latest(route, "served");
+const latestRate = (route, outcome) => route.points.at(-1)?.[outcome] ?? 0;
+const servesNothing = (route) => latestRate(route, "ignored") && !latestRate(route, "served");
 
 function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
 }
 
-// Leaves nodes where they are if it can, so that focus, clicks and selections survive an update.
-function arrange(parent, nodes) {
+// Replaces the children only if they differ, so that focus, clicks and selections survive an update.
+function setChildren(parent, nodes) {
   const same = nodes.length === parent.children.length && nodes.every((n, i) => n === parent.children[i]);
   if (!same) parent.replaceChildren(...nodes);
 }
 
-function fill(parent, items, identify, make) {
-  const old = new Map([...parent.children].map((node) => [node.identity, node]));
+// Renders one child for each item, reusing the existing child that has the same key.
+function renderList(parent, items, keyOf, make) {
+  const old = new Map([...parent.children].map((node) => [node.key, node]));
   const nodes = items.map((item) => {
-    const identity = identify(item);
-    return old.get(identity) ?? Object.assign(make(item), { identity });
+    const key = keyOf(item);
+    return old.get(key) ?? Object.assign(make(item), { key });
   });
-  arrange(parent, nodes);
+  setChildren(parent, nodes);
   return nodes;
 }
 
-function absorb(fresh) {
+// Appends an update's chart points to those held, and forgets the routes that are gone.
+function mergeMetrics(update) {
   const kept = new Map();
-  for (const each of fresh.servers) {
+  for (const each of update.servers) {
     for (const route of each.routes) {
-      route.points = [...(points.get(keyOf(each, route)) ?? []), ...route.points].slice(-fresh.kept);
-      kept.set(keyOf(each, route), route.points);
+      route.points = [...(points.get(routeKey(each, route)) ?? []), ...route.points].slice(-update.kept);
+      kept.set(routeKey(each, route), route.points);
     }
   }
   for (const key of cards.keys()) if (!kept.has(key)) cards.delete(key);
-  [figures, points] = [fresh, kept];
+  [metrics, points] = [update, kept];
 }
 
 function toneOf(route) {
   if (isOpen(route)) return STATES[route.state][1];
-  if (latest(route, "failed")) return "bad";
-  return latest(route, "refused") || servesNothing(route) ? "warn" : "none";
+  if (latestRate(route, "failed")) return "bad";
+  return latestRate(route, "refused") || servesNothing(route) ? "warn" : "none";
 }
 
 function drawSummary() {
   const open = server.routes.filter(isOpen);
-  const failing = server.routes.filter((route) => latest(route, "failed"));
-  const refusing = server.routes.filter((route) => latest(route, "refused"));
+  const failing = server.routes.filter((route) => latestRate(route, "failed"));
+  const refusing = server.routes.filter((route) => latestRate(route, "refused"));
   const unserved = server.routes.filter(servesNothing);
   const total = (outcome) => server.routes
     .filter((route) => !route.pattern.startsWith("dependency:"))
-    .reduce((sum, route) => sum + latest(route, outcome), 0);
-  const [, tone, headline, culprits] = [
+    .reduce((sum, route) => sum + latestRate(route, outcome), 0);
+  const [, tone, headline, affected] = [
     [!server.workers, "bad", "No worker is alive", []],
     [open.length, "bad", `${counted(open.length, "breaker")} open`, open],
     [server.overloaded, "bad", `${counted(server.overloaded, "worker")} overloaded`, refusing],
@@ -92,11 +94,11 @@ function drawSummary() {
   byId("summary").dataset.tone = tone;
   const [heading, detail] = byId("verdict").children;
   heading.textContent = headline;
-  const names = culprits.map((route) => route.name).join(", ") || counted(server.routes.length, "route");
+  const names = affected.map((route) => route.name).join(", ") || counted(server.routes.length, "route");
   const { length: overrides } = server.overrides;
   detail.textContent = overrides ? `${names} · ${counted(overrides, "override")} in force` : names;
   document.title = `${headline} · ${server.label}`;
-  for (const outcome of OUTCOMES) byId(outcome).textContent = rate(total(outcome));
+  for (const outcome of OUTCOMES) byId(outcome).textContent = formatRate(total(outcome));
   byId("in-flight").textContent = server.inFlight;
   byId("stale-rules").hidden = !server.staleRules;
   byId("redis-down").hidden = !server.redisDown;
@@ -107,41 +109,42 @@ function newCard() {
   const card = byId("route").content.firstElementChild.cloneNode(true);
   card.querySelector(".actions").addEventListener("click", ({ target: { dataset: { action } } }) => {
     const { pattern, capOwner, cap } = card.route;
-    if (action) askForOverride(server, action === "set" ? capOwner : pattern, action, cap);
+    if (action) openOverrideDialog(server, action === "set" ? capOwner : pattern, action, cap);
   });
   for (const svg of card.querySelectorAll("svg")) {
-    const point = (share) => {
-      card.pointedShare = share;
+    const hover = (fraction) => {
+      card.hoverFraction = fraction;
       drawCharts(card);
     };
     svg.addEventListener("pointermove", (event) => {
       const { left, width } = svg.getBoundingClientRect();
-      point(Math.min(0.999, Math.max(0, (event.clientX - left) / width)));
+      hover(Math.min(0.999, Math.max(0, (event.clientX - left) / width)));
     });
-    svg.addEventListener("pointerleave", () => point(null));
+    svg.addEventListener("pointerleave", () => hover(null));
   }
   return card;
 }
 
 function drawCharts(card) {
-  const longest = Math.max(FEWEST_TICKS, ...server.routes.map((route) => route.points.length));
-  const ticks = Math.ceil(longest / FEWEST_TICKS) * FEWEST_TICKS;
-  const first = figures.tick - ticks + 1;
-  const pointed = card.pointedShare == null ? null : first + Math.floor(card.pointedShare * ticks);
-  drawRequests(card.querySelector(".requests"), card.route.points, { first, ticks, pointed });
-  drawLatency(card.querySelector(".latency"), card.route.points, { first, ticks, pointed });
+  const longest = Math.max(MIN_TICKS, ...server.routes.map((route) => route.points.length));
+  const ticks = Math.ceil(longest / MIN_TICKS) * MIN_TICKS;
+  const first = metrics.tick - ticks + 1;
+  const hoveredTick = card.hoverFraction == null ? null : first + Math.floor(card.hoverFraction * ticks);
+  drawRequests(card.querySelector(".requests"), card.route.points, { first, ticks, hoveredTick });
+  drawLatency(card.querySelector(".latency"), card.route.points, { first, ticks, hoveredTick });
 }
 
-function explain(route) {
+// Says why a route's breaker is open, or why it refuses requests.
+function statusMessage(route) {
   if (route.state === "forced_open") return "Opened by an override";
   const opening = server.transitions.find((each) => each.route === route.name && each.state === "open");
-  if (isOpen(route) && opening) return `Opened at ${clock(opening.at)}: ${opening.cause}`;
+  if (isOpen(route) && opening) return `Opened at ${formatTime(opening.at)}: ${opening.cause}`;
   if (route.reasons.length) return `Refusing: ${route.reasons.map((r) => REASONS[r] ?? r).join(", ")}`;
   return route.shadowRefused ? `Shadow mode would have refused ${route.shadowRefused}` : "";
 }
 
 function drawCard(route) {
-  const key = keyOf(server, route);
+  const key = routeKey(server, route);
   if (!cards.has(key)) cards.set(key, newCard());
   const card = Object.assign(cards.get(key), { route });
   const part = (selector) => card.querySelector(selector);
@@ -158,38 +161,38 @@ function drawCard(route) {
   part(".meter").hidden = limit === Infinity;
   part(".meter").classList.toggle("full", route.inFlight >= limit);
   part(".meter i").style.width = `${Math.min(100, (100 * route.inFlight) / limit)}%`;
-  part(".why").textContent = explain(route);
+  part(".why").textContent = statusMessage(route);
   drawCharts(card);
   return card;
 }
 
 function drawRoutes() {
-  const wanted = byId("filter").value.trim().toLowerCase();
+  const filter = byId("filter").value.trim().toLowerCase();
   // Ranked by the whole chart, not by the last second, so that cards do not jump about.
   const rank = (route) => {
     if (isOpen(route) || route.points.some(isOpen)) return 0;
     if (route.points.some((point) => point.refused || point.failed || point.ignored)) return 1;
     return route.points.some((point) => point.served) ? 2 : 3;
   };
-  const matching = server.routes.filter((route) => route.name.toLowerCase().includes(wanted));
-  const shown = matching.sort((a, b) => rank(a) - rank(b)).slice(0, MOST_CARDS);
+  const matching = server.routes.filter((route) => route.name.toLowerCase().includes(filter));
+  const shown = matching.sort((a, b) => rank(a) - rank(b)).slice(0, MAX_CARDS);
   const all = server.routes.length;
   byId("shown").textContent = shown.length < all ? `${shown.length} of ${all}` : "troubled first";
-  arrange(byId("routes"), shown.map(drawCard));
+  setChildren(byId("routes"), shown.map(drawCard));
 }
 
-function drawAside() {
+function drawOverridesAndTransitions() {
   const overrides = server.overrides.map((each, index) => ({ ...each, index }));
-  fill(byId("overrides"), overrides, (each) => `${each.index} ${each.route}`, ({ route }) =>
+  renderList(byId("overrides"), overrides, (each) => `${each.index} ${each.route}`, ({ route }) =>
     element("li", {},
       element("code", {}, route),
       element("span", { className: "quiet" }),
-      element("button", { onclick: () => askForOverride(server, route, "reset") }, "Reset")),
+      element("button", { onclick: () => openOverrideDialog(server, route, "reset") }, "Reset")),
   ).forEach((item, index) => (item.children[1].textContent = overrides[index].effect));
-  fill(byId("transitions"), server.transitions, JSON.stringify, ({ at, route, state, cause }) => {
+  renderList(byId("transitions"), server.transitions, JSON.stringify, ({ at, route, state, cause }) => {
     const item = element("li", {},
       element("code", {}, route),
-      element("time", { className: "quiet" }, clock(at)),
+      element("time", { className: "quiet" }, formatTime(at)),
       element("p", { className: "quiet" }, element("b", {}, STATES[state][0]), ` · ${cause}`));
     item.dataset.tone = STATES[state][1];
     return item;
@@ -199,11 +202,11 @@ function drawAside() {
 function draw() {
   const choice = byId("server");
   const chosen = choice.value;
-  fill(choice, figures.servers, (each) => each.id, (each) => new Option(each.label, each.id));
-  server = figures.servers.find((each) => each.id === chosen) ?? figures.servers[0];
-  choice.hidden = figures.servers.length < 2;
+  renderList(choice, metrics.servers, (each) => each.id, (each) => new Option(each.label, each.id));
+  server = metrics.servers.find((each) => each.id === chosen) ?? metrics.servers[0];
+  choice.hidden = metrics.servers.length < 2;
   document.querySelector("main").hidden = !server;
-  byId("updated").textContent = `Updated ${clock(figures.at)}`;
+  byId("updated").textContent = `Updated ${formatTime(metrics.at)}`;
   byId("label").textContent = "";
   if (!server) return;
   choice.value = server.id;
@@ -211,21 +214,21 @@ function draw() {
   byId("label").textContent = choice.hidden ? `${server.label} · ${workers}` : workers;
   drawSummary();
   drawRoutes();
-  drawAside();
+  drawOverridesAndTransitions();
 }
 
 let changedAt = Date.now();
 async function poll() {
   let problem;
   try {
-    const url = `figures?token=${token}&after=${figures.tick}`;
-    const fresh = await (await fetch(url, { signal: AbortSignal.timeout(5000) })).json();
-    if (fresh.tick !== figures.tick) {
+    const url = `figures?token=${token}&after=${metrics.tick}`;
+    const update = await (await fetch(url, { signal: AbortSignal.timeout(5000) })).json();
+    if (update.tick !== metrics.tick) {
       changedAt = Date.now();
-      absorb(fresh);
+      mergeMetrics(update);
       draw();
     }
-    problem = Date.now() - changedAt > STALE_AFTER * 1000 ? "These figures are no longer updated." : fresh.problem;
+    problem = Date.now() - changedAt > STALE_AFTER_SECONDS * 1000 ? "These figures are no longer updated." : update.problem;
   } catch (error) {
     console.warn(error);
     problem = "The dashboard command does not answer, so these figures are old. If it was restarted, use its new link.";
@@ -239,5 +242,5 @@ async function poll() {
 
 byId("server").addEventListener("change", draw);
 byId("filter").addEventListener("input", drawRoutes);
-byId("new-override").addEventListener("click", () => askForOverride(server, "", "open"));
+byId("new-override").addEventListener("click", () => openOverrideDialog(server, "", "open"));
 poll();

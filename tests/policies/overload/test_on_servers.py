@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from guardrail.cli.traffic import send_traffic
+from guardrail.cli.load_generator import send_traffic
 from tests.support.nginx import nginx_before
 from tests.support.servers import (
     GRANIAN,

@@ -1,4 +1,4 @@
-"""Finds this user's running servers, and picks among them."""
+"""Finds this user's running servers, and selects among them by name, address or port."""
 
 import time
 from collections.abc import Iterator
@@ -10,28 +10,31 @@ from guardrail.snapshot import Snapshot, take_snapshot
 
 
 class ServerError(Exception):
-    """The server that was meant cannot be found, or cannot be reached."""
+    """The selected server cannot be found, or cannot be reached."""
 
 
 @dataclass(frozen=True, slots=True)
-class Server:
+class RunningServer:
+    """A guarded server on this host whose shared state this process has opened."""
+
     id: str
     store: Store
-    snapshot: Snapshot  # as it was found
+    snapshot: Snapshot  # taken on attaching
 
     @property
     def label(self) -> str:
         return " on ".join(filter(None, (self.snapshot.name, self.snapshot.address))) or self.id
 
-    def goes_by(self, wanted: str) -> bool:
+    def matches(self, selector: str) -> bool:
+        """Returns whether `selector` is this server's id, name, address or port."""
         address = self.snapshot.address or ""
         port = address.rpartition(":")[2]
-        return wanted in filter(None, (self.id, self.snapshot.name, address, port))
+        return selector in filter(None, (self.id, self.snapshot.name, address, port))
 
 
 @contextmanager
-def attached(wanted: str | None = None) -> Iterator[list[Server]]:
-    """The servers with this name, address or port, or all of them. There may be none."""
+def attach_to_servers(selector: str | None = None) -> Iterator[list[RunningServer]]:
+    """Opens the servers that match `selector`, or all if it is None. The list may be empty."""
     with ExitStack() as stack:
         try:
             from guardrail._state.shared import SharedStore
@@ -39,29 +42,33 @@ def attached(wanted: str | None = None) -> Iterator[list[Server]]:
             servers = []
             for store in SharedStore.running_servers():
                 stack.callback(store.close)
-                servers.append(Server(store.folder.name, store, take_snapshot(store, now())))
+                servers.append(RunningServer(store.folder.name, store, take_snapshot(store, now())))
         except ImportError:
             raise ServerError("this platform shares no state, so no server can be seen") from None
         except OSError as error:
             raise ServerError(f"the servers' state cannot be read: {error}") from None
-        chosen = [server for server in servers if wanted is None or server.goes_by(wanted)]
+        chosen = [server for server in servers if selector is None or server.matches(selector)]
         yield sorted(chosen, key=lambda server: server.label)
 
 
 @contextmanager
-def the_server(wanted: str | None) -> Iterator[Server]:
-    """Never guesses between several: a change must not land on the wrong service."""
-    with attached(wanted) as servers:
+def attach_to_one(selector: str | None) -> Iterator[RunningServer]:
+    """Opens the only server that matches `selector`.
+
+    Raises ServerError if there are none or several: an override must not reach the wrong service.
+    """
+    with attach_to_servers(selector) as servers:
         if not servers:
-            raise not_found(wanted)
+            raise not_found_error(selector)
         if len(servers) > 1:
-            choices = _listed(servers)
+            choices = _format_choices(servers)
             raise ServerError(f"say which server, with --server NAME, ADDRESS or PORT:{choices}")
         yield servers[0]
 
 
-def not_found(wanted: str | None) -> ServerError:
-    with attached() as servers:
+def not_found_error(selector: str | None) -> ServerError:
+    """Builds the error for when no server matches, listing any that are running."""
+    with attach_to_servers() as servers:
         if not servers:
             from guardrail._state.folder import root_path  # not every platform can import it
 
@@ -70,15 +77,18 @@ def not_found(wanted: str | None) -> ServerError:
                 "first request; run this as the server's user, on its host or in its container, "
                 "and with its GUARDRAIL_STATE_DIR if it has one"
             )
-        return ServerError(f"no server goes by {wanted!r}; these are running:{_listed(servers)}")
+        return ServerError(
+            f"no server goes by {selector!r}; these are running:{_format_choices(servers)}"
+        )
 
 
 def now() -> float:
-    """The guards' clock, which is the same in every process of a host."""
+    """Reads the guards' clock, which is the same in every process of a host."""
     return time.monotonic()
 
 
-def _listed(servers: list[Server]) -> str:
+def _format_choices(servers: list[RunningServer]) -> str:
+    """Lists servers one to a line, adding the id where two have the same label."""
     labels = [server.label for server in servers]
     return "".join(
         f"\n  {label}" + (f" (--server {server.id})" if labels.count(label) > 1 else "")

@@ -1,4 +1,4 @@
-"""Applies an override for the command line or the dashboard, and says what it will not achieve."""
+"""Applies overrides for the commands and the dashboard, and warns of those that may surprise."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -7,62 +7,72 @@ from typing import Any, NamedTuple
 
 from guardrail._routing.rulebook import WHOLE_APP
 from guardrail._runtime.overrides import Action, Override, Overrides, make_override, replaces
-from guardrail.cli.figures import breaker_state
-from guardrail.cli.servers import Server, ServerError, attached, now
-from guardrail.cli.wording import effect_of
+from guardrail.cli.route_metrics import breaker_state
+from guardrail.cli.server_discovery import RunningServer, ServerError, attach_to_servers, now
+from guardrail.cli.wording import describe_override
 from guardrail.cluster import broadcast
 from guardrail.snapshot import Snapshot
 
 
-class Result(NamedTuple):
+class OverrideResult(NamedTuple):
+    """The confirmation and the warnings to show to the user who made an override."""
+
     message: str
     warnings: list[str]
 
 
-def change(
-    server: Server,
+def apply_override(
+    server: RunningServer,
     route: str,
     action: Action,
-    lasting: float | str | None,
+    duration: float | str | None,
     settings: Mapping[str, Any],
-) -> Result:
-    """Raises ConfigError for an override that a worker could not apply."""
-    at, overrides = now(), Overrides(server.store)
-    override = make_override(at, route, action, lasting, settings)
+) -> OverrideResult:
+    """Stores an override on one server. Raises ConfigError if a worker could not apply it."""
+    applied_at, overrides = now(), Overrides(server.store)
+    override = make_override(applied_at, route, action, duration, settings)
     try:
-        overrides.apply(at, override)
+        overrides.apply(applied_at, override)
     except OSError as error:
         raise ServerError(f"the override could not be stored: {error}") from None
-    others = [each for each in overrides.active(at) if each.key != override.key]
-    return Result(
-        f"{override.route}: {effect_of(override, at)} ({server.label})",
+    others = [each for each in overrides.active(applied_at) if each.key != override.key]
+    return OverrideResult(
+        f"{override.route}: {describe_override(override, applied_at)} ({server.label})",
         list(_warnings(override, server.snapshot, others)),
     )
 
 
-def change_everywhere(
+def broadcast_override(
     redis: str,
     name: str,
     route: str,
     action: Action,
-    lasting: float | None,
+    duration: float | None,
     settings: Mapping[str, Any],
-) -> Result:
-    """Hosts pick it up from Redis, this one too. None of them answers."""
-    override = make_override(0.0, route, action, lasting, settings)
+) -> OverrideResult:
+    """Publishes an override through Redis to every host whose guard has this name.
+
+    Hosts do not acknowledge it, so the warnings come from a local server, if there is one.
+    """
+    override = make_override(0.0, route, action, duration, settings)
     warnings = [f"no server named {name!r} runs here, so the name and the route are unchecked"]
-    with suppress(ServerError), attached(name) as servers:
+    with suppress(ServerError), attach_to_servers(name) as servers:
         if servers:
             warnings = list(_warnings(override, servers[0].snapshot, []))
     try:
-        broadcast(redis, name, route, action, lasting, settings)
+        broadcast(redis, name, route, action, duration, settings)
     except OSError as error:
         raise ServerError(f"Redis did not take the override: {error}") from None
-    return Result(f"{override.route}: {effect_of(override, 0.0)} (every host of {name})", warnings)
+    return OverrideResult(
+        f"{override.route}: {describe_override(override, 0.0)} (every host of {name})", warnings
+    )
 
 
-def caps_over(route: str, snapshot: Snapshot) -> Iterator[tuple[Override, int]]:
-    """The caps that a route's requests may need, each as an empty override of its rule."""
+def caps_covering(route: str, snapshot: Snapshot) -> Iterator[tuple[Override, int]]:
+    """Yields the rule and the limit of each concurrency cap that may apply to a route.
+
+    The rule comes as an empty `Override`, which has its parsed pattern and its key.
+    """
     for rule, cap in snapshot.caps.items():
         with suppress(ValueError):  # a long rule's name is stored cut short
             if (owner := Override(rule, "set")).covers(route):
@@ -70,14 +80,15 @@ def caps_over(route: str, snapshot: Snapshot) -> Iterator[tuple[Override, int]]:
 
 
 def _warnings(override: Override, snapshot: Snapshot, others: list[Override]) -> Iterator[str]:
+    """Yields a warning for each way in which an override may not do what the user expects."""
     covered = [name for name in snapshot.routes if override.covers(name)]
     undoes = override.action in ("close", "reset") and any(
         old.key == override.key or replaces(override, old) for old in snapshot.overrides
     )
     has_breaker = any(breaker_state(snapshot.routes[name]) for name in covered)
     if not (covered or undoes or override.route == WHOLE_APP):
-        close = get_close_matches(override.route, snapshot.routes, n=1)
-        hint = f"; did you mean {close[0]!r}?" if close else ""
+        similar = get_close_matches(override.route, snapshot.routes, n=1)
+        hint = f"; did you mean {similar[0]!r}?" if similar else ""
         yield f"{override.route!r} matches no route that has had a request so far{hint}"
         if override.action == "open" and override.pattern:
             yield "an exempt route is never listed or refused, so on one this does nothing"
@@ -90,13 +101,14 @@ def _warnings(override: Override, snapshot: Snapshot, others: list[Override]) ->
         opposed = {override.action, other.action} == {"open", "close"}
         if (opposed or override.action == "reset") and any(map(other.covers, covered)):
             outcome = "the more specific one wins" if opposed else "that one stays"
-            yield f"{other.route!r} has an override ({effect_of(other, snapshot.now)}); {outcome}"
-    if (wanted := override.settings.get("max_concurrency")) and override.pattern:
-        tighter = {
+            effect = describe_override(other, snapshot.now)
+            yield f"{other.route!r} has an override ({effect}); {outcome}"
+    if (new_limit := override.settings.get("max_concurrency")) and override.pattern:
+        tighter_caps = {
             owner.route: limit
             for name in covered
-            for owner, limit in caps_over(name, snapshot)
-            if limit < wanted and owner.key != override.key
+            for owner, limit in caps_covering(name, snapshot)
+            if limit < new_limit and owner.key != override.key
         }
-        for rule, limit in tighter.items():
+        for rule, limit in tighter_caps.items():
             yield f"budgets add up, so the cap of {limit} on {rule!r} still applies"

@@ -1,4 +1,4 @@
-"""What a route did between two snapshots. Their counters only ever grow."""
+"""Computes a route's request counts and latency from the counters in two snapshots."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +7,9 @@ from guardrail.snapshot import Histogram, RouteSnapshot
 
 
 @dataclass(frozen=True, slots=True)
-class Activity:
+class RouteMetrics:
+    """One route's request counts and latency, in seconds, over an interval."""
+
     served: int
     failed: int
     ignored: int  # such as the 503 for a dependency's refusal
@@ -25,7 +27,7 @@ class Activity:
 
     @property
     def p99(self) -> float | None:
-        """An estimate, which takes the values in a bucket to be evenly spread."""
+        """Estimates the 99th percentile, assuming that values are spread evenly in a bucket."""
         rank, lower = 0.99 * self.latency.count, 0.0
         if not rank:
             return None
@@ -36,33 +38,36 @@ class Activity:
         return lower
 
 
-def activity(route: RouteSnapshot, before: RouteSnapshot | None = None) -> Activity:
-    """Since the server's start if there is no `before`, or if it has restarted meanwhile."""
+def metrics_since(route: RouteSnapshot, before: RouteSnapshot | None = None) -> RouteMetrics:
+    """Returns a route's metrics for the interval since the snapshot `before`.
+
+    They count from the server's start if there is no `before`, or if it has restarted since.
+    """
     if before and any(route.outcomes[name] < n for name, n in before.outcomes.items()):
         before = None
 
-    def gained(field: str) -> dict[str, int]:
+    def increase(field: str) -> dict[str, int]:
         old = getattr(before, field, {})
         return {name: max(0, n - old.get(name, 0)) for name, n in getattr(route, field).items()}
 
-    outcomes, latency = gained("outcomes"), route.latency
+    outcomes, latency = increase("outcomes"), route.latency
     if before:
         pairs = zip(latency.counts, before.latency.counts, strict=True)
         counts = tuple(max(0, new - old) for new, old in pairs)
         latency = Histogram(latency.bounds, counts, max(0.0, latency.sum - before.latency.sum))
-    refusals = sorted(gained("refusals").items(), key=lambda each: -each[1])
-    return Activity(
+    refusals = sorted(increase("refusals").items(), key=lambda each: -each[1])
+    return RouteMetrics(
         served=outcomes["success"],
         failed=outcomes["failure"],
         ignored=outcomes["ignored"],
         refusals={reason: n for reason, n in refusals if n},
-        shadow_refused=sum(gained("shadow_refusals").values()),
+        shadow_refused=sum(increase("shadow_refusals").values()),
         latency=latency,
     )
 
 
 def breaker_state(route: RouteSnapshot) -> str | None:
-    """With an override's say in it. None if the route has no breaker."""
+    """Returns the state forced by an override, else the breaker's own, else None."""
     if route.forced:
         return "forced_open" if route.forced == "open" else "forced_closed"
     return route.breaker.state if route.breaker else None

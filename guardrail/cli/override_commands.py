@@ -1,4 +1,4 @@
-"""`guardrail open`, `close`, `set` and `reset`: overrides, on one server or on every host."""
+"""`guardrail open`, `close`, `set` and `reset` override a route on one server or on every host."""
 
 import tomllib
 from collections.abc import Iterable
@@ -7,13 +7,15 @@ from typing import Any
 import click
 
 from guardrail._runtime.overrides import Action
-from guardrail.cli.changes import change, change_everywhere
-from guardrail.cli.servers import the_server
+from guardrail.cli.overrides import apply_override, broadcast_override
+from guardrail.cli.server_discovery import attach_to_one
 from guardrail.cli.terminal import duration_option, json_option, print_json, server_option, warn
 from guardrail.cli.wording import printable
 
-_ROUTE = 'ROUTE is a pattern such as "GET /reports/{id}" or "/admin/*", "*" or "dependency:NAME".'
-_HELP: dict[Action, str] = {
+_ROUTE_HELP = (
+    'ROUTE is a pattern such as "GET /reports/{id}" or "/admin/*", "*" or "dependency:NAME".'
+)
+_ACTION_HELP: dict[Action, str] = {
     "open": "Refuse a route, as an open breaker would.",
     "close": "Close a route's breaker, and keep it closed.",
     "set": "Change a route's settings, such as max_concurrency=4.\n\n"
@@ -22,24 +24,25 @@ _HELP: dict[Action, str] = {
 }
 
 
-def read_settings(assignments: Iterable[str]) -> dict[str, Any]:
-    """From "max_concurrency=4", "breaker.open_for=5s" or "fallback={json=[],status=200}"."""
+def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
+    """Turns assignments such as "breaker.open_for=5s" into a nested dictionary of settings."""
     settings: dict[str, Any] = {}
     for assignment in assignments:
         name, equals, value = (part.strip() for part in assignment.partition("="))
         if not (name and equals and value):
             raise click.UsageError(f"{assignment!r} is not a setting; write max_concurrency=4")
-        *outer, key = name.split(".")
+        *parents, key = name.split(".")
         table: Any = settings
-        for part in outer:
+        for part in parents:
             table = table.setdefault(part, {}) if isinstance(table, dict) else None
         if not isinstance(table, dict) or key in table:
             raise click.UsageError(f"{name!r} is given twice; keep one")
-        table[key] = _value(name, value)
+        table[key] = _parse_value(name, value)
     return settings
 
 
-def _value(name: str, text: str) -> object:
+def _parse_value(name: str, text: str) -> object:
+    """Reads a TOML value. Anything else is taken as text, unless it starts a table or an array."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError) as error:
@@ -48,27 +51,29 @@ def _value(name: str, text: str) -> object:
         return text
 
 
-def _command(action: Action) -> click.Command:
+def _make_command(action: Action) -> click.Command:
+    """Builds the subcommand for one override action."""
+
     @click.argument("route")
     @server_option
     @click.option("--redis", metavar="URL", help="Reach every host, through the guards' Redis.")
     @click.option("--name", metavar="NAME", help="With --redis, the guards' name.")
     @json_option
-    def steer(
+    def run(
         route: str,
-        wanted: str | None,
+        selector: str | None,
         redis: str | None,
         name: str | None,
         as_json: bool,
-        lasting: float | None = None,
+        duration: float | None = None,
         assignments: tuple[str, ...] = (),
     ) -> None:
-        settings = read_settings(assignments)
+        settings = parse_settings(assignments)
         if redis is None and name is None:
-            with the_server(wanted) as server:
-                result = change(server, route, action, lasting, settings)
-        elif redis and name and wanted is None:
-            result = change_everywhere(redis, name, route, action, lasting, settings)
+            with attach_to_one(selector) as server:
+                result = apply_override(server, route, action, duration, settings)
+        elif redis and name and selector is None:
+            result = broadcast_override(redis, name, route, action, duration, settings)
         else:
             raise click.UsageError("give --redis with --name for every host, or --server for one")
         if as_json:
@@ -78,12 +83,12 @@ def _command(action: Action) -> click.Command:
         for warning in result.warnings:
             warn(warning)
 
-    command = click.command(action, help=f"{_HELP[action]}\n\n{_ROUTE}")(steer)
+    command = click.command(action, help=f"{_ACTION_HELP[action]}\n\n{_ROUTE_HELP}")(run)
     if action != "reset":
-        duration_option("--for", "lasting", help="Undo it after this long, such as 10m.")(command)
+        duration_option("--for", "duration", help="Undo it after this long, such as 10m.")(command)
     if action == "set":
         click.argument("assignments", metavar="NAME=VALUE...", nargs=-1, required=True)(command)
     return command
 
 
-COMMANDS = [_command(action) for action in _HELP]
+COMMANDS = [_make_command(action) for action in _ACTION_HELP]
