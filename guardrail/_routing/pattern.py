@@ -1,21 +1,33 @@
-"""Reads "[METHODS ]/path" in Starlette's spelling and in Flask's."""
+"""Parses and compares route patterns such as "GET /items/{id}", in Starlette or Flask syntax."""
 
 import re
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import lru_cache
 from http import HTTPMethod
 from typing import NamedTuple
 
 from guardrail._config.errors import shown, suggestion
 
-_LONGEST_PATTERN = 1000
-_WEBDAV = ("PROPFIND", "PROPPATCH", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "SEARCH")
-METHODS = frozenset((*HTTPMethod.__members__, *_WEBDAV, "QUERY", "PURGE"))
+_MAX_PATTERN_LENGTH = 1000
+_WEBDAV_METHODS = (
+    "PROPFIND",
+    "PROPPATCH",
+    "MKCOL",
+    "COPY",
+    "MOVE",
+    "LOCK",
+    "UNLOCK",
+    "REPORT",
+    "SEARCH",
+)
+METHODS = frozenset((*HTTPMethod.__members__, *_WEBDAV_METHODS, "QUERY", "PURGE"))
 
 _PARAMETER = re.compile(
     r"\{\s*+\w+\s*+(?::\s*+(?P<braced>\w+)\s*+)?\}"
     r"|<(?:(?P<angled>\w+)(?:\((?P<arguments>[^()<>]*)\))?:)?\w+>"
 )
+_SPECIAL_CHARACTERS = frozenset("*?#{}<>:")
 _ANY_TEXT = ".+"
 # Where frameworks differ, each accepts what any of them does, so no request slips past its rule.
 _CONVERTERS = {
@@ -29,41 +41,47 @@ _CONVERTERS = {
 
 
 class Kind(IntEnum):
-    """What a segment is, most specific first."""
+    """The kinds of path segment, from the most specific to the least."""
 
     LITERAL = 0
     AFFIXED = 1  # {name}.json
     TYPED = 2  # {id:int}
     PARAMETER = 3  # {id}
     PATH = 4  # {name:path}
-    END = 5
+    END = 5  # never a segment: it only ends a `Pattern.shape`
     WILDCARD = 6  # *
 
 
 class Segment(NamedTuple):
+    """The part of a pattern between two slashes."""
+
     kind: Kind
     text: str = ""  # the literal, or the regular expression
 
     def includes(self, other: "Segment") -> bool:
+        """Whether all text that matches `other` is sure to match this segment too."""
         if self == other or (self.kind is Kind.PARAMETER and other.kind < Kind.PATH):
             return True
-        is_tested = self.kind in (Kind.AFFIXED, Kind.TYPED) and other.kind is Kind.LITERAL
-        return is_tested and bool(re.fullmatch(self.text, other.text))
+        has_regex = self.kind in (Kind.AFFIXED, Kind.TYPED) and other.kind is Kind.LITERAL
+        return has_regex and bool(re.fullmatch(self.text, other.text))
 
 
 @dataclass(frozen=True, slots=True)
 class Pattern:
+    """A parsed route pattern: the HTTP methods and the path segments that it matches."""
+
     path: str
     methods: frozenset[str]  # empty: any
     segments: tuple[Segment, ...]
 
     @property
     def name(self) -> str:
+        """The pattern as it is shown to users, such as "GET /items/{id}"."""
         return f"{','.join(sorted(self.methods))} {self.path}".lstrip()
 
     @property
     def key(self) -> str:
-        """The same for all spellings of one pattern."""
+        """An identifier that all spellings of one pattern share, such as "/{a}" and "/<b>"."""
         path = "/".join(
             text if kind is Kind.LITERAL else f"{{{kind.name}{text}}}"
             for kind, text in self.segments
@@ -72,21 +90,24 @@ class Pattern:
 
     @property
     def shape(self) -> tuple[Kind, ...]:
+        """The kinds of the segments, as a sort key that puts narrower paths first."""
         kinds = [segment.kind for segment in self.segments]
         # "/a" is narrower than "/a/{rest:path}", but "/{rest:path}/a" than "/{rest:path}".
         return (*kinds, Kind.END if Kind.PATH in kinds else Kind.LITERAL)
 
     @property
     def specificity(self) -> tuple[tuple[Kind, ...], int, bool, str]:
-        """Sorts the most specific first, whatever the order written."""
-        covered = len(self.methods) or len(METHODS) + 1
-        return self.shape, covered, "GET" in self.methods, self.key
+        """A sort key that puts the most specific pattern first, whatever the order written."""
+        method_count = len(self.methods) or len(METHODS) + 1
+        return self.shape, method_count, "GET" in self.methods, self.key
 
     @property
     def is_open_ended(self) -> bool:
+        """Whether it has a wildcard or a path parameter, and so matches paths of any depth."""
         return any(segment.kind >= Kind.PATH for segment in self.segments)
 
     def takes(self, method: str) -> bool:
+        """Whether it matches this HTTP method. A pattern for GET also matches HEAD."""
         methods = self.methods
         return not methods or method in methods or (method == "HEAD" and "GET" in methods)
 
@@ -116,9 +137,13 @@ class Pattern:
 
 
 def parse_pattern(text: str, *, from_framework: bool = False) -> Pattern:
-    """A framework's own routes may hold converters that a rule may not: they match any text."""
-    if len(text) > _LONGEST_PATTERN:
-        raise ValueError(f"the pattern is too long; keep it to {_LONGEST_PATTERN} characters")
+    """Parses "[METHODS ]/path", or raises ValueError with a message that says what to fix.
+
+    `from_framework` is for the app's own routes. These may hold characters that a rule may not, and
+    unknown converters, which match any text.
+    """
+    if len(text) > _MAX_PATTERN_LENGTH:
+        raise ValueError(f"the pattern is too long; keep it to {_MAX_PATTERN_LENGTH} characters")
     head, slash, tail = ("/*" if text.strip() == "*" else text.strip()).partition("/")
     if not slash or head[-1:].strip():
         raise ValueError(f'{shown(text)} is not a pattern; write "/path" or "GET /path"')
@@ -129,13 +154,20 @@ def parse_pattern(text: str, *, from_framework: bool = False) -> Pattern:
         hint = suggestion(method, sorted(METHODS))
         raise ValueError(f"{shown(method)} is not an HTTP method; {hint}")
     parts = [part for part in tail.split("/") if part]
-    segments = [_segment(part, from_framework) for part in parts]
-    if Segment(Kind.WILDCARD) in segments[:-1]:
+    segments = [
+        Segment(Kind.LITERAL, part)
+        if _SPECIAL_CHARACTERS.isdisjoint(part)
+        else _parse_segment(part, from_framework)
+        for part in parts
+    ]
+    if "*" in parts[:-1]:
         raise ValueError("* can only end a pattern; for one segment write {name}")
     return Pattern(f"/{tail}", methods, tuple(segments))
 
 
-def _segment(part: str, from_framework: bool) -> Segment:
+@lru_cache(maxsize=256)  # a route table repeats a few parameters, such as "<int:id>"
+def _parse_segment(part: str, from_framework: bool) -> Segment:
+    """Parses a segment that may hold parameters or a wildcard."""
     if part == "*":
         return Segment(Kind.WILDCARD)
     literals = _PARAMETER.sub("/", part).split("/")
@@ -146,21 +178,22 @@ def _segment(part: str, from_framework: bool) -> Segment:
         return Segment(Kind.LITERAL, part)
     if not all(literals[1:-1]):
         raise ValueError(f"{shown(part)} has parameters side by side; make them one")
-    if any((found["braced"] or found["angled"]) == "path" for found in parameters):
+    if any((parameter["braced"] or parameter["angled"]) == "path" for parameter in parameters):
         if any(literals):
             raise ValueError(
                 f"{shown(part)} adds text to a path parameter; give it its own segment"
             )
         return Segment(Kind.PATH)
-    expressions = [_expression(found, from_framework) for found in parameters]
+    regexes = [_parameter_regex(parameter, from_framework) for parameter in parameters]
     if any(literals):
-        return Segment(Kind.AFFIXED, _joined(literals, expressions))
-    if expressions == [_ANY_TEXT]:
+        return Segment(Kind.AFFIXED, _affixed_regex(literals, regexes))
+    if regexes == [_ANY_TEXT]:
         return Segment(Kind.PARAMETER)
-    return Segment(Kind.TYPED, expressions[0])
+    return Segment(Kind.TYPED, regexes[0])
 
 
 def _check_literals(part: str, literals: list[str]) -> None:
+    """Raises ValueError if the text around a segment's parameters looks like a mistake."""
     text = "".join(literals)
     if "*" in text:
         raise ValueError(f'{shown(part)} mixes * with text; write "/prefix/*"')
@@ -172,7 +205,8 @@ def _check_literals(part: str, literals: list[str]) -> None:
         raise ValueError(f"{shown(part)} would be matched as text; write {{{part[1:]}}}")
 
 
-def _expression(parameter: re.Match[str], from_framework: bool) -> str:
+def _parameter_regex(parameter: re.Match[str], from_framework: bool) -> str:
+    """Returns the regular expression for the text that a parameter's converter accepts."""
     converter = parameter["braced"] or parameter["angled"] or "str"
     arguments = [each.strip(" '\"") for each in (parameter["arguments"] or "").split(",")]
     named = dict(each.replace(" ", "").partition("=")[::2] for each in arguments)
@@ -184,30 +218,32 @@ def _expression(parameter: re.Match[str], from_framework: bool) -> str:
         hint = suggestion(converter, (*_CONVERTERS, "path", "any"))
         raise ValueError(f"{shown(converter)} is not a converter; {hint}")
     if converter == "string" and (length := named.get("length", "")).isascii() and length.isdigit():
-        return f".{{{min(int(length), _LONGEST_PATTERN)}}}"
+        return f".{{{min(int(length), _MAX_PATTERN_LENGTH)}}}"
     return ("-?" if named.get("signed") == "True" else "") + _CONVERTERS[converter]
 
 
-def _joined(literals: list[str], expressions: list[str]) -> str:
-    """Each free-text parameter but the last takes its first fit and keeps it.
+def _affixed_regex(literals: list[str], regexes: list[str]) -> str:
+    """Builds the regex for a segment that mixes text and parameters, such as "{name}.json".
 
-    Backtracking through several of them would let a long path cost seconds. For the same reason
-    a converter that could run on into the text beside it counts as free text.
+    Each free-text parameter but the last is in an atomic group, because backtracking through
+    several would let a long path cost seconds. For the same reason, a converter that could consume
+    the text beside it counts as free text.
     """
-    stretches = [re.escape(literals[0])]
-    for index, expression in enumerate(expressions):
+    groups = [re.escape(literals[0])]
+    for index, regex in enumerate(regexes):
         before, literal = literals[index] if index else "", literals[index + 1]
-        if _may_run_on(expression, before, literal, is_alone=len(expressions) == 1):
-            stretches.append(f"{_ANY_TEXT}?")
+        if _may_consume_neighbour(regex, before, literal, is_alone=len(regexes) == 1):
+            groups.append(f"{_ANY_TEXT}?")
         else:
-            stretches[-1] += expression
-        stretches[-1] += re.escape(literal)
-    return "".join(f"(?>{stretch})" for stretch in stretches[:-1]) + stretches[-1]
+            groups[-1] += regex
+        groups[-1] += re.escape(literal)
+    return "".join(f"(?>{stretch})" for stretch in groups[:-1]) + groups[-1]
 
 
-def _may_run_on(expression: str, before: str, after: str, is_alone: bool) -> bool:
-    if expression.endswith(_CONVERTERS["float"]) and after.startswith(".") and not is_alone:
+def _may_consume_neighbour(regex: str, before: str, after: str, is_alone: bool) -> bool:
+    """Whether a parameter's regex could also match the literal text before or after it."""
+    if regex.endswith(_CONVERTERS["float"]) and after.startswith(".") and not is_alone:
         return True
-    if expression.endswith((_CONVERTERS["int"], _CONVERTERS["float"])):
+    if regex.endswith((_CONVERTERS["int"], _CONVERTERS["float"])):
         return before[-1:].isdigit() or after[:1].isdigit()
-    return expression == _ANY_TEXT or (expression == _CONVERTERS["slug"] and not is_alone)
+    return regex == _ANY_TEXT or (regex == _CONVERTERS["slug"] and not is_alone)

@@ -137,7 +137,7 @@ def test_made_up_paths_and_methods_add_no_state():
             router.find(f"M{n}", (f"/x{n}", f"/users/{n}/{n}", f"/users/x{n}\n", f"{n}//")[n % 4])
         return (
             len(router.examples),
-            len(router.rulebook.matcher._places),
+            len(router.rulebook.matcher._states),
             len(guard.snapshot().routes),
         )
 
