@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from guardrail._admission.route import Route, is_guarded
 from guardrail._admission.state import Ledger
-from guardrail._routing.matcher import Place
+from guardrail._routing.matcher import MatchState
 from guardrail._routing.pattern import METHODS
 from guardrail._routing.rulebook import Entry, Policy, Rulebook
 
@@ -18,7 +18,7 @@ class Router:
     def __init__(self, rulebook: Rulebook, ledger: Ledger) -> None:
         self.rulebook, self._ledger = rulebook, ledger
         self._find_place = rulebook.matcher.find
-        self._routes = defaultdict[Place[Entry], dict[str, Route | None]](dict)
+        self._routes = defaultdict[MatchState[Entry], dict[str, Route | None]](dict)
         self._literal_routes = {
             path: self._routes[self._find_place(path)] for path in {"/", *rulebook.literal_paths}
         }
@@ -37,7 +37,7 @@ class Router:
         for method, path in list(old.examples):
             self.find(method, path)
 
-    def _bind(self, method: str, path: str, place: Place[Entry]) -> Route | None:
+    def _bind(self, method: str, path: str, place: MatchState[Entry]) -> Route | None:
         # Werkzeug serves "get" as GET. Made-up methods share one entry.
         method = method.upper() if method.upper() in METHODS else _OTHER_METHOD
         routes = self._routes[place]

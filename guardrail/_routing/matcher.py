@@ -37,7 +37,7 @@ class _TrieNode(Generic[T]):
         return child
 
 
-class Place(Generic[T]):
+class MatchState(Generic[T]):
     """A DFA state: the trie nodes that a path has reached, and the `values` of its matches."""
 
     __slots__ = ("nodes", "values", "regexes", "on_literal", "on_other", "on_empty")
@@ -50,11 +50,11 @@ class Place(Generic[T]):
             (text, re.compile(text, re.DOTALL).fullmatch) for text in expressions
         ]
         # Transitions are filled in when first taken. `on_other` is keyed by the regexes that match.
-        self.on_literal: dict[str, Place[T] | None] = {
+        self.on_literal: dict[str, MatchState[T] | None] = {
             text: None for node in nodes for text in node.literals
         }
-        self.on_other: dict[tuple[str, ...], Place[T]] = {}
-        self.on_empty: Place[T] | None = None
+        self.on_other: dict[tuple[str, ...], MatchState[T]] = {}
+        self.on_empty: MatchState[T] | None = None
 
 
 class Matcher(Generic[T]):
@@ -67,10 +67,10 @@ class Matcher(Generic[T]):
             for segment in pattern.segments:
                 node = node.child(segment)
             node.values.append(value)
-        self._states: dict[frozenset[_TrieNode[T]], Place[T]] = {}
+        self._states: dict[frozenset[_TrieNode[T]], MatchState[T]] = {}
         self._start = self._state_for([root])
 
-    def find(self, path: str, is_normalised: bool = False) -> Place[T]:
+    def find(self, path: str, is_normalised: bool = False) -> MatchState[T]:
         """Returns the state in which a path ends, whose `values` are the matches.
 
         Empty segments are skipped, as routers merge or redirect "//a" and "/a/" to "/a".
@@ -89,7 +89,7 @@ class Matcher(Generic[T]):
                 state = state.on_other.get(matched) or self._add_other_transition(state, matched)
         return state
 
-    def _find_ambiguous(self, path: str) -> Place[T]:
+    def _find_ambiguous(self, path: str) -> MatchState[T]:
         """Matches a path that routers disagree on, as the union of all that it could mean.
 
         Quart serves "http://host/a" as "/a". A route regex that ends in "$" does so with "/a\\n".
@@ -102,27 +102,29 @@ class Matcher(Generic[T]):
         return self._state_for([node for state in states for node in state.nodes])
 
     @staticmethod
-    def _matching_regexes(state: Place[T], segment: str) -> tuple[str, ...]:
+    def _matching_regexes(state: MatchState[T], segment: str) -> tuple[str, ...]:
         return tuple([text for text, fullmatch in state.regexes if fullmatch(segment)])
 
-    def _add_literal_transition(self, state: Place[T], text: str) -> Place[T]:
+    def _add_literal_transition(self, state: MatchState[T], text: str) -> MatchState[T]:
         nodes = [node.literals[text] for node in state.nodes if text in node.literals]
         nodes += self._dynamic_successors(state, self._matching_regexes(state, text))
         target = state.on_literal[text] = self._state_for(nodes)
         return target
 
-    def _add_other_transition(self, state: Place[T], matched: tuple[str, ...]) -> Place[T]:
+    def _add_other_transition(
+        self, state: MatchState[T], matched: tuple[str, ...]
+    ) -> MatchState[T]:
         target = self._state_for(self._dynamic_successors(state, matched))
         return state.on_other.setdefault(matched, target)
 
-    def _add_empty_transition(self, state: Place[T]) -> Place[T]:
+    def _add_empty_transition(self, state: MatchState[T]) -> MatchState[T]:
         """Lets an empty segment match a path parameter, as "/files/" does in Starlette."""
         empty_paths = self._children(state.nodes, Kind.PATH)
         state.on_empty = self._state_for([*state.nodes, *empty_paths])
         return state.on_empty
 
     @staticmethod
-    def _dynamic_successors(state: Place[T], matched: tuple[str, ...]) -> list[_TrieNode[T]]:
+    def _dynamic_successors(state: MatchState[T], matched: tuple[str, ...]) -> list[_TrieNode[T]]:
         """Returns the nodes that a segment reaches through parameters and wildcards."""
         return [node for node in state.nodes if node.repeats] + [
             child
@@ -135,8 +137,8 @@ class Matcher(Generic[T]):
     def _children(nodes: Iterable[_TrieNode[T]], kind: Kind) -> list[_TrieNode[T]]:
         return [child for node in nodes if (child := node.dynamic.get(Segment(kind)))]
 
-    def _state_for(self, nodes: list[_TrieNode[T]]) -> Place[T]:
+    def _state_for(self, nodes: list[_TrieNode[T]]) -> MatchState[T]:
         """Returns the one state for a set of nodes, building it if it is new."""
         # A wildcard covers its bare prefix too.
         key = frozenset(nodes + self._children(nodes, Kind.WILDCARD))
-        return self._states.get(key) or self._states.setdefault(key, Place(key))
+        return self._states.get(key) or self._states.setdefault(key, MatchState(key))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from guardrail._config.errors import ConfigError, Problem
 from guardrail._config.rule import BUDGETS, Limits, Rule
 from guardrail._config.settings import Settings
-from guardrail._routing.matcher import Matcher, Place
+from guardrail._routing.matcher import Matcher, MatchState
 from guardrail._routing.pattern import Kind, Pattern, parse_pattern
 
 WHOLE_APP = "*"
@@ -88,7 +88,7 @@ class Rulebook:
     def policy(self, method: str, path: str) -> Policy:
         return self.policy_at(method, self.matcher.find(path))
 
-    def policy_at(self, method: str, place: Place[Entry]) -> Policy:
+    def policy_at(self, method: str, place: MatchState[Entry]) -> Policy:
         entries = [entry for entry in place.values if entry.pattern.takes(method)]
         rules = sorted((e for e in entries if e.rule), key=lambda e: e.pattern.specificity)
         routes = [(e.table_order, e.pattern) for e in entries if e.table_order is not None]
