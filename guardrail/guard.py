@@ -1,10 +1,11 @@
 """`Guard`: one app's limits, and their live state."""
 
 import os
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 from guardrail._config.errors import ConfigError
-from guardrail._config.settings import GuardOptions, Settings
+from guardrail._config.settings import Settings
+from guardrail._config.signatures import also_takes, takes
 from guardrail._config.values import DurationLike
 from guardrail._runtime.background import Housekeeper
 from guardrail._runtime.overrides import Action, make_override
@@ -25,11 +26,13 @@ class Guard:
     With no arguments it sheds overload, and nothing else. It acts as the outermost `Rule`.
     """
 
-    def __init__(self, **options: Unpack[GuardOptions]) -> None:
+    @takes(Settings)
+    def __init__(self, **options: Any) -> None:
         self._set_up(Settings.read(options))
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str], **options: Unpack[GuardOptions]) -> Self:
+    @also_takes(Settings)
+    def from_file(cls, path: str | os.PathLike[str], **options: Any) -> Self:
         """Reads a TOML file, and follows its changes. `options` add what a file cannot hold."""
         guard, file = cls.__new__(cls), RulesFile(path, options)
         guard._set_up(file.settings, file)

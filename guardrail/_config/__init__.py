@@ -1,1 +1,1 @@
-"""What users write: immutable, validated once, and never read from a slow source per request."""
+"""The settings that users write, each defined once, as a field of a frozen pydantic model."""

@@ -2,48 +2,35 @@
 
 import re
 from collections.abc import Iterable
-from typing import Annotated, Self, TypedDict, Unpack
+from typing import Annotated, Self
 
-from pydantic import PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from guardrail._config.model import Model
+from guardrail._config.signatures import Converted, default
 from guardrail._config.values import (
     Count,
-    DurationLike,
-    OptionalCount,
     OptionalDuration,
-    OptionalRatio,
+    OrOff,
     PositiveDuration,
-    or_off,
-    several,
-    whole_number,
+    Ratio,
+    between,
+    listed,
 )
 
 MOST_PROBES = 100
 SERVER_ERRORS = frozenset(range(500, 600))
-_LONGEST_COUNT_WINDOW = 100_000
 
 
-class BreakerOptions(TypedDict, total=False):
-    error_rate: float | None
-    error_count: int | None
-    slow_call_duration: DurationLike | None
-    slow_call_rate: float | None
-    min_calls: int
-    window: DurationLike
-    window_calls: int | None
-    open_for: DurationLike
-    max_open_for: DurationLike | None
-    probes: int
-    probe_timeout: DurationLike
-    failure_statuses: Iterable[int]
-
-
-def _statuses(value: object) -> frozenset[int]:
+def _statuses(value: object) -> object:
     if isinstance(value, str) and (run := re.fullmatch("([0-9]{3}) to ([0-9]{3})", value)):
         first, last = sorted(map(int, run.groups()))
-        value = range(first, last + 1)
-    return SERVER_ERRORS if value is None else frozenset(several(whole_number(100, 599))(value))
+        return range(first, last + 1)
+    return SERVER_ERRORS if value is None else listed(value)
+
+
+_Status = Annotated[int, between(100, 599)]
+Statuses = Annotated[frozenset[_Status], Field(fail_fast=True), BeforeValidator(_statuses)]
 
 
 class Breaker(Model):
@@ -53,23 +40,18 @@ class Breaker(Model):
     to count slow and hung calls as well.
     """
 
-    error_rate: OptionalRatio = 0.5
-    error_count: OptionalCount = None
-    slow_call_duration: OptionalDuration = None
-    slow_call_rate: OptionalRatio = 0.5
+    error_rate: OrOff[Ratio] = 0.5
+    error_count: OrOff[Count] = None
+    slow_call_duration: OptionalDuration = default(None)
+    slow_call_rate: OrOff[Ratio] = 0.5
     min_calls: Count = 20
-    window: PositiveDuration = 10.0
-    window_calls: Annotated[
-        int | None, PlainValidator(or_off(whole_number(1, _LONGEST_COUNT_WINDOW)))
-    ] = None
-    open_for: PositiveDuration = 10.0
-    max_open_for: OptionalDuration = None
-    probes: Annotated[int, PlainValidator(whole_number(1, MOST_PROBES))] = 3
-    probe_timeout: PositiveDuration = 30.0
-    failure_statuses: Annotated[frozenset[int], PlainValidator(_statuses)] = SERVER_ERRORS
-
-    def __init__(self, **options: Unpack[BreakerOptions]) -> None:
-        super().__init__(**options)
+    window: PositiveDuration = default(10.0)
+    window_calls: OrOff[Annotated[int, between(1, 100_000)]] = None
+    open_for: PositiveDuration = default(10.0)
+    max_open_for: OptionalDuration = default(None)
+    probes: Annotated[int, between(1, MOST_PROBES)] = 3
+    probe_timeout: PositiveDuration = default(30.0)
+    failure_statuses: Converted[Iterable[int], Statuses] = default(SERVER_ERRORS)
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:

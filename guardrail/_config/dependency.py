@@ -2,89 +2,54 @@
 
 from collections.abc import Callable, Sequence
 from inspect import iscoroutinefunction
-from typing import Annotated, Any, Literal, Self, TypedDict
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import PlainValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from guardrail._config.breaker import Breaker
 from guardrail._config.errors import ConfigError, Problem, shown
 from guardrail._config.model import Model
 from guardrail._config.retry import Retry
-from guardrail._config.rule import Rule
+from guardrail._config.rule import CallLimits, Rule
 from guardrail._config.settings import Clock
-from guardrail._config.values import (
-    Count,
-    DurationLike,
-    OptionalDuration,
-    function,
-    one_of,
-    or_off,
-    plain_name,
-    several,
-)
+from guardrail._config.signatures import Converted, default
+from guardrail._config.values import Choice, Count, Name, OptionalDuration, OrOff, Several
 
-Exceptions = tuple[type[Exception], ...]
+Exceptions = Several[type[Exception]]
 
-# These mean what they mean on a rule, and are checked as a rule's are.
-LIMITS = ("breaker", "max_concurrency", "max_queue_size", "max_queueing_time")
+LIMITS = tuple(CallLimits.model_fields)
 _THREADS = 10
 
 
-class DependencyOptions(TypedDict, total=False):
-    breaker: Breaker | bool | None
-    max_concurrency: int | None
-    max_queue_size: int | None
-    max_queueing_time: DurationLike | None
-    isolation: Literal["semaphore", "thread"]
-    timeout: DurationLike | None
-    retry: Retry | bool | None
-    record_exceptions: type[Exception] | Sequence[type[Exception]] | None
-    ignore_exceptions: type[Exception] | Sequence[type[Exception]] | None
-    record_result: Callable[[Any], object] | None
-    health_check: Callable[[], object] | None
-    clock: Clock | None
-
-
-def _retry(value: object) -> Retry:
+def _retry(value: object) -> object:
     if type(value) is int:
         raise ValueError(f"{value} is not a Retry; write Retry(attempts={value}), or True")
-    return Retry() if value is True else Retry.read(value)
+    return {} if value is True else value
 
 
-def _exception(value: object) -> type[Exception]:
-    if not (isinstance(value, type) and issubclass(value, Exception)):
-        raise ValueError(f"{shown(value)} is not a subclass of Exception; pass one, like OSError")
-    return value
+def _not_async(test: object) -> object:
+    if iscoroutinefunction(test):
+        raise ValueError(f"{shown(test)} is async and is not awaited; pass a plain function")
+    return test
 
 
-def _result_test(value: object) -> Any:
-    if iscoroutinefunction(value):
-        raise ValueError(f"{shown(value)} is async and is not awaited; pass a plain function")
-    return function(value)
+_Retry = Annotated[Retry, BeforeValidator(_retry)]
+_Classes = type[Exception] | Sequence[type[Exception]] | None
 
 
-class DependencySettings(Model):
+class DependencySettings(CallLimits):
+    """The arguments of `Dependency`."""
+
     model_config = {"title": "Dependency"}
 
-    name: Annotated[str, PlainValidator(plain_name)]
-    breaker: Any = None
-    max_concurrency: Any = None
-    max_queue_size: Any = None
-    max_queueing_time: Any = None
-    isolation: Annotated[Literal["semaphore", "thread"], one_of("semaphore", "thread")] = (
-        "semaphore"
-    )
-    timeout: OptionalDuration = None
-    retry: Annotated[Retry | None, PlainValidator(or_off(_retry))] = None
-    record_exceptions: Annotated[Exceptions | None, PlainValidator(or_off(several(_exception)))] = (
-        None
-    )
-    ignore_exceptions: Annotated[Exceptions, PlainValidator(several(_exception))] = ()
-    record_result: Annotated[
-        Callable[[Any], object] | None, PlainValidator(or_off(_result_test))
-    ] = None
-    health_check: Annotated[Callable[[], object] | None, PlainValidator(or_off(function))] = None
-    clock: Annotated[Clock | None, PlainValidator(or_off(function))] = None
+    name: Name = Field(kw_only=False)
+    isolation: Choice[Literal["semaphore", "thread"]] = "semaphore"
+    timeout: OptionalDuration = default(None)
+    retry: Converted[Retry | bool | None, OrOff[_Retry]] = default(None)
+    record_exceptions: Converted[_Classes, OrOff[Exceptions]] = default(None)
+    ignore_exceptions: Converted[_Classes, Exceptions] = default(())
+    record_result: OrOff[Annotated[Callable[[Any], object], AfterValidator(_not_async)]] = None
+    health_check: OrOff[Callable[[], object]] = None
+    clock: OrOff[Clock] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -94,12 +59,18 @@ class DependencySettings(Model):
             raise ConfigError(Problem((name,), remedy))
         return given
 
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unset_limits(cls, given: dict[str, object]) -> dict[str, object]:
+        return {k: v for k, v in given.items() if v is not None or k not in LIMITS}
+
     def rule(self) -> Rule:
-        defaults: dict[str, Any] = {"breaker": True, "adaptive": False}
+        """The limits as a `Rule`. The breaker is on by default, and a thread pool has a cap."""
+        limits: dict[str, Any] = {"breaker": True, "adaptive": False}
         if self.isolation == "thread":
-            defaults["max_concurrency"] = _THREADS
-        given = {name: value for name in LIMITS if (value := getattr(self, name)) is not None}
-        return Rule.read(defaults | given)
+            limits["max_concurrency"] = _THREADS
+        limits |= {name: value for name, value in self.given().items() if name in LIMITS}
+        return Rule.read(limits | {"breaker": limits["breaker"] or False})
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:
@@ -116,7 +87,7 @@ class Protection(Model):
 
     model_config = {"title": "protect"}
 
-    fallback: Annotated[Callable[..., Any] | None, PlainValidator(or_off(function))] = None
-    last_good: OptionalDuration = None
+    fallback: OrOff[Callable[..., Any]] = None
+    last_good: OptionalDuration = default(None)
     last_good_size: Count = 1000
-    timeout: OptionalDuration = None
+    timeout: OptionalDuration = default(None)

@@ -1,4 +1,4 @@
-"""The one exception for bad configuration, and how its messages are worded."""
+"""The exception for bad configuration, and the helpers that its messages share."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -9,6 +9,8 @@ _MOST_PROBLEMS = 10
 
 
 class Problem(NamedTuple):
+    """One mistake: the path to the setting, and what is wrong with it."""
+
     path: tuple[str | int, ...]
     message: str
 
@@ -41,6 +43,7 @@ def shown(value: object) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
+    """Names the known word that `word` is closest to, or lists them all."""
     choices = {each.lower(): each for each in known}
     if close := get_close_matches(word[:_LONGEST_VALUE].lower(), choices, n=1):
         return f"did you mean {choices[close[0]]!r}?"

@@ -1,52 +1,35 @@
-"""The static answer that stands in for a refusal."""
+"""The static response that stands in for a refusal."""
 
 import json
-import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Self, TypedDict, Unpack
+from functools import cached_property
+from typing import Annotated, Any, Self
 from wsgiref.util import is_hop_by_hop
 
-from pydantic import Field, PlainValidator, PrivateAttr, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBytes, StrictStr, model_validator
 
 from guardrail._config.errors import shown
 from guardrail._config.model import Model
-from guardrail._config.values import header_name, or_off, whole_number
+from guardrail._config.signatures import Converted, default
+from guardrail._config.values import STRIPPED, HeaderName, OrOff, between
+from guardrail._config.wording import refused_as
 
-_HEADER_VALUE = re.compile(r"[\x20-\x7e]*")
 _SET_BY_THE_GUARD = {"content-length", "retry-after", "guardrail-reason", "cache-control"}
 BODILESS_STATUSES = (204, 304)
 
 
-class FallbackOptions(TypedDict, total=False):
-    json: Any
-    body: str | bytes
-    content_type: str
-    status: int
-    headers: Mapping[str, str]
-
-
-def _header_value(value: object) -> str:
-    if not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value):
-        raise ValueError(f"{shown(value)} is not a header value; write one line of ASCII text")
-    return value.strip()
-
-
-def _headers(value: object) -> tuple[tuple[str, str], ...]:
+def _pairs(value: object) -> object:
     if not isinstance(value, Mapping):
         raise ValueError(f"{shown(value)} cannot be used; write a table of names and values")
-    headers = tuple((header_name(name), _header_value(text)) for name, text in value.items())
-    for name, _ in headers:
-        if name.lower() == "content-type":
-            raise ValueError(f"{name!r} cannot be set here; use content_type")
-        if name.lower() in _SET_BY_THE_GUARD or is_hop_by_hop(name):
-            raise ValueError(f"{name!r} is set by the guard or the server; leave it out")
-    return headers
+    return value.items()
 
 
-def _body(value: object) -> str | bytes:
-    if not isinstance(value, str | bytes):
-        raise ValueError(f"{shown(value)} is not text or bytes; for data, use json")
-    return value
+def _not_reserved(name: str) -> str:
+    if name.lower() == "content-type":
+        raise ValueError(f"{name!r} cannot be set here; use content_type")
+    if name.lower() in _SET_BY_THE_GUARD or is_hop_by_hop(name):
+        raise ValueError(f"{name!r} is set by the guard or the server; leave it out")
+    return name
 
 
 def _json(value: object) -> bytes:
@@ -54,6 +37,13 @@ def _json(value: object) -> bytes:
         return json.dumps(value, allow_nan=False, separators=(",", ":")).encode()
     except (TypeError, ValueError) as error:
         raise ValueError(f"{shown(value)} is not JSON ({error}); use plain data") from None
+
+
+_Json = Converted[Any, Annotated[bytes | None, BeforeValidator(_json)]]
+_ONE_LINE = Field(strict=True, pattern="^[ -~]*$")
+_HeaderValue = Annotated[str, refused_as("header_value", _ONE_LINE, STRIPPED)]
+_Header = tuple[Annotated[HeaderName, AfterValidator(_not_reserved)], _HeaderValue]
+_Headers = Annotated[tuple[_Header, ...], BeforeValidator(_pairs)]
 
 
 class Fallback(Model):
@@ -64,34 +54,29 @@ class Fallback(Model):
     """
 
     # The name hides a deprecated method of pydantic's, so the field goes by an alias.
-    rendered_json: Annotated[bytes | None, PlainValidator(_json), Field(alias="json")] = None
-    body: Annotated[str | bytes | None, PlainValidator(or_off(_body))] = None
-    content_type: Annotated[str | None, PlainValidator(or_off(_header_value))] = None
-    status: Annotated[int, PlainValidator(whole_number(200, 599))] = 503
-    headers: Annotated[tuple[tuple[str, str], ...], PlainValidator(_headers)] = ()
+    rendered_json: _Json = Field(default=default(None), alias="json")
+    body: OrOff[Annotated[StrictStr | StrictBytes, refused_as("body")]] = None
+    content_type: OrOff[_HeaderValue] = None
+    status: Annotated[int, between(200, 599)] = 503
+    headers: Converted[Mapping[str, str], _Headers] = default(())
 
-    _content: tuple[bytes, str] | None = PrivateAttr(None)
-
-    def __init__(self, **options: Unpack[FallbackOptions]) -> None:
-        super().__init__(**options)
-
-    @property
+    @cached_property
     def content(self) -> tuple[bytes, str] | None:
         """The body and its media type, if one was given."""
-        return self._content
+        if self.rendered_json is not None:
+            return self.rendered_json, self.content_type or "application/json"
+        if isinstance(self.body, str):
+            return self.body.encode(), self.content_type or "text/plain; charset=utf-8"
+        if self.body is not None:
+            return self.body, self.content_type or "application/octet-stream"
+        return None
 
     @model_validator(mode="after")
-    def _render(self) -> Self:
-        if self.rendered_json is not None:
-            if self.body is not None:
-                raise ValueError("json and body are both given; keep one of them")
-            self._content = self.rendered_json, self.content_type or "application/json"
-        elif isinstance(self.body, str):
-            self._content = self.body.encode(), self.content_type or "text/plain; charset=utf-8"
-        elif self.body is not None:
-            self._content = self.body, self.content_type or "application/octet-stream"
-        elif self.content_type:
+    def _can_be_sent(self) -> Self:
+        if self.rendered_json is not None and self.body is not None:
+            raise ValueError("json and body are both given; keep one of them")
+        if self.content is None and self.content_type:
             raise ValueError("content_type has no body to describe; add body or json")
-        if self.status in BODILESS_STATUSES and self._content and self._content[0]:
+        if self.status in BODILESS_STATUSES and self.content and self.content[0]:
             raise ValueError(f"status={self.status} has no body; drop the body or use 200")
         return self

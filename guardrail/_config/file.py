@@ -19,6 +19,7 @@ _PLACE = re.compile(r"at line (\d+), column (\d+)")
 
 
 def read_bytes(path: Path) -> bytes:
+    """Reads a rules file, unless it is too large or is a pipe or device, which could block."""
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise ConfigError("this is not a file; give the path of a TOML file")
@@ -32,7 +33,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def parse_settings(content: bytes, from_code: Mapping[str, Any]) -> Settings:
-    """`from_code` holds what a file cannot or should not: functions and secrets."""
+    """Parses a rules file, and adds `from_code`: the functions and secrets that it leaves out."""
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:

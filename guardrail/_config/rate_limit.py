@@ -2,24 +2,25 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, NamedTuple, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
 
-from pydantic import PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from guardrail._config.errors import ConfigError, Problem, shown, suggestion
 from guardrail._config.fallback import Fallback
 from guardrail._config.model import Model
+from guardrail._config.signatures import Converted, default
 from guardrail._config.values import (
+    LARGEST_COUNT,
     NUMBER,
+    TOKEN,
+    Count,
     Duration,
-    DurationLike,
-    OptionalCount,
-    header_name,
-    or_off,
+    OrOff,
     positive_duration,
     unit_seconds,
-    whole_number,
 )
+from guardrail._config.wording import refused_as
 
 KeyFunction = Callable[[Any], object | Awaitable[object]]
 CostFunction = Callable[[Any], int]
@@ -30,15 +31,10 @@ _MOST_RATES = 10
 
 
 class Rate(NamedTuple):
+    """At most `limit` requests in `period` seconds."""
+
     limit: int
     period: float
-
-
-class RateLimitOptions(TypedDict, total=False):
-    burst: int | None
-    max_wait: DurationLike
-    cost: int | CostFunction
-    fallback: Fallback | None
 
 
 def parse_rates(text: object) -> tuple[Rate, ...]:
@@ -52,31 +48,33 @@ def parse_rates(text: object) -> tuple[Rate, ...]:
             raise ValueError(f'{shown(text)} is not a rate; write "100/minute" or "10/5 seconds"')
         try:
             period = positive_duration(float(found[2] or 1) * unit_seconds(found[3]))
-            rates.append(Rate(whole_number(1)(int(found[1])), period))
+            if not 1 <= (limit := int(found[1])) <= LARGEST_COUNT:
+                remedy = f"write a whole number from 1 to {LARGEST_COUNT:,}"
+                raise ValueError(f"{limit} cannot be used; {remedy}")
+            rates.append(Rate(limit, period))
         except ValueError as error:
             raise ValueError(f"{shown(text)} is not a rate: {error}") from None
     return tuple(dict.fromkeys(rates))
 
 
-def _per(value: Any) -> str | KeyFunction:
+def _per(value: object) -> object:
     if callable(value):
-        function: KeyFunction = value
-        return function
+        return value
     if value is None:
         raise ValueError(f"say who is counted; write {_PER}")
     kind, colon, name = str(value).partition(":")
     kind = kind.strip().lower()
     if kind == "header" and colon:
-        return f"header:{header_name(name, 'X-API-Key').lower()}"
+        if not re.fullmatch(TOKEN, name.strip()):
+            raise ValueError(f'{shown(name)} is not a header name; write one like "X-API-Key"')
+        return f"header:{name.strip().lower()}"
     if kind in ("client", "all") and not colon:
         return kind
     hint = suggestion(kind, ("client", "all", "header:NAME"))
     raise ValueError(f"{shown(value)} is not {_PER}; {hint}")
 
 
-def _cost(value: Any) -> int | CostFunction:
-    cost: int | CostFunction = value if callable(value) else whole_number(1)(value)
-    return cost
+_Rates = Converted[str, Annotated[tuple[Rate, ...], BeforeValidator(parse_rates)]]
 
 
 class RateLimit(Model):
@@ -86,32 +84,28 @@ class RateLimit(Model):
     only those that would wait longer.
     """
 
-    rate: Annotated[tuple[Rate, ...], PlainValidator(parse_rates)]
-    per: Annotated[str | KeyFunction, PlainValidator(_per)]
-    burst: OptionalCount = None
-    max_wait: Duration = 0.0
-    cost: Annotated[int | CostFunction, PlainValidator(_cost)] = 1
-    fallback: Annotated[Fallback | None, PlainValidator(or_off(Fallback.read))] = None
+    rate: _Rates = Field(kw_only=False)
+    per: Annotated[str | KeyFunction, BeforeValidator(_per)]
+    burst: OrOff[Count] = None
+    max_wait: Duration = default(0.0)
+    cost: Annotated[Count | CostFunction, refused_as("whole_number", ge=1, le=LARGEST_COUNT)] = 1
+    fallback: OrOff[Fallback] = None
 
-    def __init__(
-        self,
-        rate: str | None = None,
-        *,
-        per: str | KeyFunction | None = None,
-        **options: Unpack[RateLimitOptions],
-    ) -> None:
-        # Both are required. The defaults turn an omission into a message with a remedy.
-        super().__init__(rate=rate, per=per, **options)
+    if not TYPE_CHECKING:  # a type checker reads the signature from the fields
+
+        def __init__(self, /, rate=None, *, per=None, **options):
+            # Both are required. The defaults turn an omission into a message with a remedy.
+            super().__init__(rate=rate, per=per, **options)
 
     @classmethod
-    def read(cls, value: object) -> Self:
+    def _keywords(cls, value: object) -> dict[str, Any]:
         if isinstance(value, str):
             raise ValueError(
                 f"{shown(value)} does not say who is counted; write "
                 f'RateLimit({shown(value)}, per="client"), or in a file '
                 f'{{ rate = {shown(value)}, per = "client" }}'
             )
-        return super().read(value)
+        return super()._keywords(value)
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:

@@ -1,21 +1,12 @@
 """How often, and how soon, a failed call to a dependency is tried again."""
 
-from typing import Annotated, Self, TypedDict, Unpack
+from typing import Annotated, Self
 
-from pydantic import PlainValidator, model_validator
+from pydantic import model_validator
 
 from guardrail._config.model import Model
-from guardrail._config.values import Duration, DurationLike, ratio, whole_number
-
-_MOST_ATTEMPTS = 100
-
-
-class RetryOptions(TypedDict, total=False):
-    attempts: int
-    backoff: DurationLike
-    max_backoff: DurationLike
-    budget: float
-    budget_floor: int
+from guardrail._config.signatures import default
+from guardrail._config.values import Count, Duration, Ratio, between
 
 
 class Retry(Model):
@@ -25,14 +16,11 @@ class Retry(Model):
     the calls, plus `budget_floor`.
     """
 
-    attempts: Annotated[int, PlainValidator(whole_number(1, _MOST_ATTEMPTS))] = 3
-    backoff: Duration = 0.1
-    max_backoff: Duration = 5.0
-    budget: Annotated[float, PlainValidator(ratio)] = 0.1
-    budget_floor: Annotated[int, PlainValidator(whole_number(1))] = 10
-
-    def __init__(self, **options: Unpack[RetryOptions]) -> None:
-        super().__init__(**options)
+    attempts: Annotated[int, between(1, 100)] = 3
+    backoff: Duration = default(0.1)
+    max_backoff: Duration = default(5.0)
+    budget: Ratio = 0.1
+    budget_floor: Count = 10
 
     @model_validator(mode="after")
     def _can_back_off(self) -> Self:

@@ -1,23 +1,24 @@
 """The budgets and settings of the requests that match one pattern."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self, TypedDict, Unpack
+from typing import Annotated, Literal, Self
 
-from pydantic import PlainValidator, model_validator
+from pydantic import BeforeValidator, StrictBool, model_validator
 
 from guardrail._config.breaker import Breaker
 from guardrail._config.fallback import Fallback
 from guardrail._config.model import Model
 from guardrail._config.rate_limit import RateLimit
+from guardrail._config.signatures import Converted, default
 from guardrail._config.values import (
+    Choice,
+    Count,
     DurationLike,
-    Flag,
     OptionalDuration,
-    duration,
-    one_of,
-    or_off,
-    several,
-    whole_number,
+    OrOff,
+    Seconds,
+    Several,
+    between,
 )
 
 Priority = Literal["low", "normal", "high"]
@@ -25,24 +26,6 @@ Release = Literal["end", "response"]
 Mode = Literal["enforce", "shadow", "off"]
 
 BUDGETS = frozenset({"max_concurrency", "max_queue_size", "rate_limit"})
-
-
-class LimitOptions(TypedDict, total=False):
-    max_concurrency: int | None
-    max_queue_size: int | None
-    rate_limit: RateLimit | Sequence[RateLimit] | None
-    max_queueing_time: DurationLike | None
-    breaker: Breaker | Literal[False] | None
-    fallback: Fallback | Literal[False] | None
-    adaptive: bool
-    priority: Priority
-    release: Release
-    response_timeout: DurationLike | None
-    mode: Mode
-
-
-class RuleOptions(LimitOptions, total=False):
-    exempt: bool
 
 
 def _budget(value: object) -> object:
@@ -54,34 +37,35 @@ def _budget(value: object) -> object:
     return value
 
 
-def _breaker(value: object) -> Breaker:
-    return Breaker() if value is True else Breaker.read(value)
+_QueueingTime = Annotated[Seconds, BeforeValidator(lambda value: 0 if value is False else value)]
+_Breaker = Annotated[Breaker, BeforeValidator(lambda value: {} if value is True else value)]
+_RateLimits = Annotated[Several[RateLimit], BeforeValidator(_budget)]
 
 
-class Limits(Model):
+class CallLimits(Model):
+    """The limits that apply both to incoming requests and to calls to a `Dependency`."""
+
+    max_concurrency: Annotated[Count | None, BeforeValidator(_budget)] = None
+    max_queue_size: Annotated[int, between(0)] | None = None
+    max_queueing_time: Converted[DurationLike | None, _QueueingTime] = default(0.0)
+    breaker: Converted[Breaker | bool | None, OrOff[_Breaker]] = default(None)
+
+
+class Limits(CallLimits):
     """What `Guard` and `Rule` have in common. `None` is the same as leaving a setting out."""
 
-    max_concurrency: Annotated[
-        int | None, PlainValidator(lambda v: whole_number(1)(_budget(v)))
-    ] = None
-    max_queue_size: Annotated[int | None, PlainValidator(whole_number(0))] = None
-    rate_limit: Annotated[
-        tuple[RateLimit, ...], PlainValidator(lambda v: several(RateLimit.read)(_budget(v)))
-    ] = ()
-    max_queueing_time: Annotated[float, PlainValidator(lambda v: or_off(duration)(v) or 0.0)] = 0.0
-    breaker: Annotated[Breaker | None, PlainValidator(or_off(_breaker))] = None
-    fallback: Annotated[Fallback | None, PlainValidator(or_off(Fallback.read))] = None
-    adaptive: Flag = True
-    priority: Annotated[Priority, one_of("low", "normal", "high")] = "normal"
-    release: Annotated[Release, one_of("end", "response")] = "end"
-    response_timeout: OptionalDuration = None
-    mode: Annotated[Mode, one_of("enforce", "shadow", "off")] = "enforce"
+    rate_limit: Converted[RateLimit | Sequence[RateLimit] | None, _RateLimits] = default(())
+    fallback: Converted[Fallback | Literal[False] | None, OrOff[Fallback]] = default(None)
+    adaptive: StrictBool = True
+    priority: Choice[Priority] = "normal"
+    release: Choice[Release] = "end"
+    response_timeout: OptionalDuration = default(None)
+    mode: Choice[Mode] = "enforce"
 
     @model_validator(mode="before")
     @classmethod
     def _drop_unset(cls, given: dict[str, object]) -> dict[str, object]:
-        known = cls.model_fields
-        return {k: v for k, v in given.items() if v is not None or k not in known}
+        return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
 
     @model_validator(mode="after")
     def _queue_has_a_cap(self) -> Self:
@@ -93,6 +77,7 @@ class Limits(Model):
         return self
 
     def protects(self) -> bool:
+        """Whether these settings hold a cap, a rate limit, a breaker or a timeout."""
         return bool(
             self.max_concurrency or self.rate_limit or self.breaker or self.response_timeout
         )
@@ -105,10 +90,7 @@ class Rule(Limits):
     comes from the most specific rule that gives it, and `False` turns an inherited one off.
     """
 
-    exempt: Flag = False
-
-    def __init__(self, **options: Unpack[RuleOptions]) -> None:
-        Model.__init__(self, **options)
+    exempt: StrictBool = False
 
     @model_validator(mode="after")
     def _exempt_has_no_limits(self) -> Self:

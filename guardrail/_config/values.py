@@ -1,13 +1,15 @@
-"""Durations, ratios, counts and choices, as people write them."""
+"""The types that several settings share: durations, ratios, counts, choices and names."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Iterator, Set
 from datetime import timedelta
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
-from pydantic import PlainValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from guardrail._config.errors import shown, suggestion
+from guardrail._config.signatures import Converted
+from guardrail._config.wording import refused_as
 
 T = TypeVar("T")
 DurationLike = float | str | timedelta
@@ -31,11 +33,12 @@ _UNITS = {
 }
 NUMBER = r"(?:[0-9]{1,12}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})"
 _DURATION = re.compile(rf"({NUMBER})\s*+([a-z]*)")
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
-TOKEN = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
+TOKEN = r"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
+STRIPPED = AfterValidator(lambda text: text.strip())
 
 
 def unit_seconds(unit: str) -> float:
+    """The seconds in a unit of time, such as "ms" or "hours"."""
     if unit not in _UNITS:
         usual = ("ms", "second", "minute", "hour", "day")
         raise ValueError(f"{shown(unit)} is not a unit of time; {suggestion(unit, usual)}")
@@ -62,85 +65,49 @@ def duration(value: object) -> float:
 
 
 def positive_duration(value: object) -> float:
+    """Like `duration`, but refuses zero."""
     if (seconds := duration(value)) < 1e-6:
         raise ValueError(f'{shown(value)} is no time at all; write a duration above 0, like "1s"')
     return seconds
 
 
-def ratio(value: object) -> float:
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        if 0 < value <= 1:
-            return float(value)
-        if 1 < value <= 100:
-            raise ValueError(f"{value} is above 1; for {value:g}% write {value / 100:g}")
-    raise ValueError(f"{shown(value)} is not a ratio; write a number above 0 and at most 1")
+def listed(value: object) -> object:
+    """Lets one value stand for a list of one, and `None` for an empty list."""
+    if isinstance(value, list | tuple | Set | range | Iterator):
+        return value
+    return () if value is None else (value,)
 
 
-def whole_number(least: int, most: int = LARGEST_COUNT) -> Callable[[object], int]:
-    def check(value: object) -> int:
-        if isinstance(value, int) and not isinstance(value, bool) and least <= value <= most:
-            return value
-        unquoted = ", without quotes" if isinstance(value, str) else ""
-        remedy = f"write a whole number from {least} to {most:,}{unquoted}"
-        raise ValueError(f"{shown(value)} cannot be used; {remedy}")
-
-    return check
+def lowercase(value: object) -> str:
+    """The value as lowercase text, without the space around it."""
+    return str(value).strip().lower()
 
 
-def flag(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f"{shown(value)} cannot be used; write true or false, without quotes")
-    return value
+def between(least: int, most: int = LARGEST_COUNT) -> object:
+    """An annotation for a strict `int` from `least` to `most`."""
+    return refused_as("whole_number", Field(strict=True, ge=least, le=most), ge=least, le=most)
 
 
-def header_name(value: object, example: str = "X-Request-Start") -> str:
-    if not isinstance(value, str) or not TOKEN.fullmatch(value.strip()):
-        raise ValueError(f'{shown(value)} is not a header name; write one like "{example}"')
-    return value.strip()
+def matching(pattern: str, error_type: str) -> object:
+    """An annotation for a strict `str` that matches `pattern`. Space around it is dropped."""
+    whole = Field(strict=True, pattern=re.compile(rf"\A\s*+(?:{pattern})\s*\Z"))
+    return refused_as(error_type, whole, STRIPPED)
 
 
-def plain_name(value: object) -> str:
-    if not isinstance(value, str) or not _NAME.fullmatch(value.strip()):
-        raise ValueError(f"{shown(value)} cannot be used; write up to 64 of A-Z a-z 0-9 . _ -")
-    return value.strip()
+# TOML has no null, so False turns a setting off as None does.
+OrOff = Annotated[T | None, BeforeValidator(lambda value: None if value is False else value)]
+Several = Annotated[tuple[T, ...], Field(fail_fast=True), BeforeValidator(listed)]
+Choice = Annotated[T, refused_as("choice", BeforeValidator(lowercase))]
 
+# Even a strict float takes anything that has __float__.
+_REAL = BeforeValidator(lambda value: value if isinstance(value, int | float) else None)
+Ratio = Annotated[float, refused_as("ratio", Field(strict=True, gt=0, le=1), _REAL)]
+Count = Annotated[int, between(1)]
+Name = Annotated[str, matching("[A-Za-z0-9][A-Za-z0-9._-]{0,63}", "name")]
+HeaderName = Annotated[str, matching(TOKEN, "header_name")]
 
-def function(value: Any) -> Any:
-    if not callable(value):
-        raise ValueError(f"{shown(value)} cannot be called; pass a function, in code")
-    return value
-
-
-def one_of(*choices: str) -> PlainValidator:
-    def check(value: object) -> str:
-        if (choice := str(value).strip().lower()) not in choices:
-            raise ValueError(f"{shown(value)} is not a choice; {suggestion(choice, choices)}")
-        return choice
-
-    return PlainValidator(check)
-
-
-def or_off(check: Callable[[Any], T]) -> Callable[[object], T | None]:
-    """Lets `False` turn a setting off, as `None` does: TOML has no null."""
-    return lambda value: None if value is None or value is False else check(value)
-
-
-def several(check: Callable[[Any], T]) -> Callable[[object], tuple[T, ...]]:
-    """Takes one value or a list of them, so that a lone string is never read letter by letter."""
-
-    def check_each(value: object) -> tuple[T, ...]:
-        values: Iterable[object] = (
-            value if isinstance(value, list | tuple | Set | range | Iterator) else [value]
-        )
-        return () if value is None else tuple(check(each) for each in values)
-
-    return check_each
-
-
-Duration = Annotated[float, PlainValidator(duration)]
-PositiveDuration = Annotated[float, PlainValidator(positive_duration)]
-OptionalDuration = Annotated[float | None, PlainValidator(or_off(positive_duration))]
-OptionalRatio = Annotated[float | None, PlainValidator(or_off(ratio))]
-Count = Annotated[int, PlainValidator(whole_number(1))]
-OptionalCount = Annotated[int | None, PlainValidator(or_off(whole_number(1)))]
-Flag = Annotated[bool, PlainValidator(flag)]
+_PositiveSeconds = Annotated[float, BeforeValidator(positive_duration)]
+Seconds = Annotated[float, BeforeValidator(duration)]
+Duration = Converted[DurationLike, Seconds]
+PositiveDuration = Converted[DurationLike, _PositiveSeconds]
+OptionalDuration = Converted[DurationLike | None, OrOff[_PositiveSeconds]]

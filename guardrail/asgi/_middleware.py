@@ -2,10 +2,11 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
+from pydantic import Field
 
 from guardrail._adapter.asgi import App, Receive, Scope, Send, send_reply
 from guardrail._adapter.middleware import Joining, Mount, takes_arguments
@@ -14,7 +15,8 @@ from guardrail._admission.marks import CALLS
 from guardrail._admission.refusal import Refusal, refused_in
 from guardrail._admission.steps import Ask, Block, Pause, Step
 from guardrail._config.errors import ConfigError
-from guardrail._config.settings import GuardOptions
+from guardrail._config.settings import Settings
+from guardrail._config.signatures import takes
 from guardrail._routing.tables import mount_path
 from guardrail._runtime.runtime import Door
 from guardrail._state.counters import FAILURE
@@ -26,15 +28,21 @@ from guardrail.asgi._waits import WaitReader
 from guardrail.guard import Guard
 
 
+class _Arguments(Settings):
+    """The signature of `Guardrail`, for type checkers."""
+
+    app: App = Field(kw_only=False)
+    guard: Guard | None = None
+
+
 class Guardrail(Mount):
     """Guards an ASGI app: `app.add_middleware(Guardrail)`, or `app = Guardrail(app)`.
 
     It takes `guard=`, or the arguments of `Guard`. Lifespan and WebSockets pass through.
     """
 
-    def __init__(
-        self, app: App, *, guard: Guard | None = None, **options: Unpack[GuardOptions]
-    ) -> None:
+    @takes(_Arguments)
+    def __init__(self, app: App, *, guard: Guard | None = None, **options: Any) -> None:
         self._is_root = False
         self._not_a_server: object = ()
         super().__init__(app, guard, options)

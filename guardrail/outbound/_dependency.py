@@ -2,20 +2,11 @@
 
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Literal,
-    ParamSpec,
-    Protocol,
-    TypedDict,
-    TypeVar,
-    Unpack,
-    overload,
-)
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
-from guardrail._config.dependency import DependencyOptions, DependencySettings, Protection
+from guardrail._config.dependency import DependencySettings, Protection
 from guardrail._config.errors import ConfigError
+from guardrail._config.signatures import takes
 from guardrail._config.values import DurationLike
 from guardrail.outbound._binding import Binding
 from guardrail.outbound._block import Block
@@ -29,12 +20,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 Async = Coroutine[Any, Any, T]
-
-
-class ProtectOptions(TypedDict, total=False):
-    last_good: DurationLike | None
-    last_good_size: int
-    timeout: DurationLike | Literal[False] | None
 
 
 class WithFallback(Protocol[R_co]):
@@ -57,7 +42,8 @@ class Dependency:
     The breaker is on unless `breaker=False`. Inside a guarded server, all workers share the state.
     """
 
-    def __init__(self, name: str, **options: Unpack[DependencyOptions]) -> None:
+    @takes(DependencySettings)
+    def __init__(self, name: str, **options: Any) -> None:
         settings = DependencySettings.read({"name": name, **options})
         self.name = settings.name
         self._binding = Binding(settings)  # the HTTP transports reach it; users do not
@@ -73,7 +59,7 @@ class Dependency:
 
     @overload
     def protect(
-        self, function: F, /, *, fallback: None = None, **options: Unpack[ProtectOptions]
+        self, function: F, /, *, fallback: None = None, **options: DurationLike | None
     ) -> F: ...
     @overload
     def protect(
@@ -82,7 +68,7 @@ class Dependency:
         /,
         *,
         fallback: Callable[..., Awaitable[R]],
-        **options: Unpack[ProtectOptions],
+        **options: DurationLike | None,
     ) -> Callable[P, Async[T | R]]: ...
     @overload
     def protect(
@@ -91,7 +77,7 @@ class Dependency:
         /,
         *,
         fallback: Callable[..., R],
-        **options: Unpack[ProtectOptions],
+        **options: DurationLike | None,
     ) -> Callable[P, Async[T | R]]: ...
     @overload
     def protect(
@@ -100,19 +86,19 @@ class Dependency:
         /,
         *,
         fallback: Callable[..., R],
-        **options: Unpack[ProtectOptions],
+        **options: DurationLike | None,
     ) -> Callable[P, T | R]: ...
     @overload
     def protect(
-        self, /, *, fallback: None = None, **options: Unpack[ProtectOptions]
+        self, /, *, fallback: None = None, **options: DurationLike | None
     ) -> Callable[[F], F]: ...
     @overload
     def protect(
-        self, /, *, fallback: Callable[..., Awaitable[R]], **options: Unpack[ProtectOptions]
+        self, /, *, fallback: Callable[..., Awaitable[R]], **options: DurationLike | None
     ) -> WithFallback[R]: ...
     @overload
     def protect(
-        self, /, *, fallback: Callable[..., R], **options: Unpack[ProtectOptions]
+        self, /, *, fallback: Callable[..., R], **options: DurationLike | None
     ) -> WithFallback[R]: ...
     def protect(self, function: Any = None, /, **options: Any) -> Any:
         """Decorates a function, a method or a generator, plain or async.

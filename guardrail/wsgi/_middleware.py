@@ -3,8 +3,10 @@
 import inspect
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, Unpack
+from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from pydantic import Field
 
 from guardrail._adapter.middleware import Joining, Mount, takes_arguments
 from guardrail._adapter.waiting import pause_thread
@@ -13,7 +15,8 @@ from guardrail._admission.refusal import Refusal
 from guardrail._admission.steps import Ask, Pause, Step
 from guardrail._config.errors import ConfigError, Problem
 from guardrail._config.rule import Limits
-from guardrail._config.settings import GuardOptions, Settings
+from guardrail._config.settings import Settings
+from guardrail._config.signatures import takes
 from guardrail._policies.overload.backlog import Wait
 from guardrail._routing.tables import find_framework
 from guardrail._runtime.runtime import Door
@@ -27,15 +30,21 @@ from guardrail.wsgi._flask import teach_flask
 from guardrail.wsgi._upload import Upload
 
 
+class _Arguments(Settings):
+    """The signature of `WSGIGuardrail`, for type checkers."""
+
+    app: WSGIApplication = Field(kw_only=False)
+    guard: Guard | None = None
+
+
 class WSGIGuardrail(Mount):
     """Guards a WSGI app: `app.wsgi_app = WSGIGuardrail(app.wsgi_app)`.
 
     It takes `guard=`, or the arguments of `Guard`.
     """
 
-    def __init__(
-        self, app: WSGIApplication, *, guard: Guard | None = None, **options: Unpack[GuardOptions]
-    ) -> None:
+    @takes(_Arguments)
+    def __init__(self, app: WSGIApplication, *, guard: Guard | None = None, **options: Any) -> None:
         super().__init__(app, guard, options)
         teach_flask(find_framework(app))
 

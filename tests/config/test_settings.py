@@ -1,40 +1,17 @@
 """Configuration is checked when it is written, and its errors name the field and the remedy."""
 
 import math
+import os
 from datetime import timedelta
+from types import MappingProxyType
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from guardrail import Breaker, ConfigError, Fallback, Guard, Guardrail, RateLimit, Rule
-from guardrail._config.breaker import BreakerOptions
-from guardrail._config.dependency import DependencyOptions, DependencySettings, Protection
-from guardrail._config.fallback import FallbackOptions
-from guardrail._config.rate_limit import RateLimitOptions
-from guardrail._config.retry import Retry, RetryOptions
-from guardrail._config.rule import LimitOptions, Limits, RuleOptions
-from guardrail._config.settings import GuardOptions, Settings
+from guardrail import Breaker, ConfigError, Fallback, Guard, Guardrail, Rule
+from guardrail._config.settings import Settings
 from guardrail._config.values import duration
-from guardrail.outbound._dependency import ProtectOptions
-
-
-@pytest.mark.parametrize(
-    ("options", "model", "own_parameters"),
-    [
-        (BreakerOptions, Breaker, []),
-        (FallbackOptions, Fallback, []),
-        (LimitOptions, Limits, []),
-        (RuleOptions, Rule, []),
-        (GuardOptions, Settings, []),
-        (RateLimitOptions, RateLimit, ["rate", "per"]),
-        (RetryOptions, Retry, []),
-        (DependencyOptions, DependencySettings, ["name"]),
-        (ProtectOptions, Protection, ["fallback"]),
-    ],
-)
-def test_editors_are_offered_exactly_the_settings_that_exist(options, model, own_parameters):
-    assert {*options.__annotations__, *own_parameters} == set(model.setting_names())
 
 
 @pytest.mark.parametrize(
@@ -82,6 +59,25 @@ def test_editors_are_offered_exactly_the_settings_that_exist(options, model, own
 def test_a_mistake_is_explained(build, options, words):
     with pytest.raises(ConfigError, match=words):
         build(**options)
+
+
+@pytest.mark.parametrize("field", ["redis", "secret"])
+@pytest.mark.parametrize("value", ["hunter2", b"redis://:hunter2@localhost", ["hunter2"]])
+def test_what_may_hold_a_password_is_never_quoted(field, value):
+    with pytest.raises(ConfigError, match=f"^{field}: ") as caught:
+        Settings(name="shop", **{field: value})
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_secret_from_the_environment_need_not_be_utf_8():
+    secret = os.fsdecode(b"\xff" * 16)
+    assert Settings(secret=secret).secret == secret
+
+
+def test_a_nested_table_may_be_any_mapping():
+    assert Rule(breaker=MappingProxyType({"probes": 1})) == Rule(breaker=Breaker(probes=1))
+    with pytest.raises(ConfigError, match="Breaker has no such setting"):
+        Rule(breaker={1: 1})
 
 
 def test_a_middleware_takes_a_guard_or_its_arguments():

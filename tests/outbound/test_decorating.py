@@ -80,6 +80,8 @@ def test_a_type_checker_sees_the_original_types(tmp_path):
         "[mypy]\nstrict = True\nfollow_imports = skip\ncache_dir = /dev/null\n"
         "[mypy-guardrail,guardrail.outbound._dependency,guardrail.outbound._block]\n"
         "follow_imports = silent\n"
+        "[mypy-guardrail._config.*,pydantic,pydantic.main,pydantic.fields]\n"
+        "follow_imports = silent\n"
     )
     command = ["-m", "mypy", "--config-file", tmp_path / "mypy.ini", tmp_path / "typed.py"]
     checked = subprocess.run([sys.executable, *command], cwd=ROOT, capture_output=True, text=True)
