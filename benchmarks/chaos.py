@@ -1,4 +1,4 @@
-"""Kills, stops and resumes a loaded server's workers at random, and checks what must still hold.
+"""Kills, stops, resumes and reloads a loaded server's workers, and checks what must still hold.
 
     python -m benchmarks.chaos [--worker-class gthread] [--signals 200] [--seed 1]
 
@@ -24,13 +24,13 @@ from pathlib import Path
 
 import anyio
 
-from guardrail import Breaker, Guardrail, RateLimit, WSGIGuardrail
+from guardrail import Breaker, Guardrail, RateLimit, Rule, WSGIGuardrail
 from guardrail._state.shared import SharedStore
 from guardrail.snapshot import take_snapshot
 from tests.support.servers import GUNICORN, serve
 from tests.support.waiting import eventually
 
-WORKERS, CAP, CLIENTS = 4, 3, 12
+WORKERS, CAP, CLIENTS, ROUTES, QUOTA = 4, 3, 12, 500, 5
 CLASSES = {
     "sync": "sync",
     "gthread": "gthread --threads 8",
@@ -44,6 +44,10 @@ LIMITS = {
     "breaker": Breaker(slow_call_duration="100ms", open_for="50ms"),
     "rate_limit": RateLimit("100000/second", per="all"),
     "adaptive": False,
+    "rules": {
+        **{f"/area{number}": Rule() for number in range(ROUTES)},
+        "/quota": Rule(rate_limit=RateLimit(f"{QUOTA}/day", per="client")),
+    },
 }
 
 
@@ -77,10 +81,10 @@ def asgi():
     return Guardrail(app, **LIMITS)
 
 
-def request(port):
+def request(port, path="/"):
     try:
         with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=10)) as connection:
-            connection.request("GET", "/")
+            connection.request("GET", path)
             response = connection.getresponse()
             return f"{response.status} {response.getheader('guardrail-reason', '')}".strip()
     except TimeoutError:
@@ -92,25 +96,30 @@ def request(port):
 def send_load(port, done):
     answers = Counter()
     while not done.is_set():
-        answers[answer := request(port)] += 1
+        # Half go to one route, so that its breaker has calls enough to judge.
+        path = random.choices(["/", f"/area{random.randrange(ROUTES)}", "/quota"], [9, 9, 2])[0]
+        answer = request(port, path)
+        answers["quota" if (path, answer) == ("/quota", "200") else answer] += 1
         if answer != "200":
             time.sleep(0.005)
     return answers
 
 
 class Saboteur:
-    """Signals only the children of the master that this run started."""
+    """Signals only the master that this run started, and its children."""
 
     def __init__(self, master, seed):
         self._children = Path(f"/proc/{master}/task/{master}/children")
-        self._random = random.Random(seed)
+        self._master, self._random = master, random.Random(seed)
         self._stopped = {}
         self.sent, self.killed_at, self.pauses = Counter(), {}, []
 
     def strike(self):
         time.sleep(self._random.uniform(0.02, 0.2))
         running = eventually(lambda: self._running() or self._stopped)
-        if self._stopped and (running is self._stopped or self._random.random() < 0.6):
+        if self._random.random() < 0.1:
+            self._send(self._master, signal.SIGHUP)
+        elif self._stopped and (running is self._stopped or self._random.random() < 0.6):
             number = self._random.choice([signal.SIGCONT] * 3 + [signal.SIGKILL])
             self._send(self._random.choice(list(self._stopped)), number)
         else:
@@ -175,6 +184,8 @@ def left_over(snapshot):
 def run(server, journal, signals, seed):
     """Prints what it saw, and yields the violations."""
     eventually(lambda: request(server.port) == "200", seconds=60)
+    for path in *LIMITS["rules"], *["/quota"] * QUOTA:
+        request(server.port, path)
     saboteur, done, counted = Saboteur(server.process.pid, seed), threading.Event(), Counter()
     with closing(next(SharedStore.running_servers())) as store, ThreadPoolExecutor(CLIENTS) as pool:
         clients = [pool.submit(send_load, server.port, done) for _ in range(CLIENTS)]
@@ -198,14 +209,20 @@ def run(server, journal, signals, seed):
     print(f"answers: {dict(answers.most_common())}")
     print(f"most at once, under a cap of {CAP}: {running}; with a worker stopped: {stopped}")
     print(f"in flight or queued at the end: {left}; times a worker counted alone: {fallbacks}")
-    if running > CAP:
-        yield f"{running} requests ran at once while all workers were running"
+    if max(running, stopped) > CAP:
+        yield f"{max(running, stopped)} requests ran at once"
+    if fallbacks:
+        yield "a worker stopped sharing its counts"
+    if answers.pop("quota", 0):
+        yield "a quota that was spent let requests through"
     if running < CAP:
         yield "the load never reached the cap, so the run shows nothing"
     if left or afterwards != "200":
         yield f"{left} places were never given back, and the next request got: {afterwards}"
     if bad := [
-        each for each in answers if each != "cut off" and not each.startswith(("200", "503 "))
+        each
+        for each in answers
+        if each != "cut off" and not each.startswith(("200", "503 ", "429 "))
     ]:
         yield f"requests ended with: {bad}"
     if "Traceback" in server.log():

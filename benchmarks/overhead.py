@@ -25,6 +25,7 @@ EVERYTHING = {
     "breaker": Breaker(),
     "rate_limit": RateLimit(f"{PLENTY}/second", per="all"),
 }
+WITH_SLOW_CALLS = EVERYTHING | {"breaker": Breaker(slow_call_duration=1)}
 PER_CLIENT = {"rate_limit": RateLimit(f"{PLENTY}/minute", per="client")}
 
 
@@ -52,15 +53,19 @@ async def refusing(connection, expect, **options):
     return asgi_requests(connection, app, expect=expect)
 
 
+def with_pyresilience(breaker):
+    config = pyresilience.ResilienceConfig(
+        bulkhead=pyresilience.BulkheadConfig(max_concurrent=100),
+        circuit_breaker=breaker,
+        rate_limiter=pyresilience.RateLimiterConfig(max_calls=PLENTY),
+    )
+    return ResilientMiddleware(empty_asgi, config)
+
+
 async def middlewares(connection):
     async def everybody(scope):
         return "everybody", "default"
 
-    config = pyresilience.ResilienceConfig(
-        bulkhead=pyresilience.BulkheadConfig(max_concurrent=100),
-        circuit_breaker=pyresilience.CircuitBreakerConfig(sliding_window_size=100),
-        rate_limiter=pyresilience.RateLimiterConfig(max_calls=PLENTY),
-    )
     rules = {"^/": [ratelimit.Rule(second=PLENTY)]}
     apps = {
         "an empty ASGI app": empty_asgi,
@@ -69,7 +74,9 @@ async def middlewares(connection):
         "guardrail, cap, breaker, rate": Guardrail(empty_asgi, **EVERYTHING),
         'the same with share="process"': Guardrail(empty_asgi, share="process", **EVERYTHING),
         "guardrail, per-client rate": Guardrail(empty_asgi, **PER_CLIENT),
-        "pyresilience": ResilientMiddleware(empty_asgi, config),
+        "pyresilience": with_pyresilience(
+            pyresilience.CircuitBreakerConfig(sliding_window_size=100)
+        ),
         "asgi-ratelimit": ratelimit.RateLimitMiddleware(
             empty_asgi, everybody, MemoryBackend(), rules
         ),
@@ -81,6 +88,22 @@ async def middlewares(connection):
     )
     contenders["cap, breaker, rate: refused by the rate"] = await refusing(connection, 429, **spent)
     show_added(await microseconds(connection, contenders), "an empty ASGI app", "pyresilience")
+
+
+async def slow_calls(connection):
+    breaker = pyresilience.CircuitBreakerConfig(
+        sliding_window_size=100, slow_call_duration=1, slow_call_rate_threshold=0.5
+    )
+    apps = {
+        "an empty ASGI app": empty_asgi,
+        "guardrail": Guardrail(empty_asgi, **WITH_SLOW_CALLS),
+        "pyresilience": with_pyresilience(breaker),
+    }
+    times = await microseconds(
+        connection, {name: asgi_requests(connection, app) for name, app in apps.items()}
+    )
+    note = ", with a cap, a total rate and a breaker that watches slow calls"
+    show_added(times, "an empty ASGI app", "pyresilience", note)
 
 
 def fastapi_app(decorate=lambda function: function):
@@ -110,7 +133,6 @@ async def rate_limiters(connection):
     }
     contenders = {name: asgi_requests(connection, app) for name, app in apps.items()}
     show_added(await microseconds(connection, contenders), "an empty FastAPI route", "slowapi")
-    # More clients than the guard remembers, in turn: each is identified and looked up afresh.
     scopes = [connection.scope(client=client) for client in addresses(5000)]
     contenders = {name: asgi_requests(connection, app, scopes) for name, app in apps.items()}
     times = await microseconds(connection, contenders)
@@ -137,9 +159,9 @@ async def sharing(connection):
         for workers in (2, 32):
             app = apps[f"{workers} workers' rows"] = Guardrail(empty_asgi, **EVERYTHING)
             await asgi_requests(connection, app)(1)
-            membership = app.guard._membership
+            sharing = app.guard._runtime.sharing
             for _ in range(workers - 1):
-                sibling = SharedStore.join(membership._identity, membership.server.run_id(), 0)
+                sibling = SharedStore.join(sharing._identity, sharing.server.run_id(), 0)
                 siblings.callback(sibling.close)
             assert len(app.guard.snapshot().workers) == workers
         contenders = {name: asgi_requests(connection, app) for name, app in apps.items()}
@@ -202,7 +224,7 @@ async def scale(connection):
 
 async def main():
     logging.getLogger("guardrail").setLevel(logging.ERROR)
-    for section in middlewares, rate_limiters, sharing, scale:
+    for section in middlewares, slow_calls, rate_limiters, sharing, scale:
         await section(Connection())
 
 

@@ -8,10 +8,10 @@ from guardrail._config.fallback import Fallback
 from guardrail._config.rate_limit import RateLimit
 from guardrail._config.retry import Retry
 from guardrail._config.rule import Rule
-from guardrail.asgi._middleware import Guardrail
+from guardrail.asgi import Guardrail
 from guardrail.guard import Guard
 from guardrail.outbound._dependency import Dependency
-from guardrail.wsgi._middleware import WSGIGuardrail
+from guardrail.wsgi import WSGIGuardrail
 
 __all__ = [
     "Breaker",

@@ -19,7 +19,7 @@ _stderr.setFormatter(logging.Formatter("%(asctime)s guardrail[%(process)d] %(mes
 
 
 def log(level: int, message: str, error: BaseException | None = None) -> None:
-    """Servers set up only their own loggers, so with no handler the line goes to stderr."""
+    """Logs a line: to stderr if there is no handler, as servers set up only their own loggers."""
     if _logger.level == logging.NOTSET:
         _logger.setLevel(logging.INFO)  # its few lines are all news to an operator
     if _logger.hasHandlers():
@@ -30,11 +30,14 @@ def log(level: int, message: str, error: BaseException | None = None) -> None:
 
 
 class Reporter:
+    """One guard's way to its log and its listeners."""
+
     def __init__(self, listeners: Sequence[Listener] = ()) -> None:
         self.listeners = listeners
         self._told: set[str] = set()
 
     def emit(self, event: Event) -> None:
+        """Passes an event to the listeners, and logs it unless it is a single refusal."""
         if not isinstance(event, RequestRefused):
             bad_news = isinstance(event, OverloadStarted | ReloadFailed | StoreFailed) or (
                 isinstance(event, BreakerChanged) and event.new == "open"
@@ -47,7 +50,7 @@ class Reporter:
                 self.once(f"on_event listener {number} raised; serving goes on", error)
 
     def once(self, message: str, error: BaseException | None = None) -> None:
-        """`message` must hold nothing from a request: each one is remembered."""
+        """Logs a message the first time only. Each is remembered, so keep requests' text out."""
         if message not in self._told:
             self._told.add(message)
             log(logging.ERROR if error else logging.WARNING, message, error)

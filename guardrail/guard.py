@@ -7,12 +7,10 @@ from guardrail._config.errors import ConfigError
 from guardrail._config.settings import Settings
 from guardrail._config.signatures import also_takes, takes
 from guardrail._config.values import DurationLike
-from guardrail._runtime.background import Housekeeper
-from guardrail._runtime.overrides import Action, make_override
-from guardrail._runtime.redis import RedisRemote
+from guardrail._routing.overrides import Action, make_override
 from guardrail._runtime.rules_file import RulesFile
-from guardrail._runtime.runtime import Gate
-from guardrail._runtime.sharing import Membership
+from guardrail._runtime.runtime import Runtime
+from guardrail._runtime.sharing import next_label
 from guardrail.cluster import broadcast
 from guardrail.snapshot import Snapshot, take_snapshot
 
@@ -28,23 +26,23 @@ class Guard:
 
     @takes(Settings)
     def __init__(self, **options: Any) -> None:
-        self._set_up(Settings.read(options))
+        settings = Settings.read(options)
+        self._runtime = Runtime(settings, next_label(settings.name))  # the adapters reach it
 
     @classmethod
     @also_takes(Settings)
     def from_file(cls, path: str | os.PathLike[str], **options: Any) -> Self:
         """Reads a TOML file, and follows its changes. `options` add what a file cannot hold."""
-        guard, file = cls.__new__(cls), RulesFile(path, options)
-        guard._set_up(file.settings, file)
-        return guard
+        file = RulesFile(path, options)
+        return cls._around(Runtime(file.settings, next_label(file.settings.name), file))
 
     def snapshot(self) -> Snapshot:
-        """The live figures of the whole server."""
-        gate = self._gate
-        gate.follow_overrides()
-        gate.ledger.review_breakers()
-        gate.ledger.publish_limits()
-        return take_snapshot(gate.ledger.store, gate.clock())
+        """The live counts and states of the whole server."""
+        runtime = self._runtime
+        runtime.follow_overrides()
+        runtime.state.review_breakers()
+        runtime.state.publish_limits()
+        return take_snapshot(runtime.state.store, runtime.clock())
 
     def open(
         self, route: str, *, for_: DurationLike | None = None, everywhere: bool = False
@@ -86,24 +84,18 @@ class Guard:
         everywhere: bool,
         settings: dict[str, Any] | None = None,
     ) -> None:
-        gate = self._gate
+        runtime = self._runtime
         if not everywhere:
-            gate.override(make_override(gate.clock(), route, action, lasting, settings))
-        elif self._redis:
-            url, name = str(gate.settings.redis), str(gate.settings.name)
+            runtime.override(make_override(runtime.clock(), route, action, lasting, settings))
+        elif runtime.redis:
+            url, name = str(runtime.settings.redis), str(runtime.settings.name)
             broadcast(url, name, route, action, lasting, settings)
-            self._redis.catch_up()
+            runtime.redis.catch_up()
         else:
             raise ConfigError("everywhere: other hosts are reached through Redis; set redis=")
 
-    def _set_up(
-        self, settings: Settings, file: RulesFile | None = None, made_by_framework: bool = False
-    ) -> None:
-        # The adapters reach these three; users do not.
-        self._gate = gate = Gate(settings)
-        self._membership = Membership(gate, made_by_framework)
-        self._housekeeper = Housekeeper(gate, self._membership, file)
-        self._redis = RedisRemote(gate) if settings.redis else None
-        if self._redis:
-            gate.remote = gate.ledger.remote = self._redis
-            self._housekeeper.add_chore(self._redis.start, every=0)
+    @classmethod
+    def _around(cls, runtime: Runtime) -> Self:
+        guard = cls.__new__(cls)
+        guard._runtime = runtime
+        return guard

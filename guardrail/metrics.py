@@ -13,7 +13,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, Metric, generate_late
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from guardrail._runtime.overrides import DEPENDENCY
+from guardrail._routing.overrides import DEPENDENCY
 from guardrail.snapshot import Histogram, RouteSnapshot, Snapshot
 
 __all__ = ["GuardCollector", "register"]
@@ -41,7 +41,7 @@ _FAMILIES = {
     "cap_limit": ("gauge", "A rule's max_concurrency."),
     "cap_in_flight": ("gauge", "Slots of a rule's cap that are taken, by all its routes."),
     "cap_queued": ("gauge", "Calls that wait for a slot of a rule's cap."),
-    "workers": ("gauge", "Workers that these figures cover."),
+    "workers": ("gauge", "Workers that these metrics cover."),
     "workers_overloaded": ("gauge", "Workers that are shedding overload."),
     "workers_with_stale_rules": ("gauge", "Workers that cannot use their rules file as it is now."),
     "workers_with_redis_down": ("gauge", "Workers that cannot use Redis, and count per host."),
@@ -50,7 +50,7 @@ _FAMILIES = {
 }
 
 _Labels = dict[str, str]
-_Figure = tuple[str, _Labels, float | Histogram]
+_Sample = tuple[str, _Labels, float | Histogram]
 
 
 class _Guard(Protocol):
@@ -98,7 +98,7 @@ def register(guard: _Guard, registry: CollectorRegistry = REGISTRY) -> None:
     _collectors[registry].add(guard)
 
 
-class _Taken(Collector):
+class _SnapshotCollector(Collector):
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
 
@@ -108,7 +108,7 @@ class _Taken(Collector):
 
 def exposition(snapshot: Snapshot) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Taken(snapshot))
+    registry.register(_SnapshotCollector(snapshot))
     return generate_latest(registry)
 
 
@@ -122,7 +122,7 @@ def _families(snapshots: Mapping[str, Snapshot]) -> list[Metric]:
     families = _empty_families()
     for label, snapshot in snapshots.items():
         guard = {"guard": label} if label else {}
-        for name, labels, value in _figures(snapshot):
+        for name, labels, value in _samples(snapshot):
             _add(families[name], guard | labels, value)
     return [family for family in families.values() if family.samples]
 
@@ -139,12 +139,12 @@ def _add(family: Metric, labels: _Labels, value: float | Histogram) -> None:
     family.add_sample(f"{name}_sum", labels, value.sum)
 
 
-def _figures(snapshot: Snapshot) -> Iterator[_Figure]:
+def _samples(snapshot: Snapshot) -> Iterator[_Sample]:
     for name, route in snapshot.routes.items():
         prefix, owner = "", {"route": name}
         if name.startswith(DEPENDENCY):
             prefix, owner = "dependency_", {"dependency": name.removeprefix(DEPENDENCY)}
-        for family, labels, value in _route_figures(route):
+        for family, labels, value in _route_samples(route):
             yield prefix + family, owner | labels, value
     for rule, cap in snapshot.caps.items():
         yield "cap_limit", {"rule": rule}, cap.limit
@@ -158,8 +158,8 @@ def _figures(snapshot: Snapshot) -> Iterator[_Figure]:
     yield "overrides", {}, len(snapshot.overrides)
 
 
-def _route_figures(route: RouteSnapshot) -> Iterator[_Figure]:
-    def each(family: str, label: str, values: Mapping[str, int]) -> Iterator[_Figure]:
+def _route_samples(route: RouteSnapshot) -> Iterator[_Sample]:
+    def each(family: str, label: str, values: Mapping[str, int]) -> Iterator[_Sample]:
         return ((family, {label: key}, value) for key, value in values.items())
 
     # Zeros are exported too: Prometheus cannot see the first rise of a series that was absent.

@@ -1,31 +1,17 @@
-"""The live figures of a whole server, read from its store by a worker or by an observer."""
+"""What `Guard.snapshot()` returns: the live counts and states of a whole server."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from ctypes import Structure, c_bool
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from guardrail._policies.breaker.circuit import HALF_OPEN, OPEN, STATE_NAMES, CircuitRecord
-from guardrail._policies.breaker.slow_calls import UnansweredRecord
-from guardrail._policies.cap import SlotRecord
-from guardrail._runtime.overrides import DEPENDENCY, Override, Overrides
-from guardrail._state.circuits import window_of
-from guardrail._state.counters import BUCKETS, OUTCOMES, REASONS, Tally
-from guardrail._state.status import ABOUT, TRANSITIONS, Board, RouteNotice, WorkerNotice
+from guardrail._admission.breakers import open_circuit
+from guardrail._policies.breaker.circuit import HALF_OPEN, OPEN, STATE_NAMES
+from guardrail._policies.cap import CapRecord
+from guardrail._routing.overrides import DEPENDENCY, Override
+from guardrail._runtime.overrides import Overrides
+from guardrail._state.counters import BUCKETS, OUTCOMES, REASONS, Counters, read_counters
+from guardrail._state.status import RouteStatus, WorkerStatus, server_info, transition_log
 from guardrail._state.store import Store
 from guardrail.events import BreakerChanged
-
-
-class RulesNotice(Structure):
-    """Named for a worker's row."""
-
-    _fields_ = [("stale", c_bool)]
-
-
-class RedisNotice(Structure):
-    """Named for a worker's row."""
-
-    _fields_ = [("down", c_bool)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +29,8 @@ class Histogram:
 
 @dataclass(frozen=True, slots=True)
 class BreakerSnapshot:
+    """A breaker's state, and what its window holds."""
+
     state: str  # "closed", "open" or "half_open"
     retry_in: float  # seconds of cool-down left
     calls: int  # in the window, with those that hang now
@@ -53,6 +41,8 @@ class BreakerSnapshot:
 
 @dataclass(frozen=True, slots=True)
 class RouteSnapshot:
+    """A route or a dependency. Its counts are since the server's start."""
+
     in_flight: int
     queued: int
     max_concurrency: int | None  # the tightest cap that applies
@@ -69,6 +59,8 @@ class RouteSnapshot:
 
 @dataclass(frozen=True, slots=True)
 class CapSnapshot:
+    """One rule's cap, over all the routes that share it."""
+
     limit: int
     in_flight: int
     queued: int
@@ -76,6 +68,8 @@ class CapSnapshot:
 
 @dataclass(frozen=True, slots=True)
 class WorkerSnapshot:
+    """A worker that has had a request."""
+
     pid: int
     signal: str  # "header", "socket", "loop_lag" or "none": how it learns a request's wait
     overloaded: bool
@@ -85,7 +79,7 @@ class WorkerSnapshot:
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """Routes appear with their first request, and dependencies as "dependency:NAME"."""
+    """A server. Routes appear with their first request, and dependencies as "dependency:NAME"."""
 
     name: str | None
     address: str | None
@@ -101,23 +95,14 @@ class Snapshot:
 
 
 def take_snapshot(store: Store, now: float) -> Snapshot:
-    """Takes no lock that a request needs, so it answers while the server is drowning."""
-    lived = store.living_rows()
-    copies = [(name, Tally.from_buffer_copy(live)) for name, live in store.records(Tally)]
-    living = store.living_rows()
-    tallies = defaultdict[str, list[Tally]](list)
-    for name, tally in copies:
-        row, _, route = name.partition(" ")
-        # Giving up on a worker that came or went meanwhile would make a counter fall back later.
-        if int(row) not in lived and int(row) not in living:
-            tally.abandon()
-        tallies[route].append(tally)
+    """Reads a store, for a worker or for the command. It changes nothing."""
+    counters, living = read_counters(store), store.living_workers()
     routes = {
-        name: _route(store, now, name, notice, tallies[name])
-        for name, notice in sorted(store.records(RouteNotice), key=lambda each: each[0])
+        name: _route(store, now, name, status, counters[name])
+        for name, status in sorted(store.records(RouteStatus), key=lambda each: each[0])
     }
     served = [route for name, route in routes.items() if not name.startswith(DEPENDENCY)]
-    guard_name, address = Board(store, ABOUT).read() or (None, None)
+    guard_name, address = server_info(store).read()[1] or (None, None)
     return Snapshot(
         name=guard_name,
         address=address,
@@ -129,68 +114,61 @@ def take_snapshot(store: Store, now: float) -> Snapshot:
         routes=routes,
         caps=dict(sorted(_caps(store, living), key=lambda each: each[0])),
         overrides=tuple(Overrides(store).active(now)),
-        transitions=tuple(BreakerChanged(**item) for item in Board(store, TRANSITIONS).read()),
+        transitions=tuple(BreakerChanged(**item) for item in transition_log(store).read()[1]),
     )
 
 
-def _workers(store: Store, living: list[int]) -> Iterable[WorkerSnapshot]:
-    # Asking for a record by name would wait to create that of a worker that is just joining.
-    notices, rules = dict(store.records(WorkerNotice)), dict(store.records(RulesNotice))
-    redis = dict(store.records(RedisNotice))
-    for row in living:
-        notice = notices.get(str(row), WorkerNotice())
-        stale = rules.get(str(row), RulesNotice()).stale
-        signal = notice.signal.decode() or "none"
-        down = redis.get(str(row), RedisNotice()).down
-        yield WorkerSnapshot(store.crew.roster.pids[row], signal, notice.overloaded, stale, down)
+def _workers(store: Store, living: list[int]) -> Iterator[WorkerSnapshot]:
+    for index in living:
+        status, pid = store.record(WorkerStatus, str(index)), store.workers.table.pids[index]
+        signal = status.signal.decode() or "none"
+        yield WorkerSnapshot(pid, signal, status.overloaded, status.stale_rules, status.redis_down)
 
 
-def _caps(store: Store, living: list[int]) -> Iterable[tuple[str, CapSnapshot]]:
-    for _, record in store.records(SlotRecord):
-        if record.limit:
-            held, waiting = (sum(t[row] for row in living) for t in (record.held, record.waiting))
-            yield record.rule.decode(errors="ignore"), CapSnapshot(record.limit, held, waiting)
+def _caps(store: Store, living: list[int]) -> Iterator[tuple[str, CapSnapshot]]:
+    for _, live in store.records(CapRecord):
+        if live.limit:
+            store.workers.table.forget_departed(cap := CapRecord.from_buffer_copy(live))
+            held, waiting = (sum(each[i] for i in living) for each in (cap.held, cap.waiting))
+            yield cap.rule.decode(errors="ignore"), CapSnapshot(cap.limit, held, waiting)
 
 
 def _route(
-    store: Store, now: float, name: str, notice: RouteNotice, tallies: list[Tally]
+    store: Store, now: float, name: str, status: RouteStatus, counters: list[Counters]
 ) -> RouteSnapshot:
     def total(field: str) -> int:
-        return sum(getattr(tally, field) for tally in tallies)
+        return sum(getattr(each, field) for each in counters)
 
-    def totals(field: str, columns: Sequence[object]) -> list[int]:
-        rows = ([0] * len(columns), *(getattr(tally, field)[:] for tally in tallies))
-        return [sum(column) for column in zip(*rows, strict=True)]
+    def totals(field: str) -> list[int]:
+        arrays = (getattr(each, field)[:] for each in (Counters(), *counters))
+        return [sum(column) for column in zip(*arrays, strict=True)]
 
     def named(field: str, names: Sequence[str]) -> dict[str, int]:
-        return dict(zip(names, totals(field, names), strict=True))
+        return dict(zip(names, totals(field), strict=True))
 
-    latency, queueing = (totals(field, (*BUCKETS, None)) for field in ("latency", "queueing"))
-    queueing[0] += max(0, total("started") - sum(queueing))
+    queueing = totals("queueing")
+    queueing[0] += max(0, total("started") - sum(queueing))  # those whose wait was not measured
     return RouteSnapshot(
-        in_flight=sum(tally.in_flight() for tally in tallies),
+        in_flight=sum(each.in_flight() for each in counters),
         queued=total("queued"),
-        max_concurrency=notice.max_concurrency or None,
+        max_concurrency=status.max_concurrency or None,
         adaptive_limit=total("adaptive_limit") or None,
-        forced=notice.forced.decode() or None,
-        breaker=_breaker(store, now, name, notice) if notice.window else None,
+        forced=status.forced.decode() or None,
+        breaker=_breaker(store, now, name, status) if status.window else None,
         outcomes=named("outcomes", OUTCOMES),
         refusals=named("refusals", REASONS),
         shadow_refusals=named("shadow_refusals", REASONS),
         slow_calls=total("slow_calls"),
-        latency=Histogram(BUCKETS, tuple(latency), total("latency_sum")),
+        latency=Histogram(BUCKETS, tuple(totals("latency")), total("latency_sum")),
         queueing_time=Histogram(BUCKETS, tuple(queueing), total("queueing_sum")),
     )
 
 
-def _breaker(store: Store, now: float, route: str, notice: RouteNotice) -> BreakerSnapshot:
-    record = store.record(CircuitRecord, route)
-    calls, failures, slow = window_of(store, route, notice).totals(now)
-    hung = store.record(UnansweredRecord, route).overdue_at(now) if notice.watches_slow_calls else 0
-    state, retry_in = record.state, 0.0
-    if state == OPEN and not (retry_in := max(0.0, record.open_until - now)):
+def _breaker(store: Store, now: float, route: str, status: RouteStatus) -> BreakerSnapshot:
+    circuit = open_circuit(store, route, status, as_a_copy=True)
+    calls, failures, slow, _ = circuit.totals(now)
+    state, retry_in = circuit.record.state, circuit.cool_down_left(now)
+    if state == OPEN and not retry_in:
         state = HALF_OPEN
-    transitions = dict(zip(STATE_NAMES, record.entered, strict=True))
-    return BreakerSnapshot(
-        STATE_NAMES[state], retry_in, calls + hung, failures, slow + hung, transitions
-    )
+    transitions = dict(zip(STATE_NAMES, circuit.record.entered, strict=True))
+    return BreakerSnapshot(STATE_NAMES[state], retry_in, calls, failures, slow, transitions)

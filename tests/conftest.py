@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from guardrail import Guard
-from guardrail._runtime.redis import _remotes
+from guardrail._runtime import forks
 from guardrail._state.shared import SharedStore
 from tests.support.fleet import Fleet
 from tests.support.redis_servers import RedisServer
@@ -49,9 +49,10 @@ def _no_polls_after_the_test():
         raise OSError("the test is over")
 
     yield
-    for remote in list(_remotes):
-        remote._link.run = gone
-        remote._next_poll = time.monotonic() + 86_400
+    for runtime in list(forks._objects):
+        if redis := getattr(runtime, "redis", None):
+            redis._connection.run = gone
+            redis._next_poll = time.monotonic() + 86_400
 
 
 @pytest.fixture(params=ADAPTERS)

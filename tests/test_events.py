@@ -72,8 +72,8 @@ def test_overload_is_told_once_as_it_starts_and_once_as_it_ends():
     guard = Guard(on_event=events.append, clock=clock)
     overloaded = []
     for cause in "queue", "concurrency", None, None:
-        guard._gate.ledger.overload.cause = cause
-        guard._gate.note_overload()
+        guard._runtime.state.overload.cause = cause
+        guard._runtime.state.note_overload()
         overloaded.append(guard.snapshot().workers[0].overloaded)
         clock.advance(2)
     assert events == [OverloadStarted("queue"), OverloadEnded(4)]

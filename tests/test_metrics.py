@@ -161,8 +161,8 @@ def test_the_alerts_are_valid_and_fire_when_they_should():
 
 def test_on_a_server_a_reload_can_add_the_path_and_take_it_away(guarded):
     service = guarded()
-    service.guard._membership.join(Server(None), "", "none")
-    gate = service.guard._gate
+    service.guard._runtime.sharing.join(Server(None), "", lambda: "none")
+    gate = service.guard._runtime
     for path in None, "/metrics", None:
         gate.reconfigure(gate.settings.model_copy(update={"metrics_path": path}))
         assert [service.call("/metrics").entered for _ in range(2)] == [path is None] * 2

@@ -1,9 +1,9 @@
 import pytest
 
 from guardrail import Breaker, Rule, mark_ignored
-from guardrail._state.counters import Tally
-from guardrail._state.status import RouteNotice
-from guardrail._state.store import Store
+from guardrail._state.counters import claim_counters
+from guardrail._state.shared import SharedStore
+from guardrail._state.status import RouteStatus
 from guardrail.snapshot import CapSnapshot, take_snapshot
 from tests.support.waiting import eventually
 
@@ -56,14 +56,21 @@ def test_it_shows_what_time_alone_has_done_to_a_breaker(guarded):
     assert states == [("closed", 0), ("open", 10), ("open", 6), ("half_open", 0)]
 
 
-@pytest.mark.parametrize(
-    ("before", "after", "abandoned"), [([], [], 1), ([], [0], 0), ([0], [], 0)]
-)
-def test_only_a_worker_that_was_dead_throughout_has_abandoned_its_requests(
-    before, after, abandoned
-):
-    store = Store()
-    store.record(RouteNotice, "/a")
-    store.record(Tally, "0 /a").started = 1
-    store.living_rows = iter([before, after]).__next__
-    assert take_snapshot(store, 0).routes["/a"].outcomes["abandoned"] == abandoned
+@pytest.mark.parametrize(("worker", "abandoned"), [("dead", 1), ("living", 0), ("joining", 0)])
+def test_only_a_worker_that_is_dead_has_abandoned_its_requests(join, worker, abandoned):
+    def start_a_request():
+        claim_counters(store := join(), "/a").started = 1
+        return store
+
+    def living_before_it_joins():
+        living = SharedStore.living_workers(observer)
+        if worker == "joining" and len(living) == 1:
+            start_a_request()
+        return living
+
+    (observer := join()).record(RouteStatus, "/a")
+    observer.living_workers = living_before_it_joins
+    if worker != "joining" and (store := start_a_request()) and worker == "dead":
+        store.close()
+    route = take_snapshot(observer, 0).routes["/a"]
+    assert (route.outcomes["abandoned"], route.in_flight) == (abandoned, 1 - abandoned)

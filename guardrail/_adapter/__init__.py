@@ -1,0 +1,1 @@
+"""What the ASGI, WSGI and outbound adapters have in common."""

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
-from guardrail._admission.refusal import Headers, Reply, raw
+from guardrail._admission.refusal import Headers, Response, raw
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -14,6 +14,7 @@ App = Callable[[Any, Any, Any], Awaitable[None]]
 
 
 def header(scope: Scope, name: str) -> str | None:
+    """A header's value. `name` is in lower case. Repeated headers are joined by commas."""
     wanted, found = name.encode(), None
     for key, value in scope.get("headers", ()):
         if key == wanted:
@@ -21,13 +22,13 @@ def header(scope: Scope, name: str) -> str | None:
     return None if found is None else found.decode("latin-1")
 
 
-async def send_reply(scope: Scope, send: Send, reply: Reply, extra: Headers = ()) -> None:
+async def send_response(scope: Scope, send: Send, response: Response, extra: Headers = ()) -> None:
     # A new list each time: outer middleware adds to it.
-    headers = reply.raw_headers + raw(extra) if extra else reply.raw_headers.copy()
+    headers = response.raw_headers + raw(extra) if extra else response.raw_headers.copy()
     reads_only = scope["method"] in ("GET", "HEAD")
     if not reads_only and scope.get("http_version") == "1.1" and header(scope, "expect"):
         # The client will not send its body now, and uvicorn would go on waiting for it.
         headers.append((b"connection", b"close"))
-    await send({"type": "http.response.start", "status": reply.status, "headers": headers})
-    body = b"" if scope["method"] == "HEAD" else reply.body
+    await send({"type": "http.response.start", "status": response.status, "headers": headers})
+    body = b"" if scope["method"] == "HEAD" else response.body
     await send({"type": "http.response.body", "body": body})

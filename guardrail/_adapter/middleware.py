@@ -1,74 +1,95 @@
-"""What both middlewares do before their first request, and whenever they are not on a server."""
+"""The base of `Guardrail` and `WSGIGuardrail`: mounting, and getting ready on the first request."""
 
 import importlib.util
 import inspect
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from guardrail._admission.refusal import Reply
+from guardrail._admission.refusal import Response
 from guardrail._config.errors import ConfigError, shown
 from guardrail._config.settings import Settings
+from guardrail._introspection import calling_functions
 from guardrail._routing.tables import RouteTable, read_table
-from guardrail._runtime.runtime import Door
-from guardrail._runtime.serving import note_serving, serving, serving_gate
-from guardrail._state.discovery import Server
+from guardrail._runtime.runtime import GuardedApp, Runtime
+from guardrail._runtime.serving import serving
+from guardrail._state.discovery import Server, find_server
 from guardrail.guard import Guard
 
+# The functions in which frameworks build their middleware. They tell it in no other way.
 _STARLETTE, _LITESTAR = "build_middleware_stack", "build_route_middleware_stack"
-_FRAMES_SEARCHED = 6
+_CALLERS_SEARCHED = 4
 _WRAPPERS_SEARCHED = 32
 
-Joining = tuple[Server, str, str]  # the server, the guard's label, and how waits are measured
+Address = tuple[object, object, bool]  # the arguments of `find_server`
 
 
-class Mount:
-    """The base of `Guardrail` and `WSGIGuardrail`."""
+class Middleware:
+    """An app, and the guard that it is mounted under."""
 
     def __init__(self, app: Any, guard: Guard | None, options: Mapping[str, Any]) -> None:
-        self.app = app
-        self._options = options
-        self._door: Door | None = None
-        self._table = RouteTable()
-        self._prepared: object = None
-        builder = _builder()
-        self._is_per_handler = builder == _LITESTAR  # and so called after routing
+        self.app, self._options = app, options
+        self._guarded: GuardedApp | None = None
+        self._not_a_server: Address | None = None
+        callers = calling_functions(_CALLERS_SEARCHED)
+        self._is_per_handler = _LITESTAR in callers  # and so called after routing
         self._owns_guard = guard is None
         try:
             self._check_app(app)
-            self.guard = _guard(guard, options, made_by_framework=bool(builder))
-            self._adopt()
+            self._adopt(_guard(guard, options, self._is_per_handler or _STARLETTE in callers))
         except ConfigError as error:
-            if builder != _STARLETTE:
+            if _STARLETTE not in callers:
                 raise
             # Starlette builds its middleware inside the first call, and uvicorn takes an
             # exception there for a lack of lifespan support, and starts anyway.
             self.error, self.__class__ = error, _FailedStartup
 
     def _check_app(self, app: Any) -> None:
+        """Raises ConfigError for an app of the other protocol."""
         raise NotImplementedError
 
     def _check_settings(self, settings: Settings) -> None:
-        """Also on every reload."""
+        """Raises ConfigError for what this adapter cannot do. It runs on every reload too."""
         if settings.metrics_path and not importlib.util.find_spec("prometheus_client"):
             raise ConfigError(
                 "metrics_path: prometheus-client is missing; add the prometheus extra"
             )
 
-    def _adopt(self) -> None:
-        self._gate, self._membership = self.guard._gate, self.guard._membership
-        self._check_settings(self._gate.settings)
-        self._gate.checks[type(self)] = self._check_settings
+    def _join(self, server: Server, request: Any) -> None:
+        raise NotImplementedError
 
-    def _open_door(self, *apps: object) -> Door:
-        """Reads the route table as late as this, since routes are added after the middleware."""
-        self._check_for_a_loop()
+    def _adopt(self, guard: Guard) -> None:
+        self.guard, self._runtime = guard, guard._runtime
+        self._check_settings(self._runtime.settings)
+        self._runtime.checks[type(self)] = self._check_settings
+
+    def _get_ready(self, request: Any, address: Address, *apps: object) -> GuardedApp:
+        """Runs for each request until a server is joined, and so always under a test client."""
+        runtime = self._runtime
+        if self._guarded is None:
+            self._check_for_a_loop()
+            self._guarded = runtime.app(self._read_routes(apps))
         try:
-            self._table = next((t for t in map(read_table, apps) if t.routes), RouteTable())
+            if not runtime.sharing.server and address != self._not_a_server:
+                if server := find_server(*address):
+                    self._join(server, request)
+                else:
+                    self._not_a_server = address
         except Exception as error:
-            self._gate.reporter.once("the app's routes could not be read; rules still hold", error)
-        self._door = self._gate.door(self._table)
-        return self._door
+            runtime.reporter.once("the guard could not join its server; serving goes on", error)
+            self._not_a_server = address
+        runtime.background.attempt(runtime.follow_overrides)  # there may be no thread to do so
+        serving.note_request(runtime)
+        runtime.background.start()
+        return self._guarded
+
+    def _read_routes(self, apps: tuple[object, ...]) -> RouteTable:
+        """It is done this late, since routes are added after the middleware."""
+        try:
+            return next((table for table in map(read_table, apps) if table.routes), RouteTable())
+        except Exception as error:
+            message = "the app's routes could not be read; rules still hold"
+            self._runtime.reporter.once(message, error)
+            return RouteTable()
 
     def _check_for_a_loop(self) -> None:
         """Flask and Quart call these attributes, which are assigned after the guard is made."""
@@ -82,35 +103,15 @@ class Mount:
                     )
                 inner = getattr(inner, "app", None)
 
-    def _is_prepared(self) -> bool:
-        """Whether the last `_prepare` still holds for a request from the same test client."""
-        ledger = self._gate.ledger
-        if ledger is self._prepared and not ledger.overrides and serving_gate() is self._gate:
-            serving.visits += 1
-            return True
-        return False
-
-    def _prepare(self, find_server: Callable[[], Joining | None]) -> None:
-        try:
-            if not self._membership.server and (found := find_server()):
-                self._membership.join(*found)
-            elif not self._membership.server:
-                self._gate.follow_overrides()  # no thread does so under a test client
-                self._gate.ledger.store.run_effects()
-        except Exception as error:
-            self._gate.reporter.once("the guard could not get ready; serving goes on", error)
-        note_serving(self._gate, on_a_server=bool(self._membership.server))
-        if self.guard._housekeeper.is_needed():
-            self.guard._housekeeper.start()
-        self._prepared = self._gate.ledger
-
-    def _metrics(self) -> Reply:
+    def _metrics(self) -> Response:
         from guardrail.metrics import CONTENT_TYPE, exposition  # it needs an extra
 
-        return Reply(200, exposition(self.guard.snapshot()), CONTENT_TYPE)
+        return Response(200, exposition(self.guard.snapshot()), CONTENT_TYPE)
 
 
-class _FailedStartup(Mount):
+class _FailedStartup(Middleware):
+    """Stands in for a middleware with bad settings, and stops the server through lifespan."""
+
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan":
             await receive()
@@ -118,7 +119,15 @@ class _FailedStartup(Mount):
         raise ConfigError(*self.error.problems)
 
 
+def is_same_path(path: str, wanted: str) -> bool:
+    """Whether two paths differ at most in slashes, which make no difference to a rule either."""
+    if wanted.rstrip("/").rpartition("/")[2] not in path:  # spares most requests the rest
+        return False
+    return [*filter(None, path.split("/"))] == [*filter(None, wanted.split("/"))]
+
+
 def takes_arguments(app: Any, count: int) -> bool:
+    """Whether the app can be called with that many arguments, as far as can be told."""
     try:
         inspect.signature(app, follow_wrapped=False).bind(*[None] * count)
     except TypeError:
@@ -128,23 +137,14 @@ def takes_arguments(app: Any, count: int) -> bool:
     return True
 
 
-def _guard(guard: Guard | None, options: Mapping[str, Any], made_by_framework: bool) -> Guard:
+def _guard(guard: Guard | None, options: Mapping[str, Any], is_built_on_demand: bool) -> Guard:
+    if guard is None and is_built_on_demand:  # in any order, so it gets its label when it joins
+        settings = Settings.read(options)
+        return Guard._around(Runtime(settings, settings.name or ""))
     if guard is None:
-        guard = Guard.__new__(Guard)
-        guard._set_up(Settings.read(options), made_by_framework=made_by_framework)
-    elif not isinstance(guard, Guard):
+        return Guard(**options)
+    if not isinstance(guard, Guard):
         raise ConfigError(f"guard: {shown(guard)} is not a Guard; pass Guard(...)")
-    elif options:
+    if options:
         raise ConfigError(f"{', '.join(options)}: cannot go beside guard=; give it to Guard(...)")
     return guard
-
-
-def _builder() -> str | None:
-    """The framework's function that is constructing this middleware, if it is not the user."""
-    frame: Any = sys._getframe()
-    for _ in range(_FRAMES_SEARCHED):
-        if (frame := frame.f_back) is None:
-            break
-        if frame.f_code.co_name in (_STARLETTE, _LITESTAR):
-            return str(frame.f_code.co_name)
-    return None

@@ -1,42 +1,36 @@
-"""Waiting for a slot: in a thread, a greenlet, or a task of asyncio or trio."""
+"""Takes a permit's `Pause`: in a thread, a greenlet, or a task of asyncio or trio."""
 
 import asyncio
+import importlib
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any
 
 import anyio
-from anyio.lowlevel import RunVar
 
 from guardrail._admission.steps import Pause
 from guardrail._state.store import Store
 
-T = TypeVar("T")
-
-_LOOK_UP_EVERY = 0.1
-_MOST_THREADS = 32
-_threads = RunVar[anyio.CapacityLimiter]("guardrail threads")
+_RUN_DEFERRED_EVERY = 0.1
 
 
 def pause_thread(pause: Pause, store: Store) -> None:
-    if (waiter := pause.waiter) is None:
-        time.sleep(pause.seconds)
-        return
-    # Made now, not at import, so that it is gevent's own if gevent is in use.
-    signal = threading.Lock()
+    """Blocks this thread or greenlet."""
+    signal = _new_lock()
     signal.acquire()
-    waiter.wake = signal.release
+    if waiter := pause.waiter:
+        waiter.wake = signal.release
     give_up = time.monotonic() + pause.seconds
-    while waiter.granted is None and (left := give_up - time.monotonic()) > 0:
-        if not signal.acquire(timeout=min(left, _LOOK_UP_EVERY)):
-            store.run_effects()  # the collector may have queued an abandoned response's release
+    while (not waiter or waiter.granted is None) and (left := give_up - time.monotonic()) > 0:
+        if not signal.acquire(timeout=min(left, _RUN_DEFERRED_EVERY)):
+            store.run_deferred()  # the collector may have queued an abandoned response's release
 
 
 async def pause_task(pause: Pause, woken: anyio.Event) -> None:
-    """Ends early if somebody else sets `woken`."""
+    """Suspends this task. It ends early if somebody else sets `woken`."""
     if waiter := pause.waiter:
         waiter.wake = _from_any_thread(woken.set)
         if waiter.granted is not None:
@@ -45,11 +39,17 @@ async def pause_task(pause: Pause, woken: anyio.Event) -> None:
         await woken.wait()
 
 
-async def in_thread(function: Callable[[], T]) -> T:
-    """Not in the app's own thread pool, which may be what is overloaded."""
-    if (limiter := _threads.get(None)) is None:
-        _threads.set(limiter := anyio.CapacityLimiter(_MOST_THREADS))
-    return await anyio.to_thread.run_sync(function, limiter=limiter)
+def is_in_gevent() -> bool:
+    """Whether this runs in one of gevent's greenlets, with or without its patches."""
+    gevent = sys.modules.get("gevent")
+    return gevent is not None and isinstance(gevent.getcurrent(), gevent.Greenlet)
+
+
+def _new_lock() -> Any:
+    # Looked up now, not at import, so that it is the patched one if there is any.
+    if is_in_gevent():
+        return importlib.import_module("gevent.thread").allocate_lock()
+    return threading.Lock()
 
 
 def _from_any_thread(function: Callable[[], None]) -> Callable[[], None]:

@@ -1,1 +1,1 @@
-"""One admission, from the route to the outcome, with no I/O: `permit.py` is the place to start."""
+"""One request, from its route to its outcome, with no I/O. Start with `permit.py`."""

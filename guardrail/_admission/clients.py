@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from ipaddress import ip_network
 from socket import AF_INET, AF_INET6, inet_pton
-from typing import Any, TypeVar
 
-from guardrail._admission.steps import Caller
+from guardrail._admission.steps import Request
 from guardrail._config.settings import Proxy
 
 # IPv4 addresses as a dual-stack socket and a NAT64 gateway show them: they are not one /64.
@@ -24,10 +23,6 @@ _PRIVATE = (
 )
 _WARN_AFTER = 5
 _WATCH_FOR = 1000  # requests
-_MOST_REMEMBERED = 2048  # over all routes; then all are forgotten
-_LONGEST_ADDRESS = 45
-
-T = TypeVar("T")
 
 
 def packed(text: str | None) -> bytes | None:
@@ -47,6 +42,8 @@ def packed(text: str | None) -> bytes | None:
 
 
 class _Networks:
+    """A set of networks. It holds None, the peer of a Unix socket, if it was given "unix"."""
+
     def __init__(self, proxies: Sequence[Proxy]) -> None:
         self._unix = "unix" in proxies
         self._networks: dict[int, list[tuple[int, int]]] = {4: [], 16: []}
@@ -66,46 +63,34 @@ class _Networks:
 
 
 class Clients:
+    """Identifies clients by address, and warns of a proxy that should be trusted and is not."""
+
     def __init__(self, trusted_proxies: Sequence[Proxy], warn: Callable[[str], None]) -> None:
         self._trusted = _Networks(trusted_proxies) if trusted_proxies else None
         self._private = _Networks(["unix", *map(ip_network, _PRIVATE)])
         self._warn = warn
         self._watching = _WATCH_FOR
         self._suspect: tuple[bytes | None, int] = None, 0
-        self._remembered: list[dict[str | None, Any]] = []
 
-    def identify(self, caller: Caller) -> bytes:
+    def identify(self, request: Request) -> bytes:
         """An IPv4 address, or the /64 of an IPv6 one, since one household has all of that."""
-        peer = caller.peer()
+        peer = request.peer()
         address = packed(peer)
         if self._trusted and address in self._trusted:
-            address = self._forwarded_for(caller, self._trusted) or address
+            address = self._forwarded_for(request, self._trusted) or address
         elif self._watching > 0:
-            self._watch_for_a_proxy(caller, address)
+            self._watch_for_a_proxy(request, address)
         # A test client's name is no address, but still tells one client from another.
         return address[:8] if address else _UNKNOWN + (peer or "").encode(errors="replace")
 
-    def remember(self, by_peer: dict[str | None, T], peer: str | None, value: T) -> None:
-        """Keeps it for a while, if the peer alone says who the client is."""
-        if self._watching > 0 or (peer and len(peer) > _LONGEST_ADDRESS):
-            return
-        if self._trusted and packed(peer) in self._trusted:
-            return
-        by_peer[peer] = value
-        self._remembered.append(by_peer)
-        if len(self._remembered) > _MOST_REMEMBERED:
-            full, self._remembered = self._remembered, []
-            for each in full:
-                each.clear()
-
     @staticmethod
-    def _forwarded_for(caller: Caller, trusted: _Networks) -> bytes | None:
-        """Reads from the right: whatever lies beyond the first stranger, the stranger wrote.
+    def _forwarded_for(request: Request, trusted: _Networks) -> bytes | None:
+        """The last forwarded address that is not a proxy's. The client wrote any before that.
 
         Only X-Forwarded-For counts. A proxy that sets one header passes a forged other one on.
         """
         client = None
-        for hop in (caller.header("x-forwarded-for") or "").rsplit(",", _MOST_HOPS)[_FROM_RIGHT]:
+        for hop in (request.header("x-forwarded-for") or "").rsplit(",", _MOST_HOPS)[_FROM_RIGHT]:
             if (address := packed(hop)) is None:
                 break
             client = address
@@ -113,9 +98,9 @@ class Clients:
                 break
         return client
 
-    def _watch_for_a_proxy(self, caller: Caller, peer: bytes | None) -> None:
+    def _watch_for_a_proxy(self, request: Request, peer: bytes | None) -> None:
         self._watching -= 1
-        if not (forwarded := caller.header("x-forwarded-for")):
+        if not (forwarded := request.header("x-forwarded-for")):
             return
         suspect, count = self._suspect
         already_resolved = peer is not None and peer in map(packed, forwarded[-512:].split(","))

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from guardrail._admission.call import Call
+from guardrail._admission.permit import Permit
 from guardrail._state.counters import FAILURE, IGNORED
 
-# In a scope or an environ: the request's calls, one for each guard that it passed.
-CALLS = "guardrail.calls"
+# In a scope or an environ: the request's permits, one for each guard that it passed.
+PERMITS = "guardrail.permits"
 
 
 def mark_failure(request: object) -> None:
@@ -15,25 +15,20 @@ def mark_failure(request: object) -> None:
 
     `request` is a framework's request, an ASGI scope or a WSGI environ.
     """
-    for call in calls_of(request):
-        call.mark(FAILURE)
+    for permit in permits_of(request):
+        permit.mark(FAILURE)
 
 
 def mark_ignored(request: object) -> None:
     """Keeps this request out of the breaker's window, as for a business error sent as a 500."""
-    for call in calls_of(request):
-        call.mark(IGNORED)
+    for permit in permits_of(request):
+        permit.mark(IGNORED)
 
 
-def excuse(calls: tuple[Call, ...]) -> None:
-    """An inner guard has refused the request, which is no failure to the guards around it."""
-    for call in calls:
-        call.mark(IGNORED)
-
-
-def calls_of(request: Any) -> tuple[Call, ...]:
+def permits_of(request: Any) -> tuple[Permit, ...]:
+    """The permits of a framework's request, a scope or an environ, outermost first."""
     for holder in (getattr(request, "scope", None), getattr(request, "environ", None), request):
         if isinstance(holder, Mapping):
-            calls: tuple[Call, ...] = holder.get(CALLS, ())
-            return calls
+            permits: tuple[Permit, ...] = holder.get(PERMITS, ())
+            return permits
     raise TypeError(f"pass the request, its scope or its environ, not a {type(request).__name__}")

@@ -1,249 +1,367 @@
-"""One request's way in: overload, then the breaker, then slots and rate limits.
+"""One request, from start to end. An adapter makes a `Permit`, and uses its three verbs:
 
-`enter` returns None when the request may run, a `Refusal`, or something for the adapter to do
-first (see `steps`), after which `_admit` goes on from where the request has got to. `Call`, the
-base class, takes over once it runs. Whatever happens in between, the adapter ends with `finish`.
+    admit    may the request run? It meets overload, the breaker, caps and rate limits, in turn
+    record   its response has started, or it has failed: its latency and outcome are counted
+    release  the app is done, or will never run: its slots go back, exactly once
+
+No verb raises, blocks or does I/O. An error inside one is logged once, and serving goes on.
 """
 
-from collections.abc import Callable
 from functools import partial
+from math import ceil
+from time import time
 
-from guardrail._admission.call import Call
-from guardrail._admission.refusal import (
+from guardrail._admission.refusal import RateValues, Refusal
+from guardrail._admission.route import Route
+from guardrail._admission.steps import CallFunctions, Pause, Request, RunBlocking, Step
+from guardrail._policies.breaker.circuit import Ticket
+from guardrail._policies.breaker.slow_calls import Tracked
+from guardrail._policies.cap import LEVELS, CapLimiter, Waiter
+from guardrail._policies.rate_limit.check import RateCheck, RateDecision
+from guardrail._state.counters import (
+    ABANDONED,
     CONCURRENCY,
+    FAILURE,
     OVERLOAD,
     QUEUE_FULL,
     QUEUE_TIMEOUT,
-    Headers,
-    Refusal,
-    Refused,
-    passed_on,
+    REASONS,
+    SUCCESS,
 )
-from guardrail._admission.steps import Ask, Block, Pause, Step
-from guardrail._policies.cap import Slots
-from guardrail._policies.overload.backlog import Wait
-from guardrail._policies.overload.load import RouteLoad
-from guardrail._policies.rate_limit.check import Standing
-from guardrail._state.counters import IGNORED, REASONS
 from guardrail.events import RequestRefused
 
 
-class Permit(Call):
-    """Adapters subclass it, to say what the request looks like and how it would wait."""
+class Permit:
+    """One request's passage through its route's policies, and all that it holds meanwhile."""
 
-    __slots__ = ()
-    blocks_a_thread = False
+    def __init__(self, route: Route) -> None:
+        self.route = route
+        self.outcome: int | None = None  # once it is recorded
+        self.rate_values: RateValues | None = None  # for the response's headers
+        self.is_released = False
+        # The adapter sets these two, which decide whether an error is the route's failure.
+        self.client_left = False
+        self.response_is_complete = False
+        # What it holds.
+        self.ticket: Ticket | None = None  # from the breaker
+        self.slots = 0  # of the route's caps, the first so many
+        self._waiter: Waiter | None = None  # for the next of them
+        self._tracked: Tracked | None = None
+        self._rate_check: RateCheck | None = None
+        self._spent_at: float | None = None
+        self._redis_receipt: object = None
+        # When things happened.
+        self._arrived = 0.0
+        self._waited: float | None = None  # before it arrived, if that was measured
+        self._started: float | None = None  # moved on by the time spent waiting for an upload
+        self._paused_at: float | None = None
+        self._marked: int | None = None
 
-    def header(self, name: str) -> str | None:
-        return None
+    def admit(self, request: Request, done: Step | None = None) -> Refusal | Step | None:
+        """Returns None if the request may run, a refusal, or a step for the adapter to take.
 
-    def peer(self) -> str | None:
-        return None
-
-    def wait(self) -> Wait | None:
-        return None
-
-    def may_wait(self) -> bool:
-        return True
-
-    def enter(self) -> Step:
-        route = self.route
-        clock = route.clock
-        try:
-            self.arrived = now = clock()
-            if route.effects:
-                route.ledger.store.run_effects()
-            if route.preflight is not None and self._is_preflight():
-                self.route = route = route.preflight
-            if now >= route.overload.next_look and route.load and self._is_shed(route.load):
-                return self._refuse(route.refusal(OVERLOAD))
-            if route.needs_no_lock:
-                self.start(now)
-                return None
-            rates = route.rates
-            if rates is not None:
-                bill = rates.fixed_bill or rates.bills_by_peer.get(self.peer())
-                if bill is None and rates.functions:
-                    return Ask(rates.functions, self._answered_by_functions)
-                self.bill = rates.bill(self) if bill is None else bill
-        except Exception as error:
-            return self._let_through(error)
-        return self._admit()
-
-    def cors_headers(self) -> Headers:
-        cors = self.route.ledger.cors
-        return cors.headers(self.header("origin")) if cors else ()
-
-    def pass_on(self, refused: Refused) -> Refusal | None:
-        """A dependency's refusal has escaped the handler. It is not this route's failure.
-
-        Returns the answer to give, unless the response has begun.
+        After a step, the adapter calls again with that step as `done`.
         """
-        can_answer = self.outcome is None
-        self.mark(IGNORED)
-        self.settle(IGNORED)
-        return passed_on(refused, self.route.replies) if can_answer else None
-
-    def _admit(self) -> Step:
-        route = self.route
-        clock = route.clock
+        state = self.route.state
         try:
-            route.entry_lock.acquire()
-            try:
-                now = clock()  # under the lock, so that charges reach an account in order
-                if route.circuit is not None:
-                    self.ticket = route.circuit.admit(now, self.ticket)
-                if route.may_be_open and self.ticket is None:
-                    step: Step = route.while_open(now)
-                else:
-                    step = self._take_slots(now) if route.caps else None
-                if step is None and route.rates is not None and (step := self._charge(now)):
-                    self.put_back_slots()  # nobody has seen them taken
-                if step is None:
-                    self.start(now)
-            finally:
-                route.entry_lock.release()
-            return self._go_on(step) if step is not None or route.effects else None
+            result = self._arrive(request) if done is None else self._take_in(request, done)
+            if result is None:
+                with self.route.lock:
+                    result = self._acquire(request, state.clock())
+            if isinstance(result, Refusal):
+                result = self._refuse(result)
+            if state.store.deferred:
+                state.store.run_deferred()
+            return result
         except Exception as error:
-            return self._let_through(error)
-
-    def _resume(self, stage: Callable[[float], Step]) -> Step:
-        """After a step: takes in how it went, and then tries again."""
-        try:
-            with self.route.entry_lock:
-                step = stage(self.route.clock())
-            return self._go_on(step) if step else self._admit()
-        except Exception as error:
-            return self._let_through(error)
-
-    def _go_on(self, step: Step) -> Step:
-        """What must wait until the lock is released."""
-        if self.route.effects:
-            self.route.ledger.store.run_effects()
-        return self._refuse(step) if isinstance(step, Refusal) else step
-
-    # Overload.
-
-    def _is_shed(self, load: RouteLoad) -> bool:
-        route, wait = self.route, self.wait()
-        self.waited = wait.seconds if wait else 0.0
-        with route.thread_lock:
-            before = route.overload.cause
-            # Read here: among busy threads, the wait for this lock would put times out of order.
-            shed = route.overload.sheds(route.clock(), load, wait)
-        if route.overload.cause != before:
-            route.ledger.on_overload()
-        return shed
-
-    # Rate limits.
-
-    def _answered_by_functions(self, answers: list[object]) -> Step:
-        assert self.route.rates is not None
-        try:
-            self.bill = self.route.rates.bill(self, answers)
-        except Exception as error:
-            return self._let_through(error)
-        return self._admit()
-
-    def _charge(self, now: float) -> Step:
-        if self.rate_figures is not None:
+            state.reporter.once("admission failed, so a request ran unguarded", error)
             return None
-        if (remote := self.route.remote) is not None:
-            self.remote_receipt = None
-            if remote.is_usable():
-                charge = partial(remote.charge, self.bill.charges, self.may_wait())
-                return Block(charge, lambda told: self._resume(partial(self._told_remotely, told)))
-        self.charged_at = now
-        wait, refusal, self.rate_figures = self.bill.pay(now, self)
-        return (refusal or self._pace(wait)) if wait else None
 
-    def _told_remotely(self, told: tuple[Standing, object] | None, now: float) -> Step:
-        self.charged_at = now
-        standing, self.remote_receipt = told or (self.bill.pay(now, self), None)
-        wait, refusal, self.rate_figures = standing
-        # Counted here too, so that an outage does not start every budget afresh.
-        if told and not refusal and self.bill.pay(now, self)[1]:
-            self.charged_at = None
-        return refusal or self._pace(wait)
+    def record(self, outcome: int = SUCCESS, status: int | None = None) -> None:
+        """Counts the outcome, or the status with which the response has started.
 
-    def _over_its_rate(self, now: float) -> Refusal | None:
-        """For a request that will not run anyway: it spends nothing, and Redis is not asked."""
-        if self.rate_figures or (self.route.remote and self.route.remote.is_usable()):
-            return None
-        standing = self.bill.refusal(now, self)
-        return standing[1] if standing else None
+        Only the first call counts, except that a failure before the response is complete replaces
+        a success.
+        """
+        route, store = self.route, self.route.state.store
+        try:
+            if self._marked is not None:
+                outcome = self._marked
+            elif outcome == FAILURE or status in route.failure_statuses:
+                outcome = ABANDONED if self.client_left else FAILURE
+            with store.lock if route.circuit else store.thread_lock:
+                now = route.state.clock()
+                if self.outcome is None:
+                    self._end_call(now, outcome)
+                elif outcome == FAILURE:
+                    self._break_off(now)
+            if status and self.slots and route.settings.release == "response":
+                with store.lock:
+                    self._free_slots(now)
+            if store.deferred:
+                store.run_deferred()
+        except Exception as error:
+            route.state.reporter.once("an outcome could not be recorded", error)
 
-    def _pace(self, wait: float) -> Pause | None:
-        return Pause(wait, None, self._paced) if wait and not self.route.shadow else None
+    def release(self) -> None:
+        """Gives back all that it holds, and counts the request. Calling again does nothing."""
+        if self.is_released:
+            return
+        self.is_released = True
+        route, store = self.route, self.route.state.store
+        try:
+            if self._started is None:
+                self._withdraw()
+            elif self.outcome is None:
+                self.record(ABANDONED)
+            with store.lock if self.slots else store.thread_lock:
+                if self.slots:
+                    self._free_slots(route.state.clock())
+                route.counters.outcomes[ABANDONED if self.outcome is None else self.outcome] += 1
+            if store.deferred:
+                store.run_deferred()
+        except Exception as error:
+            route.state.reporter.once("a request's slots could not be given back", error)
 
-    def _paced(self) -> Step:
-        self.arrived, self.waited = self.route.clock(), 0.0
-        return self._admit()
+    def mark(self, outcome: int) -> None:
+        """Fixes the outcome, whatever the status turns out to be."""
+        self._marked = outcome
+        if outcome == FAILURE and self.outcome is not None:
+            self.record(FAILURE)
 
-    # Slots, and waiting for one.
+    def pause(self) -> None:
+        """Stops the latency's clock while the app waits for the client's upload."""
+        with self.route.lock:
+            if self._started is not None and self.outcome is None and self._paused_at is None:
+                self._paused_at = self.route.state.clock()
+                self._stop_watching()
+                if self.route.load:
+                    self.route.load.in_flight -= 1
 
-    def _take_slots(self, now: float) -> Step:
+    def resume(self) -> None:
+        with self.route.lock:
+            self._end_pause(self.route.state.clock())
+
+    # Admission. `_acquire` and what it calls run under the route's lock.
+
+    def _arrive(self, request: Request) -> Refusal | Step | None:
+        """The checks that come before anything is taken."""
         route = self.route
-        for cap in route.caps[self.slots_held :] if self.slots_held else route.caps:
-            if not cap.take(now, route.level) and (step := self._held_up(now, cap)):
-                return step
-            self.slots_held += 1
+        self._arrived = route.state.clock()
+        if route.state.store.deferred:  # the collector may have queued another's release
+            route.state.store.run_deferred()
+        if route.preflight and request.header("origin"):
+            is_preflight = request.header("access-control-request-method")
+            self.route = route = route.preflight if is_preflight else route
+        if route.load and self._arrived >= route.state.overload.next_sample:
+            wait = request.wait()
+            self._waited = wait.seconds if wait else 0.0
+            if route.state.sheds(route.load, wait):
+                return route.refusal(OVERLOAD)
+        if route.rate_limiter:
+            if route.rate_limiter.functions:
+                return CallFunctions(route.rate_limiter.functions)
+            self._rate_check = route.rate_limiter.check_for(request)
         return None
 
-    def _held_up(self, now: float, cap: Slots) -> Step:
-        """A rate limit's refusal comes first, and only a request that has paid may queue."""
+    def _acquire(self, request: Request, now: float) -> Refusal | Step | None:
+        """Passes the breaker, takes the slots and spends the rates, keeping what it has already."""
         route = self.route
-        if route.rates and (
-            step := self._charge(now) if route.max_queueing_time else self._over_its_rate(now)
-        ):
-            self.put_back_slots()
-            return step
-        return self._queue(now, cap) if route.max_queueing_time else route.refusal(CONCURRENCY)
+        if route.forced_open:
+            return route.open_refusal(now, route.forced_open)
+        if route.circuit:
+            self.ticket = route.circuit.admit(now, self.ticket)
+            if self.ticket is None:
+                return route.open_refusal(now)
+        for cap in route.caps[self.slots :]:
+            is_taken = cap.acquire(now, LEVELS[route.settings.priority])
+            if not is_taken and (result := self._meet_full_cap(request, now, cap)):
+                return result
+            self.slots += 1
+        if self._rate_check and (result := self._spend(request, now, self._rate_check)):
+            return result
+        self._start(now)
+        return None
 
-    def _queue(self, now: float, cap: Slots) -> Step:
-        route = self.route
-        if self.waited is None:
-            wait = self.wait()
-            self.waited = max(0.0, wait.seconds - (now - self.arrived)) if wait else 0.0
-        if (left := route.max_queueing_time - self.waited - (now - self.arrived)) <= 0:
+    def _meet_full_cap(
+        self, request: Request, now: float, cap: CapLimiter
+    ) -> Refusal | Step | None:
+        """A rate limit's refusal comes before the cap's, and only a request within it may queue."""
+        route, check = self.route, self._rate_check
+        if not route.settings.max_queueing_time:
+            # The request will not run anyway, so it spends nothing, and Redis is not asked.
+            over = check and not route.state.uses_redis() and check.refusal(now, request.may_wait)
+            return route.rate_refusal(over) if over else route.refusal(CONCURRENCY)
+        if check and (result := self._spend(request, now, check)):
+            return result
+        if self._waited is None:
+            wait = request.wait()
+            self._waited = max(0.0, wait.seconds - (now - self._arrived)) if wait else 0.0
+        if (left := route.settings.max_queueing_time - self._waited - (now - self._arrived)) <= 0:
             return route.refusal(QUEUE_TIMEOUT)
-        if route.shadow:  # it would wait; it runs instead, and fills the queue's place
-            has_room = cap.take(now, route.level, claims=-cap.room_to_wait(self.blocks_a_thread))
+        level, blocks = LEVELS[route.settings.priority], request.blocks_a_thread
+        if route.settings.mode == "shadow":  # it would wait; it runs, and counts as in the queue
+            has_room = cap.take(reserved=-cap.queue_room(blocks))
             return None if has_room else route.refusal(QUEUE_FULL)
-        waiter = cap.enqueue(now, route.level, self.blocks_a_thread) if self.may_wait() else None
-        if waiter is None:
+        self._waiter = cap.enqueue(now, level, blocks) if request.may_wait() else None
+        if self._waiter is None:
             return route.refusal(QUEUE_FULL)
-        self.waiter = waiter
-        route.tally.queued += 1
-        return Pause(left, waiter, partial(self._resume, self._after_queueing))
+        route.counters.queued += 1
+        route.state.caps_with_waiters.add(cap)
+        return Pause(left, self._waiter)
 
-    def _after_queueing(self, now: float) -> Step:
-        granted = self.leave_queue(now)
-        if forced := self.route.opened_since():
-            return self.route.while_open(now, forced)
-        if granted:
+    def _spend(self, request: Request, now: float, check: RateCheck) -> Refusal | Step | None:
+        """Spends from the rate limits, unless it has. It holds no slot while it is held up."""
+        redis = self.route.state.redis
+        if self._spent_at is not None or self._redis_receipt:
             return None
-        return self.route.refusal(QUEUE_TIMEOUT if granted is None else QUEUE_FULL)
+        result: Refusal | Step | None
+        if redis and redis.is_usable():
+            result = RunBlocking(partial(redis.spend, check, request.may_wait()))
+        else:
+            decision = check.spend(now, request.may_wait)
+            self._spent_at = now if decision.allowed else None
+            result = self._obey(decision)
+        if result:
+            self._free_slots(now)
+        return result
 
-    # Refusing.
+    def _obey(self, decision: RateDecision) -> Refusal | Pause | None:
+        if not decision.allowed:
+            return self.route.rate_refusal(decision)
+        if self.route.settings.mode == "shadow":
+            return None
+        limit, resets_at = decision.limit.algorithm.capacity, ceil(time() + decision.resets_in)
+        self.rate_values = limit, decision.remaining, resets_at
+        return Pause(decision.delay) if decision.delay else None
 
-    def _is_preflight(self) -> bool:
-        return bool(self.header("access-control-request-method") and self.header("origin"))
+    def _take_in(self, request: Request, done: Step) -> Refusal | Step | None:
+        """Goes on from the result of a step."""
+        route, check = self.route, self._rate_check
+        if isinstance(done, CallFunctions):
+            assert route.rate_limiter
+            self._rate_check = route.rate_limiter.check_for(request, done.results)
+            return None
+        with route.lock:
+            now = route.state.clock()
+            if isinstance(done, RunBlocking):
+                assert check
+                decision, self._redis_receipt = done.result or (None, None)
+                if decision is None or decision.allowed:
+                    # Counted here as well, so that an outage does not start every budget afresh.
+                    local = check.spend(now, request.may_wait)
+                    self._spent_at, decision = now if local.allowed else None, decision or local
+                return self._obey(decision)
+            if done.waiter is None:  # it was paced, which is no part of its wait for a slot
+                self._arrived, self._waited = now, 0.0
+                return None
+            granted = self._leave_queue(now)
+            if forced := route.opened_since():
+                return route.open_refusal(now, forced)
+            if granted:
+                return None
+            return route.refusal(QUEUE_TIMEOUT if granted is None else QUEUE_FULL)
+
+    def _start(self, now: float) -> None:
+        route = self.route
+        self._started = now
+        route.counters.started += 1
+        if self._waited is not None:
+            route.counters.add_queueing_time(self._waited + now - self._arrived)
+        if route.load:
+            route.load.in_flight += 1
+        if route.circuit and self.ticket:
+            self._tracked = route.circuit.track(now, self.ticket, now)
 
     def _refuse(self, refusal: Refusal) -> Refusal | None:
-        route = self.route
-        self.turn_back()
-        with route.thread_lock:
-            route.refusals[refusal.reason] += 1
-            if route.shadow:
-                self.start(route.clock())
-            else:
-                self.finished = True
-        if (reporter := route.ledger.reporter).listeners:
+        """Counts the refusal. In shadow mode the request then runs, holding nothing."""
+        route, state = self.route, self.route.state
+        is_shadow = route.settings.mode == "shadow"
+        with route.lock:
+            self._give_back(now := state.clock())
+            state.count_refusal(route.name, refusal.reason, is_shadow)
+            if is_shadow:
+                self._start(now)
+        self.is_released = not is_shadow
+        if state.reporter.listeners:
             reason = REASONS[refusal.reason]
-            reporter.emit(RequestRefused(route.name, reason, refusal.retry_after, route.shadow))
-        return None if route.shadow else refusal
+            state.reporter.emit(RequestRefused(route.name, reason, refusal.retry_after, is_shadow))
+        return None if is_shadow else refusal
 
-    def _let_through(self, error: Exception) -> Step:
-        self.route.ledger.reporter.once("admission failed, so a request ran unguarded", error)
-        return None
+    # Outcomes, under the lock.
+
+    def _end_call(self, now: float, outcome: int) -> None:
+        if self._paused_at is not None:
+            self._end_pause(now)
+        if self._started is None:
+            return
+        route, latency = self.route, now - self._started
+        self.outcome = outcome
+        route.counters.add_latency(latency)
+        if route.load and route.state.overload.answered(now, route.load, latency):
+            route.state.store.deferred.append(route.state.note_overload)
+        if route.circuit and self.ticket:
+            self._stop_watching()
+            if route.circuit.report(now, self.ticket, outcome, latency):
+                route.counters.slow_calls += 1
+
+    def _break_off(self, now: float) -> None:
+        if self.outcome == SUCCESS and not self.response_is_complete:
+            self.outcome = FAILURE
+            if self.route.circuit and self.ticket:
+                self.route.circuit.report_broken_off(now, self.ticket)
+
+    def _end_pause(self, now: float) -> None:
+        route = self.route
+        if self._started is not None and self._paused_at is not None:
+            self._started, self._paused_at = self._started + now - self._paused_at, None
+            if route.load:
+                route.load.in_flight += 1
+            if route.circuit and self.ticket:
+                self._tracked = route.circuit.track(now, self.ticket, self._started)
+
+    def _stop_watching(self) -> None:
+        if self._tracked and self.route.circuit and self.ticket:
+            self.route.circuit.untrack(self.ticket, self._tracked)
+            self._tracked = None
+
+    # Giving back.
+
+    def _withdraw(self) -> None:
+        """Ends a request that never ran, because its client left or its task was cancelled."""
+        route = self.route
+        with route.lock:
+            now = route.state.clock()
+            route.counters.started += 1
+            if self._waiter:
+                route.counters.add_queueing_time((self._waited or 0.0) + now - self._arrived)
+            self._give_back(now)
+
+    def _give_back(self, now: float) -> None:
+        """Returns all that a request which will not run has gathered on its way in."""
+        route, state = self.route, self.route.state
+        if self._waiter:
+            self._leave_queue(now)
+        self._free_slots(now)
+        if route.circuit and self.ticket:
+            route.circuit.withdraw(self.ticket)
+        if self._rate_check and self._spent_at is not None:
+            self._rate_check.refund(self._spent_at)
+        if state.redis and self._redis_receipt:
+            state.store.deferred.append(partial(state.redis.refund, self._redis_receipt))
+        self.ticket = self._spent_at = self._redis_receipt = self.rate_values = None
+
+    def _leave_queue(self, now: float) -> bool | None:
+        """Returns True if it was given the slot, False if it was displaced, or else None."""
+        waiter, self._waiter = self._waiter, None
+        assert waiter
+        self.route.counters.queued -= 1
+        if waiter.granted is None:
+            self.route.caps[self.slots].leave(now, waiter)
+        self.slots += bool(waiter.granted)
+        return waiter.granted
+
+    def _free_slots(self, now: float) -> None:
+        while self.slots:
+            self.slots -= 1
+            self.route.caps[self.slots].release(now)

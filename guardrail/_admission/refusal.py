@@ -1,19 +1,18 @@
-"""What a refused request is told. Each answer is rendered once, not once for each request."""
+"""What a refused request is told. Each response is rendered once, not once for each request."""
 
 import json
 from collections.abc import Sequence
 from copy import copy
 from functools import lru_cache
 from http import HTTPStatus
-from http.client import responses
+from http.client import responses as phrases
 from math import ceil
 from random import random
 from typing import NamedTuple
 
 from guardrail._config.fallback import BODILESS_STATUSES, Fallback
-from guardrail._state.counters import REASONS
+from guardrail._state.counters import OVERLOAD, RATE_LIMIT, REASONS
 
-CONCURRENCY, QUEUE_FULL, QUEUE_TIMEOUT, OVERLOAD, CIRCUIT_OPEN, RATE_LIMIT = range(len(REASONS))
 RATE_HEADERS = ("X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset")
 _EXPOSED = (
     "Access-Control-Expose-Headers",
@@ -21,7 +20,7 @@ _EXPOSED = (
 )
 
 Headers = Sequence[tuple[str, str]]
-RateFigures = tuple[int, int, int]  # the values of RATE_HEADERS
+RateValues = tuple[int, int, int]  # the values of RATE_HEADERS
 
 
 class Refused(Exception):
@@ -36,21 +35,22 @@ class Refused(Exception):
         return f"{who} was not called ({self.reason}); retry in {self.retry_after} s"
 
 
-class Reply:
+class Response:
     """A whole response, in the forms that ASGI and WSGI want."""
 
     __slots__ = ("status", "status_line", "headers", "raw_headers", "body")
 
     def __init__(self, status: int, body: bytes, content_type: str, headers: Headers = ()) -> None:
         self.status, self.body = status, body
-        self.status_line = f"{status} {responses.get(status, 'Unknown')}"
+        self.status_line = f"{status} {phrases.get(status, 'Unknown')}"
         content = [("Content-Type", content_type), ("Content-Length", str(len(body)))]
         if status in BODILESS_STATUSES:
             content, self.body = [], b""
         self.headers = [*content, ("Cache-Control", "no-store"), *headers]
         self.raw_headers = raw(self.headers)
 
-    def plus(self, headers: Headers) -> "Reply":
+    def plus(self, headers: Headers) -> "Response":
+        """A copy with more headers."""
         other = copy(self)
         other.headers, other.raw_headers = (
             [*self.headers, *headers],
@@ -60,38 +60,48 @@ class Reply:
 
 
 class Refusal(NamedTuple):
+    """Why a request is refused, and its response."""
+
     reason: int
     retry_after: int
-    reply: Reply  # whole, but for CORS headers
+    response: Response  # whole, but for CORS headers
 
 
 @lru_cache(maxsize=2048)
-def refusal_of(reason: int, reply: Reply, retry_after: int, *rate_figures: int) -> Refusal:
-    """A flood gets the same few answers again and again."""
-    figures = zip(RATE_HEADERS, map(str, rate_figures), strict=False)
-    return Refusal(reason, retry_after, reply.plus([("Retry-After", str(retry_after)), *figures]))
+def refusal_of(
+    reason: int, response: Response, retry_after: int, rate_values: tuple[int, ...] = ()
+) -> Refusal:
+    """Adds the headers that vary. It is cached, as a flood gets the same few again and again."""
+    values = zip(RATE_HEADERS, map(str, rate_values), strict=False)
+    return Refusal(reason, retry_after, response.plus([("Retry-After", str(retry_after)), *values]))
 
 
 def raw(headers: Headers) -> list[tuple[bytes, bytes]]:
+    """Headers as ASGI wants them."""
     return [(name.lower().encode(), value.encode("latin-1")) for name, value in headers]
 
 
 def _problem(status: int, reason: str) -> tuple[bytes, str]:
-    fields = {"title": responses.get(status, "Refused"), "status": status, "reason": reason}
+    fields = {"title": phrases.get(status, "Refused"), "status": status, "reason": reason}
     return json.dumps(fields, separators=(",", ":")).encode(), "application/problem+json"
 
 
-@lru_cache(maxsize=1024)
-def _render(reason: str, status: int, fallback: Fallback | None) -> Reply:
+def _render(reason: str, status: int, fallback: Fallback | None) -> Response:
     content, headers = _problem(status, reason), [("Guardrail-Reason", reason)]
     if fallback:
         nothing = b"", "text/plain"
         content = fallback.content or (nothing if status < HTTPStatus.BAD_REQUEST else content)
         headers += fallback.headers
-    return Reply(status, *content, headers)
+    return Response(status, *content, headers)
 
 
-def reply_for(reason: int, method: str, fallback: Fallback | None = None) -> Reply:
+@lru_cache(maxsize=1024)
+def responses_for(method: str, fallback: Fallback | None = None) -> tuple[Response, ...]:
+    """The response to each reason for a refusal, in the order of `REASONS`."""
+    return tuple(_response(reason, method, fallback) for reason in range(len(REASONS)))
+
+
+def _response(reason: int, method: str, fallback: Fallback | None) -> Response:
     status = 429 if reason == RATE_LIMIT else 503
     if fallback and "status" in fallback.model_fields_set:
         if fallback.status < HTTPStatus.MULTIPLE_CHOICES and method not in ("GET", "HEAD"):
@@ -101,7 +111,7 @@ def reply_for(reason: int, method: str, fallback: Fallback | None = None) -> Rep
     return _render(REASONS[reason], status, fallback)
 
 
-TIMED_OUT = Reply(
+TIMED_OUT = Response(
     504, *_problem(504, "response_timeout"), [("Guardrail-Reason", "response_timeout")]
 )
 
@@ -115,19 +125,20 @@ def refused_in(error: BaseException) -> Refused | None:
     return max(found, key=lambda each: each.retry_after) if whole else None
 
 
-def passed_on(refused: Refused, replies: Sequence[Reply]) -> Refusal:
+def passed_on(refused: Refused, responses: Sequence[Response]) -> Refusal:
     """What the client is told of a dependency's refusal."""
     reason = REASONS.index(refused.reason) if refused.reason in REASONS else OVERLOAD
     reason = OVERLOAD if reason == RATE_LIMIT else reason  # the client is not at fault
-    return refusal_of(reason, replies[reason], max(1, ceil(refused.retry_after)))
+    return refusal_of(reason, responses[reason], max(1, ceil(refused.retry_after)))
 
 
 def soon() -> int:
-    """At random, since common clients add no jitter and would all come back together."""
+    """A short Retry-After. It is random, as common clients add no jitter of their own."""
     return 1 + int(3 * random())
 
 
 def after_cool_down(seconds_left: float) -> int:
+    """A Retry-After for an open breaker: the cool-down that is left, plus up to a quarter."""
     if not seconds_left:
         return soon()
     whole = ceil(seconds_left - 1e-9) or 1  # a float's error must not add a second
@@ -135,7 +146,7 @@ def after_cool_down(seconds_left: float) -> int:
 
 
 class Cors:
-    """Lets a page read a refusal, which the app's own CORS layer may never see."""
+    """The headers that let a page read a refusal, which the app's own CORS layer may never see."""
 
     def __init__(self, origins: Sequence[str]) -> None:
         allow = "Access-Control-Allow-Origin"

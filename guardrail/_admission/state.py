@@ -1,147 +1,201 @@
 """The live state that the routes of one guard have in common in one worker."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any, Protocol
 
+from guardrail._admission.breakers import log_transition
 from guardrail._admission.clients import Clients
 from guardrail._admission.refusal import Cors
 from guardrail._config.settings import Clock, Settings
-from guardrail._policies.breaker.circuit import Change, Circuit
-from guardrail._policies.cap import SlotRecord, Slots
+from guardrail._policies.breaker.circuit import Circuit, Transition
+from guardrail._policies.cap import CapLimiter, CapRecord
+from guardrail._policies.overload.backlog import Wait
 from guardrail._policies.overload.controller import Overload
-from guardrail._policies.rate_limit.check import Remote
-from guardrail._policies.rate_limit.table import AccountTable
+from guardrail._policies.overload.load import RouteLoad
+from guardrail._policies.rate_limit.check import RateCheck, RateDecision
+from guardrail._policies.rate_limit.table import BucketTable
 from guardrail._reporter import Reporter
+from guardrail._routing.overrides import DEPENDENCY, Override
 from guardrail._routing.rulebook import Budget
-from guardrail._runtime.overrides import DEPENDENCY, Override, post_transition
-from guardrail._state.counters import REASONS, Tally
+from guardrail._state.counters import Counters, claim_counters
+from guardrail._state.status import WorkerStatus
 from guardrail._state.store import Store
+from guardrail.events import OverloadEnded, OverloadStarted
 
 _NO_CAP = 2**30
 
 
-class Ledger:
-    """It outlives reloads, so requests in flight and their waiters carry over."""
+class RedisLimits(Protocol):
+    """Rate limits that are counted for all hosts."""
 
-    def __init__(self, store: Store, clock: Clock, reporter: Reporter, settings: Settings) -> None:
-        self.store, self.clock, self.reporter = store, clock, reporter
+    def is_usable(self) -> bool: ...
+
+    def spend(self, check: RateCheck, may_wait: bool) -> tuple[RateDecision, object] | None:
+        """Blocks. Returns the decision and any receipt, or None if Redis failed."""
+
+    def refund(self, receipt: Any) -> None:
+        """Returns at once, and refunds in the background."""
+
+
+class GuardState:
+    """One guard's use of one store. It outlives reloads, so requests in flight carry over."""
+
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        clock: Clock,
+        reporter: Reporter,
+        redis: RedisLimits | None,
+    ) -> None:
+        self.store, self.clock, self.reporter, self.redis = store, clock, reporter, redis
+        self.status = store.record(WorkerStatus, str(store.workers.index))
+        self.status.overloaded = self.status.redis_down = False  # they may be an earlier worker's
         self.overload = Overload()
-        self.on_overload: Callable[[], None] = lambda: None
-        self.remote: Remote | None = None
-        self.overrides: Sequence[Override] = ()
-        self.caps: dict[str, Slots] = {}
+        self.overloaded_since: float | None = None
+        self.caps: dict[str, CapLimiter] = {}
+        self.caps_with_waiters: set[CapLimiter] = set()
         self.circuits: dict[str, Circuit] = {}
-        self._budgets: Mapping[str, Budget] = {}
-        self._tallies: dict[str, Tally] = {}
-        self._summarised = Counter[str]()
-        self.edition = 0
-        self.lets_requests_wait = False
-        self.workers = 0  # of the server, if known: some may not have joined yet
+        self.worker_count = 0  # of the server, if known: some may not have joined yet
+        self.recent_refusals = Counter[tuple[str, int, bool]]()  # by route, reason and shadow
+        self._counters: dict[str, Counters] = {}
+        self._limited_routes: set[str] = set()
         self._table_size = settings.rate_table_size
-        self.configure(settings)
+        # What `configure` sets.
+        self.config_version = 0
+        self.overrides: Sequence[Override] = ()
+        self.lets_requests_wait = False
+        self._budgets: Mapping[str, Budget] = {}
+        self.use_settings(settings)
 
-    def configure(self, settings: Settings) -> None:
+    def use_settings(self, settings: Settings) -> None:
         self.cors = Cors(settings.cors_origins) if settings.cors_origins else None
         self.clients = Clients(settings.trusted_proxies, self.reporter.once)
 
-    @cached_property
-    def accounts(self) -> AccountTable:
-        return AccountTable(self.store, self._table_size)
-
-    def cap(self, budget: Budget) -> Slots:
-        if (slots := self.caps.get(budget.key)) is None:
-            store = self.store
-            slots = Slots(store.record(SlotRecord, budget.key), store.crew, store.effects.append)
-            slots = self.caps.setdefault(budget.key, slots)
-        # A request may be binding its route from the rules before the last change.
-        is_dependency = budget.key.startswith(DEPENDENCY)
-        self._resize(slots, budget if is_dependency else self._budgets.get(budget.key))
-        return slots
-
-    def begin_edition(self, budgets: Mapping[str, Budget]) -> None:
-        """The rules have changed, and these are the budgets now. Routes must be bound anew."""
-        self.edition += 1
-        self._budgets = budgets
+    def configure(self, budgets: Mapping[str, Budget], overrides: Sequence[Override]) -> None:
+        """Takes in new rules. Routes must then be bound anew."""
+        self.config_version += 1
+        self._budgets, self.overrides = budgets, overrides
         self.lets_requests_wait = any(
             budget.limits.max_queueing_time
             or any(rate.max_wait for rate in budget.limits.rate_limit)
             for budget in budgets.values()
         )
         # Also the caps that only earlier workers used, or snapshots would go on showing them.
-        for key, record in self.store.records(SlotRecord):
+        for key, record in self.store.records(CapRecord):
             if not key.startswith(DEPENDENCY):
                 record.limit = _limit(budgets.get(key))
-        for key, slots in list(self.caps.items()):
+        for key, cap in list(self.caps.items()):
             if not key.startswith(DEPENDENCY):
-                self._resize(slots, budgets.get(key))
+                self._resize(cap, budgets.get(key))
 
-    @staticmethod
-    def _resize(slots: Slots, budget: Budget | None) -> None:
-        """With its cap gone, whoever still waits is let through."""
-        slots.record.limit = limit = _limit(budget)
-        slots.limit = limit or _NO_CAP
-        if budget:
-            slots.queue_size = budget.limits.max_queue_size
-            slots.record.rule = budget.name.encode()[:255]
+    # What routes bind to. Each is made on first use, so a worker pays only for what it serves.
 
-    def dispatch(self) -> None:
-        """Serves this worker's waiters, after something changed that they were not told of."""
-        for slots in list(self.caps.values()):
-            if slots.needs_dispatch():
-                with self.store.lock:
-                    slots.dispatch(self.clock())
-        self.store.run_effects()
+    def counters(self, route: str) -> Counters:
+        if route not in self._counters:
+            self._counters[route] = claim_counters(self.store, route)
+        return self._counters[route]
+
+    def cap(self, budget: Budget) -> CapLimiter:
+        store = self.store
+        if (cap := self.caps.get(budget.key)) is None:
+            cap = CapLimiter(
+                store.record(CapRecord, budget.key), store.workers, store.deferred.append
+            )
+            cap = self.caps.setdefault(budget.key, cap)
+        # A request may be binding its route from the rules before the last change.
+        is_dependency = budget.key.startswith(DEPENDENCY)
+        self._resize(cap, budget if is_dependency else self._budgets.get(budget.key))
+        return cap
+
+    @cached_property
+    def buckets(self) -> BucketTable:
+        return BucketTable(self.store, self._table_size)
+
+    # For permits.
+
+    def uses_redis(self) -> bool:
+        return self.redis is not None and self.redis.is_usable()
+
+    def another_worker_is_free(self) -> bool:
+        table = self.store.workers.table
+        return bool(sum(table.busy[: table.size]) < max(self.worker_count, len(table.taken())))
+
+    def sheds(self, load: RouteLoad, wait: Wait | None) -> bool:
+        """Whether a request is refused as overload. If that cannot be told, it is not."""
+        overload = self.overload
+        try:
+            with self.store.thread_lock:
+                before = overload.cause
+                # Read here: among busy threads, the wait for the lock would put times out of order.
+                sheds = overload.sheds(self.clock(), load, wait)
+        except Exception as error:
+            self.reporter.once("overload could not be judged; other limits still hold", error)
+            return False
+        if overload.cause != before:
+            self.note_overload()
+        return sheds
+
+    def count_refusal(self, route: str, reason: int, is_shadow: bool) -> None:
+        """Call it under the thread lock."""
+        counters = self._counters[route]
+        (counters.shadow_refusals if is_shadow else counters.refusals)[reason] += 1
+        self.recent_refusals[route, reason, is_shadow] += 1
+
+    def announce(self, route: str, transition: Transition) -> None:
+        """Reports a breaker's transition, once the caller's lock is released."""
+        store = self.store
+        store.deferred.append(lambda: self.reporter.emit(log_transition(store, route, transition)))
+
+    def note_overload(self) -> None:
+        """Reports that overload has started or ended, if it has."""
+        cause, now = self.overload.cause, self.clock()
+        with self.store.thread_lock:
+            since = self.overloaded_since
+            self.overloaded_since = (now if since is None else since) if cause else None
+            self.status.overloaded = bool(cause)
+        if cause and since is None:
+            self.reporter.emit(OverloadStarted(cause))
+        elif not cause and since is not None:
+            self.reporter.emit(OverloadEnded(now - since))
+
+    # For the background thread, and for snapshots.
+
+    def serve_waiters(self) -> None:
+        """Gives this worker's waiters the slots that other workers have freed."""
+        for cap in list(self.caps_with_waiters):
+            with self.store.lock:
+                cap.refresh(self.clock())
+                if not cap.has_waiters():
+                    self.caps_with_waiters.discard(cap)
+        self.store.run_deferred()
 
     def review_breakers(self) -> None:
+        """Applies to each breaker what the passing of time has changed."""
         for circuit in list(self.circuits.values()):
             with self.store.lock:
                 circuit.review(self.clock())
-        self.store.run_effects()
-
-    def tally(self, route: str) -> Tally:
-        if route not in self._tallies:
-            tally = self.store.record(Tally, f"{self.store.crew.row} {route}")
-            # What the row's last worker refused is not this one's news.
-            self._summarised.update(_refusals(route, tally))
-            self._tallies.setdefault(route, tally)
-        return self._tallies[route]
-
-    def new_refusals(self) -> Counter[str]:
-        """This worker's since the last call, in words."""
-        total = Counter[str]()
-        for route, tally in list(self._tallies.items()):
-            total.update(_refusals(route, tally))
-        new, self._summarised = total - self._summarised, total
-        return new
+        self.store.run_deferred()
 
     def publish_limits(self) -> None:
-        for route, load in list(self.overload.routes.items()):
-            self.tally(route).adaptive_limit = self.overload.limit_of(load)
+        """Shows each route's adaptive limit in snapshots."""
+        limits = self.overload.limits()
+        for route in self._limited_routes | limits.keys():
+            self.counters(route).adaptive_limit = limits.get(route, 0)
+        self._limited_routes = set(limits)
 
-    def another_worker_is_free(self) -> bool:
-        roster = self.store.crew.roster
-        seated = sum(map(bool, roster.pids[: roster.rows]))
-        return bool(sum(roster.busy[: roster.rows]) < max(self.workers, seated))
-
-    def announce(self, route: str, change: Change) -> None:
-        def tell() -> None:
-            self.reporter.emit(post_transition(self.store, route, change))
-
-        self.store.effects.append(tell)
+    def _resize(self, cap: CapLimiter, budget: Budget | None) -> None:
+        """With its budget gone, a cap lets through whoever still waits."""
+        with self.store.lock:
+            cap.record.limit = limit = _limit(budget)
+            cap.limit = limit or _NO_CAP
+            if budget:
+                cap.queue_size = budget.limits.max_queue_size
+                cap.record.rule = budget.name.encode()[:255]
+            cap.refresh(self.clock())
 
 
 def _limit(budget: Budget | None) -> int:
     return (budget and budget.limits.max_concurrency) or 0
-
-
-def _refusals(route: str, tally: Tally) -> dict[str, int]:
-    return {
-        f"{verb} on {route!r} ({reason})": count
-        for verb, counts in (
-            ("refused", tally.refusals),
-            ("would be refused", tally.shadow_refusals),
-        )
-        for reason, count in zip(REASONS, counts[:], strict=True)
-        if count
-    }

@@ -1,43 +1,53 @@
-"""What a permit can ask its adapter to do. The adapter then calls `then`, for the next step."""
+"""What a permit needs from its adapter: a view of the request, and steps taken for it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, Union
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-from guardrail._admission.refusal import Refusal
 from guardrail._policies.cap import Waiter
+from guardrail._policies.overload.backlog import Wait
 
 
-class Caller(Protocol):
-    """A request, as admission needs to see it."""
+class Request(Protocol):
+    """A request, or an outgoing call, as admission sees it."""
+
+    blocks_a_thread: bool  # while it waits
 
     def header(self, name: str) -> str | None:
-        """`name` is in lower case. Repeated headers are joined by commas."""
+        """A header's value. `name` is in lower case. Repeated headers are joined by commas."""
 
-    def peer(self) -> str | None: ...
+    def peer(self) -> str | None:
+        """The address at the other end of the connection."""
 
-    def may_wait(self) -> bool: ...
+    def wait(self) -> Wait | None:
+        """How long it waited before it reached the guard, if that can be seen. It never raises."""
+
+    def may_wait(self) -> bool:
+        """False if waiting would stop everything else, as on the last free worker."""
 
 
-class Pause(NamedTuple):
-    """Wait that long, or until the waiter is answered. Set its `wake` before reading `granted`."""
+@dataclass(slots=True)
+class Pause:
+    """Wait that long, or until the waiter is woken. Set its `wake` before reading `granted`."""
 
     seconds: float
-    waiter: Waiter | None
-    then: Callable[[], "Step"]
+    waiter: Waiter | None = None
 
 
-class Ask(NamedTuple):
-    """Call the user's functions with the request. An exception stands in for its answer."""
+@dataclass(slots=True)
+class CallFunctions:
+    """Call the user's functions with the request. An exception stands in for a result."""
 
     functions: Sequence[Callable[[Any], object]]
-    then: Callable[[list[object]], "Step"]
+    results: Sequence[object] = ()
 
 
-class Block(NamedTuple):
+@dataclass(slots=True)
+class RunBlocking:
     """Run a function that does I/O, off any event loop."""
 
     function: Callable[[], Any]
-    then: Callable[[Any], "Step"]
+    result: Any = None
 
 
-Step = Union[Refusal, Pause, Ask, Block, None]  # noqa: UP007 - None: the request may run
+Step = Pause | CallFunctions | RunBlocking

@@ -1,5 +1,6 @@
-"""The policies. Nothing here does I/O, reads a clock or takes a lock: `now` is passed in.
+"""The policies, one for each thing that a user can name.
 
-What workers share is fixed-size numbers in `ctypes` records, so one piece of code serves a
-process's own memory and a server's shared file. All zeros is a valid start for every record.
+Nothing here does I/O, reads a clock or takes a lock: callers hold the lock and pass `now` in. What
+workers share is kept in fixed-size records, so the same code serves a process's own memory and a
+server's shared file. All zeros is a valid start for every record.
 """

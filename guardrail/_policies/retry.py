@@ -8,6 +8,8 @@ _ONE_RETRY = 1_000_000  # whole numbers, so that ten tenths make exactly one
 
 
 class RetryRecord(Structure):
+    """What a dependency's retries have used of their budget."""
+
     _fields_ = [("debt", c_int64)]
 
 

@@ -32,6 +32,10 @@ class Policy:
     settings: Rule  # what is inherited; its own budgets are unset
     is_health_check: bool = False
 
+    @property
+    def is_guarded(self) -> bool:
+        return not self.settings.exempt and self.settings.mode != "off"
+
 
 class Entry(NamedTuple):
     """A pattern in the matcher: a rule, one of the framework's routes, or a health check."""
@@ -59,7 +63,15 @@ def parse_rules(settings: Settings) -> dict[str, tuple[Pattern, Rule]]:
     return rules
 
 
+def budgets_of(outermost: Limits, rules: Iterable[tuple[Pattern, Rule]]) -> dict[str, Budget]:
+    """The budgets of a guard and of its rules, by their keys."""
+    budgets = [_budget(Entry(pattern, rule)) for pattern, rule in rules]
+    return {each.key: each for each in (*budgets, Budget(WHOLE_APP, WHOLE_APP, outermost))}
+
+
 class Rulebook:
+    """A guard's rules and an app's routes, which give each request its `Policy`."""
+
     def __init__(
         self,
         outermost: Limits,
@@ -76,20 +88,12 @@ class Rulebook:
             *(Entry(pattern) for pattern in _HEALTH_CHECKS),
         ]
         self.matcher = Matcher((entry.pattern, entry) for entry in entries)
-        self.literal_paths = {
-            entry.pattern.path
-            for entry in entries
-            if all(segment.kind is Kind.LITERAL for segment in entry.pattern.segments)
-        }
-
-    def budgets(self) -> list[Budget]:
-        return [*map(_budget, self._rules), self._outermost]
 
     def policy(self, method: str, path: str) -> Policy:
         return self.policy_at(method, self.matcher.find(path))
 
-    def policy_at(self, method: str, place: MatchState[Entry]) -> Policy:
-        entries = [entry for entry in place.values if entry.pattern.takes(method)]
+    def policy_at(self, method: str, match: MatchState[Entry]) -> Policy:
+        entries = [entry for entry in match.values if entry.pattern.takes(method)]
         rules = sorted((e for e in entries if e.rule), key=lambda e: e.pattern.specificity)
         routes = [(e.table_order, e.pattern) for e in entries if e.table_order is not None]
         checks = [e.pattern for e in entries if not e.rule and e.table_order is None]
@@ -112,7 +116,7 @@ class Rulebook:
 
     def likely_typos(self) -> list[Pattern]:
         """The rules that match none of the framework's routes."""
-        if not self._table:
+        if not (self._table and self._rules):
             return []
         by_start: dict[str, list[Pattern]] = {}
         for route in self._table:

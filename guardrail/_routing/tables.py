@@ -4,7 +4,6 @@ A table only adds names. Rules never depend on it, so a route that cannot be rea
 No framework is imported here unless the app has imported it already.
 """
 
-import inspect
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -12,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from guardrail._introspection import closure_variables
 from guardrail._routing.pattern import Pattern, parse_pattern
 
 # Where wrappers keep the app that they wrap.
@@ -24,12 +24,14 @@ _Found = Iterator[tuple[Iterable[str] | None, str]]
 
 @dataclass(frozen=True, slots=True)
 class RouteTable:
+    """An app's own routes, in the order that it tries them, and how it treats a root path."""
+
     routes: tuple[Pattern, ...] = ()
     root_path: str = ""  # a prefix that the app strips itself, whatever the server says
     cuts_anywhere: bool = False  # it serves "/apiusers" as "/users" under the root "/api"
 
     def under(self, root: str, path: str) -> str:
-        """uvicorn puts `root_path` in front of the path, and other servers do not."""
+        """The path without `root_path`, which uvicorn puts in front and other servers do not."""
         if self.cuts_anywhere:
             return path.split(root, 1)[-1]
         rest = path.removeprefix(root.rstrip("/"))
@@ -44,14 +46,13 @@ def find_framework(app: object) -> Any:
         if _is_django(app) or _is_litestar(app):
             return app
         inner = [getattr(app, name, None) for name in _INNER]
-        if inspect.isfunction(app):
-            with suppress(ValueError):  # a variable that is not assigned yet
-                inner += inspect.getclosurevars(app).nonlocals.values()
+        inner += closure_variables(app).values()
         app = next((each for each in inner if callable(each) and each is not app), None)
     return None
 
 
 def read_table(app: object) -> RouteTable:
+    """The routes of the framework under `app`; none if it is not one that guardrail knows."""
     framework = find_framework(app)
     if framework is None:
         return RouteTable()

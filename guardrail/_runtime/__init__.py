@@ -1,1 +1,1 @@
-"""A guard's life in one process: joining its server, following changes, and looking after state."""
+"""A guard's life in one process: joining its server, following changes, and upkeep."""

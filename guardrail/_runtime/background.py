@@ -1,124 +1,145 @@
-"""The one background thread of a guard in a process. It starts with the first request."""
+"""The one background thread of a guard in a process. It starts with the first request.
+
+An idle tick costs the same however many routes there are.
+"""
 
 import logging
 import os
 import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from guardrail._reporter import log
 from guardrail._runtime.rules_file import RulesFile
-from guardrail._runtime.runtime import Gate
-from guardrail._runtime.sharing import Membership
 from guardrail._signals.cpu import CpuMeter, ProcessMeter
+from guardrail._state.counters import REASONS
 from guardrail._state.processes import count_workers
 from guardrail.events import Event, ReloadFailed
+
+if TYPE_CHECKING:
+    from guardrail._runtime.runtime import Runtime
 
 _TICK = 0.1
 _SUMMARY_EVERY = 10.0
 _MOST_IN_A_SUMMARY = 8
 
 
-class Housekeeper:
-    def __init__(self, gate: Gate, membership: Membership, file: RulesFile | None) -> None:
-        self._gate, self._membership, self._file = gate, membership, file
+class Background:
+    """The tasks that no request should wait for. An error in one ends neither it nor the others."""
+
+    def __init__(self, runtime: "Runtime", file: RulesFile | None) -> None:
+        self._runtime, self._file = runtime, file
         self._cpu, self._own_cpu = CpuMeter(), ProcessMeter()
-        self._running_in: dict[int, threading.Thread] = {}
-        self._chores: dict[Callable[[], object], float] = {
-            gate.follow_overrides: _TICK / 2,
-            self._reap: 0.25,
-            self._tend_overload: 0.25,
-            self._follow_file: 0.3,
-            self._summarise_refusals: _SUMMARY_EVERY,
-        }
-        self._due: dict[Callable[[], object], float] = {}
-
-    def add_chore(self, chore: Callable[[], object], every: float) -> None:
-        self._chores[chore] = every
-
-    def is_needed(self) -> bool:
-        """Under a test client there is mostly nothing to look after."""
-        settings = self._gate.settings
-        return bool(self._membership.server or self._file or settings.max_cpu or settings.redis)
+        self._threads: dict[int, threading.Thread] = {}  # by process
+        self._due: dict[str, float] = {}
+        self.has_stale_rules = False
 
     def start(self) -> None:
-        if os.getpid() in self._running_in:
+        """Starts the thread, unless it runs, or has nothing to do, as under most test clients."""
+        runtime = self._runtime
+        is_needed = (
+            runtime.sharing.server or self._file or runtime.settings.max_cpu or runtime.redis
+        )
+        if not is_needed or os.getpid() in self._threads:
             return
         thread = threading.Thread(target=_run, args=[weakref.ref(self)], name="guardrail")
         thread.daemon = True
-        if self._running_in.setdefault(os.getpid(), thread) is thread:
-            self._do(self._catch_up_with_file)
+        if self._threads.setdefault(os.getpid(), thread) is thread:
+            self.attempt(self._catch_up_with_file)
             try:
                 thread.start()
             except RuntimeError as error:
-                self._gate.reporter.once("the background thread could not start", error)
+                runtime.reporter.once("the background thread could not start", error)
 
-    def _tick(self) -> Callable[[float], None]:
-        """Returns the way to wait for the next."""
-        self._do(self._membership.check)  # first, since a file cut short must not be touched
-        self._do(self._gate.ledger.dispatch)
-        now = time.monotonic()
-        for chore, every in list(self._chores.items()):
-            if now >= self._due.setdefault(chore, now + every):
-                self._due[chore] = now + every
-                self._do(chore)
-        return shared.wait_for_bell if (shared := self._membership.shared) else time.sleep
+    def tick(self) -> None:
+        """Runs the tasks that are due."""
+        runtime, now = self._runtime, time.monotonic()
+        for task, every in (
+            (runtime.sharing.check, 0.0),  # first, since a file cut short must not be touched
+            (self._serve_waiters, 0.0),
+            (runtime.follow_overrides, _TICK / 2),
+            (self._watch_workers, _TICK / 2),
+            (self._start_redis, 0.0),
+            (self._tend_overload, 0.25),
+            (self._follow_file, 0.3),
+            (self._summarise_refusals, _SUMMARY_EVERY),
+        ):
+            if now >= self._due.setdefault(task.__name__, now + every):
+                self._due[task.__name__] = now + every
+                self.attempt(task)
 
-    def _do(self, chore: Callable[[], object]) -> None:
+    def attempt(self, task: Callable[[], object]) -> None:
+        """Runs a task, and logs its first error."""
         try:
-            chore()
+            task()
         except Exception as error:
-            name = getattr(chore, "__name__", type(chore).__name__)
-            self._gate.reporter.once(f"a background task failed: {name}", error)
+            self._runtime.reporter.once(f"a background task failed: {task.__name__}", error)
 
-    def _reap(self) -> None:
-        if shared := self._membership.shared:
-            self._gate.ledger.workers = count_workers()
-            if shared.reap():
-                self._gate.ledger.dispatch()
+    def _serve_waiters(self) -> None:
+        self._runtime.state.serve_waiters()
+
+    def _watch_workers(self) -> None:
+        if store := self._runtime.sharing.store:
+            store.reap_if_due()
+            if self._runtime.state.lets_requests_wait:
+                self._runtime.state.worker_count = count_workers()
+
+    def _start_redis(self) -> None:
+        if self._runtime.redis:
+            self._runtime.redis.start()
 
     def _tend_overload(self) -> None:
-        gate, ledger = self._gate, self._gate.ledger
-        overload, max_cpu = ledger.overload, gate.settings.max_cpu
+        state, max_cpu = self._runtime.state, self._runtime.settings.max_cpu
         cpu = self._cpu.sample(time.monotonic()) if max_cpu else 0.0
-        overload.cpu = self._own_cpu.sample(time.monotonic())
-        with ledger.store.thread_lock:
+        state.overload.cpu = self._own_cpu.sample(time.monotonic())
+        with state.store.thread_lock:
             if cpu is not None:
-                overload.watermark.sample(cpu, max_cpu or 1.0)
-            overload.rest(gate.clock())
-        ledger.publish_limits()
-        gate.note_overload()
+                state.overload.watermark.sample(cpu, max_cpu or 1.0)
+            state.overload.rest(state.clock())
+        state.publish_limits()
+        state.note_overload()
 
     def _follow_file(self) -> None:
         if self._file:
-            self._report_reload(self._file.poll(self._gate.reconfigure))
-            if self._membership.server:
+            self._report_reload(self._file.poll(self._runtime.reconfigure))
+            if self._runtime.sharing.server:
                 self._file.keep_for_new_workers()
 
     def _catch_up_with_file(self) -> None:
         if self._file:
-            self._report_reload(self._file.catch_up(self._gate.reconfigure))
+            self._report_reload(self._file.catch_up(self._runtime.reconfigure))
 
     def _report_reload(self, event: Event | None) -> None:
         if event:
-            self._gate.note_stale_rules(isinstance(event, ReloadFailed))
-            self._gate.reporter.emit(event)
+            self.has_stale_rules = isinstance(event, ReloadFailed)
+            self._runtime.state.status.stale_rules = self.has_stale_rules
+            self._runtime.reporter.emit(event)
 
     def _summarise_refusals(self) -> None:
-        if not (new := self._gate.ledger.new_refusals()):
-            return
-        parts = [f"{n} {what}" for what, n in new.most_common(_MOST_IN_A_SUMMARY)]
-        more = ", and more" if len(new) > len(parts) else ""
-        log(logging.WARNING, f"in the last {_SUMMARY_EVERY:g} s: {', '.join(parts)}{more}")
+        state = self._runtime.state
+        with state.store.thread_lock:
+            refusals, state.recent_refusals = state.recent_refusals, Counter()
+        if parts := [
+            f"{n} {'would be ' if is_shadow else ''}refused on {route!r} ({REASONS[reason]})"
+            for (route, reason, is_shadow), n in refusals.most_common(_MOST_IN_A_SUMMARY)
+        ]:
+            more = ", and more" if len(refusals) > len(parts) else ""
+            log(logging.WARNING, f"in the last {_SUMMARY_EVERY:g} s: {', '.join(parts)}{more}")
 
 
-def _run(keeper: "weakref.ref[Housekeeper]") -> None:
-    """Ends when the guard is gone."""
-    while alive := keeper():
-        wait = alive._tick()
-        del alive
+def _run(reference: "weakref.ref[Background]") -> None:
+    """Ends only when the guard is gone, which is why it holds the guard only during a tick."""
+    while background := reference():
+        background.tick()
+        store, reporter = background._runtime.sharing.store, background._runtime.reporter
+        del background
         try:
-            wait(_TICK)
-        except OSError:  # the store was closed meanwhile
+            (store.wait_until_notified if store else time.sleep)(_TICK)
+        except Exception as error:
+            if not isinstance(error, OSError):  # that only means that the store has been closed
+                reporter.once("other workers cannot wake this one; it polls instead", error)
             time.sleep(_TICK)
+        del store, reporter

@@ -11,11 +11,9 @@ from pathlib import Path
 
 from guardrail._state.processes import started_at, supervisor
 
-_LONGEST_WAIT = 0.01
-
 
 def keep_rules(path: Path, content: bytes) -> bool:
-    """Says whether there is nothing left to do."""
+    """Stores the copy. Returns False if it should be tried again."""
     if not supervisor():
         return True
     with suppress(OSError, ImportError):
@@ -23,8 +21,10 @@ def keep_rules(path: Path, content: bytes) -> bool:
 
         with (
             closing(Folder(_folder_name(path), create=True)) as folder,
-            folder.locked(_LONGEST_WAIT),
+            folder.locked(exclusively=True) as is_locked,
         ):
+            if not is_locked:
+                return False
             folder.set_supervisor(supervisor())
             with open(folder.open("next", os.O_CREAT | os.O_TRUNC), "wb") as file:
                 file.write(content)
@@ -34,6 +34,7 @@ def keep_rules(path: Path, content: bytes) -> bool:
 
 
 def kept_rules(path: Path) -> bytes | None:
+    """The copy, if this run of the server has stored one."""
     if supervisor():
         with suppress(OSError, ImportError):
             from guardrail._state.folder import Folder

@@ -17,9 +17,11 @@ _NEED_A_RESTART = ("name", "share", "redis", "secret", "rate_table_size")
 
 
 class RulesFile:
+    """A rules file, and the settings last read from it."""
+
     settings: Settings
     _good: bytes
-    _seen: bytes | str  # at the last look: the content, or the trouble
+    _seen: bytes | str  # at the last poll: the content, or the trouble
     _applied: bytes | str
 
     def __init__(self, path: str | os.PathLike[str], from_code: Mapping[str, Any]) -> None:
@@ -34,13 +36,13 @@ class RulesFile:
         self._kept: bytes | None = None
 
     def poll(self, apply: Callable[[Settings], None]) -> Event | None:
-        """A change counts once two polls agree on it, since half a file can be valid TOML."""
-        before, self._seen = self._seen, self._look()
+        """Applies a change once two polls agree on it, since half a file can be valid TOML."""
+        before, self._seen = self._seen, self._read()
         return self._adopt(self._seen, apply) if self._seen == before else None
 
     def catch_up(self, apply: Callable[[Settings], None]) -> Event | None:
-        """For a worker's first request: the file may have been read days ago, before a fork."""
-        self._seen = self._look()
+        """Applies any change at once, for a worker that was forked long after the last read."""
+        self._seen = self._read()
         event = self._adopt(self._seen, apply)
         if isinstance(event, ReloadFailed) and (kept := kept_rules(self.path)):
             self._adopt(kept, apply)
@@ -73,8 +75,8 @@ class RulesFile:
         self.settings, self._good = settings, found
         return RulesReloaded(str(self.path), len(settings.rules))
 
-    def _look(self) -> bytes | str:
-        """The content, as times and sizes can stay the same across a change; or the trouble."""
+    def _read(self) -> bytes | str:
+        """The content, or why it cannot be read. Times and sizes can hide a change."""
         try:
             return read_bytes(self.path)
         except ConfigError as error:

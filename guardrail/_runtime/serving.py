@@ -1,27 +1,26 @@
 """Which guard this process serves with, so that dependencies can keep their state beside it."""
 
 import weakref
-from dataclasses import dataclass
 
-from guardrail._runtime.runtime import Gate
+from guardrail._runtime.runtime import Runtime
 
 
-@dataclass(slots=True)
 class Serving:
-    gate: "weakref.ref[Gate] | None" = None
-    on_a_server: bool = False
-    visits: int = 0  # grows when a guard joins a server, and with each request of a test client
+    """The first guard to join a real server or, until there is one, the latest to get a request."""
+
+    def __init__(self) -> None:
+        self._runtime: weakref.ref[Runtime] | None = None
+        self.on_a_server = False
+        self.requests = 0  # grows with each request until a server is joined
+
+    @property
+    def runtime(self) -> Runtime | None:
+        return self._runtime() if self._runtime else None
+
+    def note_request(self, runtime: Runtime) -> None:
+        if not (self.on_a_server and self.runtime):
+            self._runtime, self.on_a_server = weakref.ref(runtime), bool(runtime.sharing.server)
+            self.requests += 1
 
 
 serving = Serving()
-
-
-def note_serving(gate: Gate, on_a_server: bool) -> None:
-    """The first guard to join a real server stays; under test clients the latest one counts."""
-    if not (serving.on_a_server and serving_gate()):
-        serving.gate, serving.on_a_server = weakref.ref(gate), on_a_server
-        serving.visits += 1
-
-
-def serving_gate() -> Gate | None:
-    return serving.gate() if serving.gate else None

@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from types import FunctionType
 from typing import Any
 
+from guardrail._introspection import closure_variables
+
 _DEEPEST = 24
 
 
 def of_wsgi(environ: Mapping[str, Any]) -> int | None:
+    """The descriptor of a WSGI request's connection, on the servers that show it."""
     found = environ.get("gunicorn.socket") or environ.get("werkzeug.socket")
     if found is None and (probe := environ.get("waitress.client_disconnected")):
         found = getattr(getattr(probe, "__self__", None), "socket", None)
@@ -19,14 +22,15 @@ def of_wsgi(environ: Mapping[str, Any]) -> int | None:
 
 
 def of_asgi(receive: object) -> int | None:
-    """uvicorn's `receive` is a method of an object that has the transport.
+    """The descriptor of an ASGI request's connection, under uvicorn.
 
+    Its `receive` is a method of an object that has the transport.
     Middleware wraps it in closures and objects, which keep it under a name with "receive" in it.
     """
     for _ in range(_DEEPEST):
         if isinstance(receive, FunctionType):
-            cells = zip(receive.__code__.co_freevars, receive.__closure__ or (), strict=True)
-            inner = [cell.cell_contents for name, cell in cells if "receive" in name]
+            variables = closure_variables(receive)
+            inner = [value for name, value in variables.items() if "receive" in name]
         else:
             owner = getattr(receive, "__self__", receive)
             if extra_info := getattr(getattr(owner, "transport", None), "get_extra_info", None):

@@ -1,1 +1,1 @@
-"""Where the numbers live: in this process, or in a file that a server's workers share."""
+"""Where counts are kept: in this process (`store.py`), or in a file that workers share."""

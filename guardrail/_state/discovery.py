@@ -1,13 +1,14 @@
 """Finds out which server this process works for. No server says so, but its sockets do.
 
-Workers are siblings if they have the same user, network, listening address and guard. One run of
-a server, its run_id, is told from the next by the parent process and the listening socket itself,
-so counts outlive recycled workers but not a restart.
+Workers belong together if they have the same user, network, listening address and guard. One run of
+a server is told from the next by the parent process and the listening socket itself, so counts
+outlive recycled workers but not a restart.
 """
 
 import _socket
 import errno
 import hashlib
+import multiprocessing
 import os
 import socket
 import stat
@@ -15,8 +16,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
 
+from guardrail._introspection import calling_instance
 from guardrail._state.processes import boot_id, started_at, supervisor
 
 # Their workers inherit every address of the server, before the app can open a port of its own.
@@ -25,10 +26,17 @@ _DESCRIPTORS = "/dev/fd"
 
 
 @dataclass(frozen=True, slots=True)
-class Listener:
+class ListeningSocket:
+    """A socket on which this process accepts connections."""
+
     host: str  # or the path of a Unix socket
     port: int | None
     inode: int  # 0 where each worker has a socket of its own
+
+    def matches(self, host: object, port: object) -> bool:
+        if self.port is None:  # servers give the path, its first letter, or nothing
+            return self.host.startswith(str(host))
+        return str(self.port) == str(port)
 
     def __str__(self) -> str:
         if self.port is None:
@@ -40,13 +48,14 @@ class Listener:
 class Server:
     """A real server, as opposed to a test client."""
 
-    listener: Listener | None  # None: it keeps its socket out of this process
+    listener: ListeningSocket | None  # None: it keeps its socket out of this process
 
     @property
     def address(self) -> str:
         return str(self.listener or "")
 
     def identity(self, guard: str) -> str:
+        """A name that is the same in every worker that should share this guard's state."""
         network, folder = 0, ""
         with suppress(OSError):  # containers can share memory and still have ports of their own
             network = os.stat("/proc/self/ns/net").st_ino
@@ -56,36 +65,29 @@ class Server:
         return _digest(network, self.address, folder, guard)
 
     def run_id(self) -> str:
+        """A name that changes when the server is restarted."""
         first = supervisor() or os.getpid()
         return _digest(boot_id(), first, started_at(first), self.listener and self.listener.inode)
 
 
-def asgi_server(address: object) -> Server | None:
-    """`address` is the scope's "server", which test clients make up."""
-    host, port = address if isinstance(address, tuple | list) and len(address) == 2 else ("", None)
+def find_server(host: object, port: object, names_itself: bool = False) -> Server | None:
+    """The server that a request came through, or None if nothing shows that there is one.
+
+    `host` and `port` are what the request says, which a proxy fix or a Host header can change.
+    `names_itself` is true if the request also names the server's software.
+    """
     listeners = list(_listeners())
-    for listener in listeners:
-        # For a Unix socket servers give the path, its first letter, or nothing.
-        on_path = listener.port is None and listener.host.startswith(str(host))
-        if on_path or (listener.port and str(listener.port) == str(port)):
-            return _server(listener, listeners)
-    # Where sockets cannot be listed (Windows), having a supervisor is the only sign of a server.
-    return Server(None) if supervisor() and not os.path.isdir(_DESCRIPTORS) else None
-
-
-def wsgi_server(port: object) -> Server:
-    """`port` is only a hint: a proxy fix, or a Unix socket's Host header, can change it."""
-    listeners = list(_listeners())
-    served = [listener for listener in listeners if str(listener.port) == str(port)]
-    return _server(next(iter(served + listeners), None), listeners)
-
-
-def _server(served: Listener | None, listeners: list[Listener]) -> Server:
+    served = next((each for each in listeners if each.matches(host, port)), None)
+    # uvicorn, hypercorn and granian start their workers with `multiprocessing`. Where sockets
+    # cannot be listed (Windows), that is the only sign.
+    is_worker = multiprocessing.parent_process() and (listeners or not os.path.isdir(_DESCRIPTORS))
+    if not (served or names_itself or is_worker):
+        return None
     binds_several = any(name in sys.modules for name in _BIND_SEVERAL) and supervisor()
-    return Server(listeners[0] if served and binds_several else served)
+    return Server(served if served and not binds_several else next(iter(listeners), None))
 
 
-def _listeners() -> Iterator[Listener]:
+def _listeners() -> Iterator[ListeningSocket]:
     """This process's listening sockets, oldest first."""
     try:
         descriptors = sorted(map(int, os.listdir(_DESCRIPTORS)))
@@ -100,17 +102,14 @@ def _listeners() -> Iterator[Listener]:
 
 
 def _gunicorns_descriptors() -> list[int]:
-    """Its workers also inherit the master's control socket, and ports that a preloaded app opened.
+    """The sockets that a gunicorn worker serves, or none under any other server.
 
-    Only the worker object knows which is which, and it is up the stack of every request.
+    It also inherits the master's control socket, and ports that a preloaded app opened. Only the
+    worker object knows which is which, and it is up the stack of every request.
     """
-    worker = getattr(sys.modules.get("gunicorn.workers.base"), "Worker", None)
-    frame: Any = sys._getframe()
-    while worker and (frame := frame.f_back):
-        is_method = frame.f_code.co_varnames[:1] == ("self",)
-        if is_method and isinstance(found := frame.f_locals.get("self"), worker):
-            with suppress(AttributeError, OSError):
-                return [each.fileno() for each in found.sockets]
+    if kind := getattr(sys.modules.get("gunicorn.workers.base"), "Worker", None):
+        with suppress(AttributeError, OSError):
+            return [each.fileno() for each in calling_instance(kind).sockets]
     return []
 
 
@@ -126,14 +125,14 @@ def _borrowed(descriptor: int) -> Iterator[socket.SocketType]:
         found.detach()
 
 
-def _listener(found: socket.SocketType, inode: int) -> Listener | None:
+def _listener(found: socket.SocketType, inode: int) -> ListeningSocket | None:
     if not _is_listening(found):
         return None
     address = found.getsockname()
     if not isinstance(address, tuple):
-        return Listener(os.fsdecode(address).replace("\0", "@"), None, inode)
+        return ListeningSocket(os.fsdecode(address).replace("\0", "@"), None, inode)
     own = found.getsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT)
-    return Listener(address[0], address[1], 0 if own else inode)
+    return ListeningSocket(address[0], address[1], 0 if own else inode)
 
 
 def _is_listening(found: socket.SocketType) -> bool:

@@ -1,4 +1,4 @@
-"""One server's private folder: its state file, and a lock file and a bell for each worker.
+"""One server's private folder: its state file, and a lock file and a pipe for each worker.
 
 A worker holds its lock file for life and the kernel frees it at death, so liveness never rests
 on a process id. Everything is opened relative to a descriptor that was checked once.
@@ -13,17 +13,18 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from guardrail._state.lock import lock_file, unlock_file
+from guardrail._state.lock import FileMutex
 from guardrail._state.processes import is_running, started_at
 
-LAYOUT = "v2"  # change it with any shared record, so that different versions never meet
-_NO_TRICKS = os.O_NOFOLLOW | os.O_CLOEXEC
+LAYOUT = "v3"  # change it with any shared record, so that different versions never meet
+_OPEN_FLAGS = os.O_NOFOLLOW | os.O_CLOEXEC
 
 # gevent patches os.close into one that closes later, and may switch to another greenlet.
 close = posix.close
 
 
 def root_path() -> Path:
+    """The folder that holds the folders of this user's servers."""
     memory = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
     return Path(os.environ.get("GUARDRAIL_STATE_DIR") or memory, f"guardrail-{os.geteuid()}")
 
@@ -32,7 +33,7 @@ def _open_private(path: Path | str, create: bool, parent: int | None = None) -> 
     if create:
         with suppress(FileExistsError):
             os.mkdir(path, 0o700, dir_fd=parent)
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | _NO_TRICKS, dir_fd=parent)
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | _OPEN_FLAGS, dir_fd=parent)
     status = os.fstat(descriptor)
     if status.st_uid != os.geteuid() or stat.S_IMODE(status.st_mode) & 0o077:
         close(descriptor)
@@ -50,7 +51,7 @@ def _root(create: bool = False) -> Iterator[int]:
 
 
 def folder_names() -> list[str]:
-    """This user's folders, of any layout."""
+    """The names of this user's folders, of any layout."""
     try:
         with _root() as root:
             return sorted(os.listdir(root))
@@ -59,6 +60,8 @@ def folder_names() -> list[str]:
 
 
 class Folder:
+    """An open folder that only this user can enter."""
+
     def __init__(self, name: str, create: bool = False) -> None:
         self.name = name
         with _root(create) as root:
@@ -69,17 +72,22 @@ class Folder:
         close(descriptor)
 
     @contextmanager
-    def locked(self, seconds: float) -> Iterator[None]:
-        """Serialises joining, adding a record, and removal."""
-        if not lock_file(self._descriptor, seconds):
-            raise TimeoutError("another worker holds the folder's lock and seems to be stopped")
+    def locked(self, exclusively: bool) -> Iterator[bool]:
+        """Tries the lock that guards replacing and removing files, and says whether it got it."""
+        mutex = FileMutex(self._descriptor, fcntl.LOCK_EX if exclusively else fcntl.LOCK_SH)
         try:
-            yield
+            yield not mutex.try_lock()
         finally:
-            unlock_file(self._descriptor)
+            mutex.unlock()
+
+    def is_removed(self) -> bool:
+        """Whether it was swept away after it had been opened."""
+        with suppress(FileNotFoundError), _root() as root:
+            return not os.path.samestat(os.fstat(self._descriptor), os.stat(self.name, dir_fd=root))
+        return True
 
     def open(self, name: str, flags: int = 0) -> int:
-        return os.open(name, os.O_RDWR | _NO_TRICKS | flags, 0o600, dir_fd=self._descriptor)
+        return os.open(name, os.O_RDWR | _OPEN_FLAGS | flags, 0o600, dir_fd=self._descriptor)
 
     def unlink(self, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -88,20 +96,20 @@ class Folder:
     def rename(self, old: str, new: str) -> None:
         os.rename(old, new, src_dir_fd=self._descriptor, dst_dir_fd=self._descriptor)
 
-    def open_bell(self, row: int) -> int:
+    def open_pipe(self, index: int) -> int:
         with suppress(FileExistsError):
-            os.mkfifo(f"bell-{row}", 0o600, dir_fd=self._descriptor)
-        return self.open(f"bell-{row}", os.O_NONBLOCK)
+            os.mkfifo(f"pipe-{index}", 0o600, dir_fd=self._descriptor)
+        return self.open(f"pipe-{index}", os.O_NONBLOCK)
 
-    def claim(self, row: int) -> int | None:
-        """A descriptor that holds the row until it is closed, or None if a worker has the row."""
-        return self._lock_row(row, fcntl.LOCK_EX, os.O_CREAT)
+    def claim(self, index: int) -> int | None:
+        """A descriptor that holds the index until it is closed, or None if a worker has it."""
+        return self._lock_index(index, fcntl.LOCK_EX, os.O_CREAT)
 
     @contextmanager
-    def vacant(self, row: int) -> Iterator[bool]:
-        """Says whether no worker has the row. If so, none can move in until the block ends."""
+    def vacant(self, index: int) -> Iterator[bool]:
+        """Says whether no worker has the index. If so, none can take it until the block ends."""
         try:
-            descriptor = self._lock_row(row, fcntl.LOCK_SH)
+            descriptor = self._lock_index(index, fcntl.LOCK_SH)
             is_vacant = descriptor is not None
         except FileNotFoundError:
             descriptor, is_vacant = None, True
@@ -109,15 +117,17 @@ class Folder:
             yield is_vacant
         finally:
             if descriptor is not None:
-                unlock_file(descriptor)  # closing is not enough, if a handler has forked meanwhile
+                FileMutex(descriptor).unlock()  # closing is not enough, if a handler has forked
                 close(descriptor)
 
-    def is_alive(self, row: int) -> bool:
-        with self.vacant(row) as is_vacant:
+    def is_alive(self, index: int) -> bool:
+        with self.vacant(index) as is_vacant:
             return not is_vacant
 
     def has_workers(self) -> bool:
-        return any(self.is_alive(int(row)) for row in self._named("worker") if row.isdecimal())
+        return any(
+            self.is_alive(int(index)) for index in self._named("worker") if index.isdecimal()
+        )
 
     def set_supervisor(self, pid: int) -> None:
         """Names the process that may yet start workers here. 0 is none."""
@@ -127,6 +137,7 @@ class Folder:
             close(self.open(f"supervisor-{pid}-{started_at(pid)}", os.O_CREAT))
 
     def is_abandoned(self) -> bool:
+        """Whether its server has ended: no worker is left, and nobody could start one."""
         supervisors = (name.partition("-") for name in self._named("supervisor"))
         supervised = any(pid.isdecimal() and is_running(int(pid), t) for pid, _, t in supervisors)
         return not supervised and not self.has_workers()
@@ -141,8 +152,8 @@ class Folder:
         names = (name.partition("-") for name in os.listdir(self._descriptor))
         return [rest for found, _, rest in names if found == kind]
 
-    def _lock_row(self, row: int, kind: int, flags: int = 0) -> int | None:
-        descriptor = self.open(f"worker-{row}", flags)
+    def _lock_index(self, index: int, kind: int, flags: int = 0) -> int | None:
+        descriptor = self.open(f"worker-{index}", flags)
         try:
             fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
         except OSError as error:
@@ -159,6 +170,6 @@ def sweep(but: str = "") -> None:
         for name in set(folder_names()) - {but}:
             with suppress(OSError), closing(Folder(name)) as folder:
                 if folder.is_abandoned():
-                    with folder.locked(0):
-                        if folder.is_abandoned():
+                    with folder.locked(exclusively=True) as is_locked:
+                        if is_locked and folder.is_abandoned():
                             folder.remove()

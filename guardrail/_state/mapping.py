@@ -1,74 +1,58 @@
-"""A file's shared memory, which a process can let go of while requests still point into it.
+"""Maps a growing file into memory, a segment at a time, as its parts are asked for.
 
-Detaching puts private zeros at the same addresses. Requests in flight then finish harmlessly, in
-place of writing to a row that is now another worker's, or, in a forked child, its parent's.
-
-Touching the mapping of a file that has been cut short raises SIGBUS, and no check made beforehand
-can rule that out. So a handler detaches such a mapping and lets the access run again. Any other
-SIGBUS goes to whoever had the signal before.
+The `mmap` module cannot serve: it maps nothing past a file's present end, keeps a descriptor for
+each mapping, and cannot swap a mapping for private memory.
 """
 
 import ctypes
 import mmap
-import signal
-import threading
 import weakref
-from contextlib import suppress
-from ctypes import c_char, c_int, c_long, c_size_t, c_void_p
-from functools import cache
+from ctypes import c_int, c_long, c_size_t, c_void_p
 
+_SEGMENT = 1 << 20
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs alike
-_ZEROS = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+_MAP_FAILED = c_void_p(-1).value
 
-_libc = ctypes.PyDLL(None)
+_libc = ctypes.PyDLL(None, use_errno=True)
 _libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_long]
-_earlier_action = ctypes.create_string_buffer(512)  # a struct sigaction, of any platform
-_mappings: "weakref.WeakSet[FileMapping]" = weakref.WeakSet()
+_libc.mmap.restype = c_void_p
+_libc.munmap.argtypes = [c_void_p, c_size_t]
 
 
 class FileMapping:
-    def __init__(self, descriptor: int, size: int) -> None:
-        self._map = mmap.mmap(descriptor, size)
-        self._memory = memoryview(self._map)
-        self._address = ctypes.addressof(c_char.from_buffer(self._memory))
-        self._reached = 0
-        self._rescued: set[tuple[int, int]] = set()
-        self.is_detached = False
-        _catch_bus_errors()
-        _mappings.add(self)
+    """The mapped parts of one file. Each stays mapped for as long as a view of it exists."""
 
-    def view(self, start: int, size: int) -> memoryview:
-        self._reached = max(self._reached, start + size)
-        return self._memory[start : start + size]
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._parts: dict[tuple[int, int], memoryview] = {}
+
+    def view(self, offset: int, size: int) -> memoryview:
+        """Those bytes of the file. Touching any that the file does not have raises SIGBUS."""
+        start = offset - offset % _SEGMENT
+        end = start + _SEGMENT
+        if offset + size > end:  # it lies across segments, and so gets a mapping of its own
+            start, end = offset - offset % mmap.PAGESIZE, offset + size
+        if (part := self._parts.get((start, end))) is None:
+            part = self._parts.setdefault((start, end), self._map(start, end - start))
+        return part[offset - start : offset - start + size]
 
     def detach(self) -> None:
-        # Only as far as views reach: private memory is charged for, touched or not.
-        self.is_detached = True
-        _libc.mmap(self._address, self._reached, *_ZEROS, -1, 0)
+        """Puts private zeros at the same addresses.
 
-    def rescue(self) -> bool:
-        """Detaches it if its file is cut. A thread that faults again has another reason to."""
-        attempt = threading.get_native_id(), self._reached
-        if self._map.size() >= self._reached or attempt in self._rescued:
-            return False
-        self._rescued.add(attempt)
-        self.detach()
-        return True
+        Requests in flight then finish harmlessly. Otherwise they would write at an index that is
+        now another worker's or, in a forked child, its parent's.
+        """
+        self._descriptor = -1
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        for part in list(self._parts.values()):
+            address = ctypes.addressof(ctypes.c_char.from_buffer(part))
+            _libc.mmap(address, len(part), _READ_WRITE, flags, -1, 0)
 
-
-def _on_bus_error(number: int) -> None:
-    with suppress(Exception):
-        if any(mapping.rescue() for mapping in _mappings):
-            return
-    _libc.sigaction(number, _earlier_action, None)
-    signal.raise_signal(number)
-
-
-@cache
-def _catch_bus_errors() -> object:
-    """Returns the handler, for the cache to keep alive."""
-    # Python's own handlers run between bytecodes, which a faulting access never gets to.
-    _libc.sigaction(signal.SIGBUS, None, _earlier_action)
-    handler = ctypes.CFUNCTYPE(None, c_int)(_on_bus_error)
-    _libc.signal(signal.SIGBUS, handler)
-    return handler
+    def _map(self, offset: int, size: int) -> memoryview:
+        address = _libc.mmap(None, size, _READ_WRITE, mmap.MAP_SHARED, self._descriptor, offset)
+        if address == _MAP_FAILED:
+            raise OSError(ctypes.get_errno(), "the state file could not be mapped into memory")
+        memory = (ctypes.c_char * size).from_address(address)
+        weakref.finalize(memory, _libc.munmap, address, size).atexit = False
+        return memoryview(memory).cast("B")

@@ -13,9 +13,13 @@ def supervisor() -> int:
 
 
 def started_at(pid: int) -> str:
-    """Tells a process from a later one with its id, as every restart of a container has."""
-    after_name = _read(f"{pid}/stat").rpartition(b")")[2].split()
-    return b"".join(after_name[19:20]).decode()
+    """A process's start time, which tells it from a later one that has the same id."""
+    return b"".join(_stat(pid)[19:20]).decode()
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether a signal or a debugger has stopped the process."""
+    return _stat(pid)[:1] in ([b"T"], [b"t"])
 
 
 def boot_id() -> bytes:
@@ -23,6 +27,7 @@ def boot_id() -> bytes:
 
 
 def is_running(pid: int, since: str) -> bool:
+    """Whether the process with that id and start time still exists."""
     try:
         os.kill(pid, 0)
     except ProcessLookupError:
@@ -33,7 +38,7 @@ def is_running(pid: int, since: str) -> bool:
 
 
 def count_workers() -> int:
-    """Those that have had no request yet too. 0 where the platform does not tell."""
+    """How many workers the server has, joined or not. 0 where the platform does not tell."""
     parent = supervisor()
     return sum(map(_is_worker, _read(f"{parent}/task/{parent}/children").split()))
 
@@ -42,6 +47,10 @@ def count_workers() -> int:
 def _is_worker(pid: bytes) -> bool:
     """A master can have other children, such as a sidecar that a hook started."""
     return _read(f"{int(pid)}/cmdline") == _read("self/cmdline")
+
+
+def _stat(pid: int) -> list[bytes]:
+    return _read(f"{pid}/stat").rpartition(b")")[2].split()
 
 
 def _read(path: str) -> bytes:

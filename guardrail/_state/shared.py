@@ -1,78 +1,79 @@
-"""The store that a server's workers share, and that the command line attaches to."""
+"""The store that a server's workers share, and that the command attaches to."""
 
 import os
-import threading
+import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from guardrail._policies.breaker.circuit import CircuitRecord
-from guardrail._policies.breaker.slow_calls import UnansweredRecord
-from guardrail._policies.cap import SlotRecord
-from guardrail._state.counters import Tally
-from guardrail._state.file import Arena, Damaged, format_arena
-from guardrail._state.folder import LAYOUT, Folder, close, folder_names, sweep
-from guardrail._state.lock import HAS_SPIN_LOCKS, FileLock, SpinLock
-from guardrail._state.pipes import Bells
-from guardrail._state.store import R, Store
-from guardrail._state.workers import MOST_WORKERS, Crew, Roster
+from guardrail._state import file
+from guardrail._state.file import StateFile
+from guardrail._state.folder import LAYOUT, Folder, close, folder_names, root_path, sweep
+from guardrail._state.lock import (
+    HAS_ROBUST_MUTEXES,
+    FileMutex,
+    Mutex,
+    ProcessLock,
+    RobustMutex,
+    nap,
+)
+from guardrail._state.pipes import WakeUpPipes
+from guardrail._state.processes import is_stopped
+from guardrail._state.store import Store
+from guardrail._state.workers import MOST_WORKERS, Workers, WorkerTable
 
 _STATE = "state"
 _OBSERVER = -1
-_JOIN_TRIES = 3
-_LONGEST_WAIT = 0.25  # for the folder's lock, whose holders need a millisecond
+# For a worker that is making the file. It needs a millisecond, but may be waiting for a core.
+_LONGEST_WAIT = 2.0
 _WAIT_OF_A_RETRY = 0.01  # under gevent, the background thread holds up requests
+_LIVENESS_EVERY = 0.25
 
 
 class SharedStore(Store):
-    """Made by `join` in a worker, and by `running_servers` in an observer."""
+    """Made by `join` in a worker, and by `running_servers` in an observer.
+
+    A record for which the file has no room is kept in this process, and `trouble` says why.
+    """
 
     shared = True
+    lock: ProcessLock
 
-    def __init__(self, folder: Folder, arena: Arena, resources: ExitStack) -> None:
+    def __init__(self, folder: Folder, state: StateFile, resources: ExitStack) -> None:
         super().__init__()
-        self.folder, self._arena = folder, arena
-        self.lock = self._shared_lock = self._open_lock(resources)
-        self.secret = bytes(arena.header.secret)
-        self._bells = Bells(folder)
-        self.crew = Crew(arena.header.roster, _OBSERVER, lambda row: None)
+        header = state.header
+        self.folder, self._file, self._resources = folder, state, resources
+        self.secret = bytes(header.secret)
+        self.workers = Workers(header.workers, _OBSERVER, lambda index: None)
         self.is_first = False  # of this run of the server
-        self.trouble: OSError | None = None  # why a record had to be kept in this process
-        self._in_file: dict[tuple[str, str], memoryview] = {}
-        self._private: dict[tuple[str, str], int] = {}
-        self._held_files = [arena.descriptor]
-        self._directory_lock = threading.RLock()
-        self._catch_up()
+        self.trouble: OSError | None = None
+        self._pipes = WakeUpPipes(folder)
+        self._held_files = [state.descriptor]
+        self.lock = ProcessLock(
+            self.thread_lock,
+            header.lock,
+            partial(RobustMutex, header.lock)
+            if HAS_ROBUST_MUTEXES
+            else partial(_file_mutex, folder, resources),
+            partial(_is_any_stopped, header.workers),
+        )
+        weakref.finalize(self, resources.close).atexit = False
 
     @classmethod
     def join(
         cls, identity: str, run_id: str, supervisor: int, is_retry: bool = False
     ) -> "SharedStore":
-        """Takes a row among the workers with this identity. Raises OSError if it cannot."""
+        """Becomes one of the workers with this identity. Raises OSError if it cannot."""
         name = f"{LAYOUT}-{identity}"
-        patience = _WAIT_OF_A_RETRY if is_retry else _LONGEST_WAIT
         sweep(but=name)
-        for _ in range(_JOIN_TRIES - 1):
-            with suppress(FileNotFoundError):  # another server swept the new, empty folder
-                return cls._join(name, run_id, supervisor, patience)
-        return cls._join(name, run_id, supervisor, patience)
-
-    @classmethod
-    def _join(cls, name: str, run_id: str, supervisor: int, patience: float) -> "SharedStore":
-        with ExitStack() as resources:
-            folder = Folder(name, create=True)
-            resources.callback(folder.close)
-            with folder.locked(patience):
-                if not folder.has_workers() and _lineage(folder) != run_id:
-                    _make_state(folder)
-                arena = _open_arena(folder, resources)
-                store = cls(folder, arena, resources)
-                store._take_seat(resources)
-                if arena.header.run_id != run_id.encode():
-                    folder.set_supervisor(supervisor)
-                    arena.header.run_id, store.is_first = run_id.encode(), True
-            store._own(resources)
+        give_up = time.monotonic() + (_WAIT_OF_A_RETRY if is_retry else _LONGEST_WAIT)
+        is_last_try = False
+        while not (store := cls._try_to_join(name, run_id, supervisor)):
+            if is_last_try:
+                raise TimeoutError("another worker holds the folder's lock and seems to be stopped")
+            is_last_try = time.monotonic() > give_up
+            nap()
         return store
 
     @classmethod
@@ -84,167 +85,146 @@ class SharedStore(Store):
                 folder = Folder(name)
                 resources.callback(folder.close)
                 if name.startswith(f"{LAYOUT}-") and not folder.is_abandoned():
-                    store = cls(folder, _open_arena(folder, resources), resources)
-                    store._own(resources)
+                    store = cls(folder, _open_state(folder, resources), resources.pop_all())
             if store:
                 yield store
 
-    def close(self) -> None:
-        """Gives up the row. Requests still in flight finish on private memory."""
-        with self._directory_lock:
-            self.trouble = OSError("the store is closed")
-            self._arena.detach()  # first, since the row may be another worker's a moment later
-            self._shared_lock.close()
-            self._resources.close()
+    def buffer(self, kind: str, name: str, size: int) -> memoryview:
+        if (kind, name) not in self._private:
+            try:
+                return self._file.find_or_add(kind, name, size, self.lock)
+            except OSError as error:
+                self.trouble = self.trouble or error
+        return super().buffer(kind, name, size)
 
-    def disown(self) -> None:
-        super().disown()
-        self._directory_lock = threading.RLock()
-        self.close()  # closing the child's copies leaves the parent's locks in place
+    def share_private_records(self) -> None:
+        """Makes asking for them again give shared ones. Raises OSError, and then keeps them."""
+        for (kind, name), buffer in self._private.copy().items():
+            self._file.find_or_add(kind, name, len(buffer), self.lock)
+        self._private, self.trouble = {}, None
+
+    def living_workers(self) -> list[int]:
+        return [index for index in self.workers.table.taken() if self.folder.is_alive(index)]
+
+    def reap(self) -> None:
+        """Frees the indexes of dead workers."""
+        table = self.workers.table
+        for index in table.taken():
+            if index != self.workers.index:
+                with self.folder.vacant(index) as is_vacant:
+                    if is_vacant:
+                        with self.lock:
+                            table.assign(index, 0)
+
+    def reap_if_due(self) -> None:
+        """Reaps for the whole server, unless another worker has lately done so."""
+        table, now = self.workers.table, time.monotonic()
+        if not now < table.next_liveness_check <= now + _LIVENESS_EVERY:
+            table.next_liveness_check = now + _LIVENESS_EVERY
+            self.reap()
+
+    def wait_until_notified(self, seconds: float) -> None:
+        self._pipes.wait(self.workers.index, seconds)
 
     def check(self) -> None:
         """Raises OSError if the file is no longer fit to share."""
         if not all(os.fstat(descriptor).st_nlink for descriptor in self._held_files):
             raise FileNotFoundError("the state file was removed")
-        with self._directory_lock:
-            self._arena.check()
-            self._catch_up()
+        self._file.check()
 
-    def share_private_records(self) -> None:
-        """Makes asking for them again give shared ones. Raises OSError, and then keeps them."""
-        with self._directory_lock:
-            wanted = self._private.items()
-            shared = {key: self._share(key, size, _WAIT_OF_A_RETRY) for key, size in wanted}
-            self._buffers.update(shared)
-            self._private, self.trouble = {}, None
+    def close(self) -> None:
+        """Leaves the server. Requests still in flight finish on private memory."""
+        with self.thread_lock:  # so that no thread is inside the mutex
+            self.lock.detach()
+            self._file.detach()  # first, since its index may be another worker's a moment later
+        self._resources.close()
 
-    def find(self, kind: str, name: str) -> memoryview | None:
-        self._catch_up()
-        return super().find(kind, name)
+    def after_fork(self) -> None:
+        super().after_fork()
+        self.close()  # closing the child's copies leaves the parent's file locks in place
 
-    def records(self, kind: type[R]) -> Iterator[tuple[str, R]]:
-        self._catch_up()
-        return super().records(kind)
+    def _buffers(self, kind: str) -> dict[str, memoryview]:
+        found: dict[str, memoryview] = {}
+        with suppress(OSError):  # the next `check` reports it
+            for name, buffer in self._file.records(kind, self.lock):
+                found.setdefault(name, buffer)
+        return found | super()._buffers(kind)
 
-    def living_rows(self) -> list[int]:
-        return [row for row in self._seated_rows() if self.folder.is_alive(row)]
+    @classmethod
+    def _try_to_join(cls, name: str, run_id: str, supervisor: int) -> "SharedStore | None":
+        """Returns None while another process is making, replacing or removing the file.
 
-    def reap(self) -> bool:
-        """Takes back what dead workers held. Says whether there were any."""
-        found = False
-        for row in self._seated_rows():
-            if row != self.crew.row:
-                with self.folder.vacant(row) as is_vacant:
-                    if is_vacant:
-                        self._forget(row)
-                        found = True
-        return found
-
-    def wait_for_bell(self, seconds: float) -> None:
-        self._bells.wait(self.crew.row, seconds)
-
-    def _open_lock(self, resources: ExitStack) -> SpinLock | FileLock:
-        if HAS_SPIN_LOCKS:
-            return SpinLock(self.thread_lock, self._arena.header.lock)
-        # The mapping keeps a twin of the arena's descriptor, and a twin would keep a lock alive.
-        descriptor = self.folder.open(_STATE)
-        resources.callback(close, descriptor)
-        return FileLock(self.thread_lock, descriptor)
-
-    def _own(self, resources: ExitStack) -> None:
-        """Until `close`, or until the guard is gone."""
-        self._resources = resources.pop_all()
-        weakref.finalize(self, self._resources.close).atexit = False
-
-    def _seated_rows(self) -> list[int]:
-        roster = self.crew.roster
-        return [row for row, pid in enumerate(roster.pids[: roster.rows]) if pid]
-
-    def _take_seat(self, resources: ExitStack) -> None:
-        # First, or a dead worker's requests would seem alive again until this one has cleared them.
-        self.reap()
-        roster, effects, bells = self.crew.roster, self.effects, self._bells
-        row, claim = _claim_row(self.folder, roster, resources)
-        self._held_files.append(claim)
-        self.crew = Crew(roster, row, lambda other: effects.append(partial(bells.ring, other)))
-        bells.pipe(row)
-        self._forget(row)  # a worker whose lock file was removed may have written on
-        roster.rows = max(roster.rows, row + 1)
-        roster.pids[row] = os.getpid()
-
-    def _forget(self, row: int) -> None:
-        forgetters: list[Callable[[int], None]] = [
-            *(record.forget for _, record in self.records(SlotRecord)),
-            *(record.forget for _, record in self.records(CircuitRecord)),
-            *(record.forget for _, record in self.records(UnansweredRecord)),
-        ]
-        for forget in forgetters:
-            with self.lock:
-                forget(row)
-        for name, tally in self.records(Tally):
-            if name.startswith(f"{row} "):
-                tally.abandon()
-        self.crew.roster.busy[row] = self.crew.roster.pids[row] = 0
-
-    def _catch_up(self) -> None:
-        with self._directory_lock:
-            for key, buffer in self._arena.new_records():
-                self._in_file.setdefault(key, buffer)
-                self._buffers.setdefault(key, buffer)
-
-    def _allocate(self, kind: str, name: str, size: int) -> memoryview:
-        with self._directory_lock:
-            self._private[kind, name] = size
+        Joining shares the folder's lock, so workers that start together never wait for each other.
+        """
+        with ExitStack() as resources:
             try:
-                # After one failure, each further record must not cost another wait.
-                found = self._share((kind, name), size, None if self.trouble else _LONGEST_WAIT)
-            except OSError as error:
-                self.trouble = self.trouble or error
-                return super()._allocate(kind, name, size)
-            del self._private[kind, name]
-            return found
+                folder = Folder(name, create=True)
+            except FileNotFoundError:
+                if root_path().is_dir():  # another server swept the new, empty folder
+                    return None
+                raise
+            resources.callback(folder.close)
+            with folder.locked(exclusively=True) as is_locked:
+                if is_locked and not folder.is_removed() and _is_outdated(folder, run_id):
+                    _make_state(folder, run_id)
+            with folder.locked(exclusively=False) as is_locked:
+                if not is_locked or folder.is_removed() or _is_outdated(folder, run_id):
+                    return None
+                store = cls(folder, _open_state(folder, resources), resources.pop_all())
+                resources.callback(store.close)
+                store._take_index(run_id, supervisor)
+            resources.pop_all()
+        return store
 
-    def _share(self, key: tuple[str, str], size: int, patience: float | None) -> memoryview:
-        """With no patience at all, it only looks for the record."""
-        self._catch_up()
-        if key not in self._in_file and patience is not None:
-            with self.folder.locked(patience):
-                self._catch_up()
-                if key not in self._in_file:
-                    self._arena.add(*key, size)
-            self._catch_up()
-        if (found := self._in_file.get(key)) is None or len(found) != size:
-            raise Damaged
-        return found
+    def _take_index(self, run_id: str, supervisor: int) -> None:
+        self.reap()
+        header, deferred, pipes = self._file.header, self.deferred, self._pipes
+        table = header.workers
+        for index in range(MOST_WORKERS):
+            if not table.pids[index] and (claim := self.folder.claim(index)) is not None:
+                break
+        else:
+            raise OSError(f"more than {MOST_WORKERS} workers")
+        self._resources.callback(close, claim)
+        self._held_files.append(claim)
+        pipes.open(index)
+        self.workers = Workers(table, index, lambda i: deferred.append(partial(pipes.notify, i)))
+        with self.lock:
+            self.is_first = not table.version or header.run_id != run_id.encode()
+            header.run_id = run_id.encode()
+            table.assign(index, os.getpid())
+        if self.is_first:
+            self.folder.set_supervisor(supervisor)
 
 
-def _make_state(folder: Folder) -> None:
+def _is_outdated(folder: Folder, run_id: str) -> bool:
+    """Whether the file is missing, damaged or from an earlier run, and no worker is using it."""
+    with suppress(OSError), ExitStack() as resources:
+        if _open_state(folder, resources).header.run_id == run_id.encode():
+            return False
+    return not folder.has_workers()
+
+
+def _make_state(folder: Folder, run_id: str) -> None:
     folder.unlink(_STATE)
-    descriptor = folder.open(_STATE, os.O_CREAT | os.O_EXCL)
+    descriptor = folder.open(_STATE, os.O_CREAT | os.O_EXCL | os.O_APPEND)
     try:
-        format_arena(descriptor)
+        file.initialise(descriptor, run_id)
     finally:
         close(descriptor)
 
 
-def _open_arena(folder: Folder, resources: ExitStack) -> Arena:
-    descriptor = folder.open(_STATE)
+def _open_state(folder: Folder, resources: ExitStack) -> StateFile:
+    descriptor = folder.open(_STATE, os.O_APPEND)
     resources.callback(close, descriptor)
-    return Arena(descriptor)
+    return StateFile(descriptor)
 
 
-def _lineage(folder: Folder) -> str | None:
-    with suppress(OSError, ValueError), ExitStack() as resources:
-        arena = _open_arena(folder, resources)
-        for _ in arena.new_records():  # raises if they are damaged
-            pass
-        return str(arena.header.run_id.decode())
-    return None
+def _file_mutex(folder: Folder, resources: ExitStack, number: int) -> Mutex:
+    descriptor = folder.open(f"lock-{number}", os.O_CREAT)
+    resources.callback(close, descriptor)
+    return FileMutex(descriptor)
 
 
-def _claim_row(folder: Folder, roster: Roster, resources: ExitStack) -> tuple[int, int]:
-    for row in range(MOST_WORKERS):
-        if not roster.pids[row] and (descriptor := folder.claim(row)) is not None:
-            resources.callback(close, descriptor)
-            return row, descriptor
-    raise OSError(f"more than {MOST_WORKERS} workers")
+def _is_any_stopped(table: WorkerTable) -> bool:
+    return any(is_stopped(table.pids[index]) for index in table.taken())

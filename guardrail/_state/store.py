@@ -1,79 +1,72 @@
-"""Named records in this process's own memory. `SharedStore` puts the same ones in a file."""
+"""Named records in this process's own memory. `SharedStore` keeps the same ones in a file."""
 
 import mmap
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from ctypes import Structure, sizeof
-from typing import Any, Protocol, TypeVar
+from typing import TypeVar
 
-from guardrail._state.workers import Crew, Roster
+from guardrail._state.workers import Workers, WorkerTable
 
 R = TypeVar("R", bound=Structure)
 _LAZILY_PAGED_FROM = 1 << 20
 
 
-class Lock(Protocol):
-    def acquire(self) -> object: ...
-    def release(self) -> None: ...
-    def __enter__(self) -> object: ...
-    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> None: ...
-
-
 class Store:
-    """`thread_lock` guards this worker's own rows, and `lock` what all workers write.
+    """Fixed-size records, found by their kind and name. Each starts as zeros.
 
-    Holding `lock` includes `thread_lock`. Neither is re-entrant, and asking for a record takes
-    them. Whatever must not run under them (listeners, waking a waiter) goes into `effects`.
+    `thread_lock` guards what only this worker writes, and `lock` what all workers write. Holding
+    `lock` includes `thread_lock`. Neither is re-entrant, and asking for a record takes them.
+    Whatever must not run under them, such as a listener, goes into `deferred`.
     """
 
     shared = False
 
     def __init__(self) -> None:
         self.thread_lock = threading.Lock()
-        self.lock: Lock = self.thread_lock
-        self.effects: deque[Callable[[], object]] = deque()
+        self.lock: AbstractContextManager[object] = self.thread_lock
+        self.deferred: deque[Callable[[], object]] = deque()
         self.secret = os.urandom(32)
-        self.crew = Crew(Roster(rows=1), 0, lambda row: None)
-        self.crew.roster.pids[0] = os.getpid()
-        self._buffers: dict[tuple[str, str], memoryview] = {}
-
-    def buffer(self, kind: str, name: str, size: int) -> memoryview:
-        """The same bytes for the same kind and name. They start as zeros."""
-        if (found := self._buffers.get((kind, name))) is None:
-            found = self._buffers.setdefault((kind, name), self._allocate(kind, name, size))
-        return found
+        self.workers = Workers(WorkerTable(), 0, lambda index: None)
+        self.workers.table.assign(0, os.getpid())
+        self._private: dict[tuple[str, str], memoryview] = {}
 
     def record(self, kind: type[R], name: str) -> R:
         return kind.from_buffer(self.buffer(kind.__name__, name, sizeof(kind)))
 
-    def find(self, kind: str, name: str) -> memoryview | None:
-        return self._buffers.get((kind, name))
-
     def records(self, kind: type[R]) -> Iterator[tuple[str, R]]:
-        for (found, name), buffer in self._buffers.copy().items():
-            if found == kind.__name__:
-                yield name, kind.from_buffer(buffer)
+        """Every record of a kind, with its name."""
+        for name, buffer in self._buffers(kind.__name__).items():
+            yield name, kind.from_buffer(buffer)
 
-    def living_rows(self) -> list[int]:
+    def buffer(self, kind: str, name: str, size: int) -> memoryview:
+        """A record as plain bytes, for one whose size depends on the configuration."""
+        if (found := self._private.get((kind, name))) is None:
+            is_large = size >= _LAZILY_PAGED_FROM
+            memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY) if is_large else bytearray(size)
+            found = self._private.setdefault((kind, name), memoryview(memory))
+        return found
+
+    def living_workers(self) -> list[int]:
+        """The indexes of the workers that are alive at this moment."""
         return [0]
 
-    def disown(self) -> None:
-        """In a forked child, which may yet unwind the request that forked it."""
+    def run_deferred(self) -> None:
+        """Runs the deferred callbacks. Call it with no lock held."""
+        while self.deferred:
+            try:
+                callback = self.deferred.popleft()
+            except IndexError:  # another thread took the last
+                return
+            callback()
+
+    def after_fork(self) -> None:
+        """Makes the store harmless in a child, which may yet unwind the request that forked it."""
         if self.thread_lock.locked():  # by a thread that the child does not have
             self.thread_lock.release()
 
-    def run_effects(self) -> None:
-        effects = self.effects
-        while effects:
-            try:
-                effect = effects.popleft()
-            except IndexError:  # another thread took the last
-                return
-            effect()
-
-    def _allocate(self, kind: str, name: str, size: int) -> memoryview:
-        if size >= _LAZILY_PAGED_FROM:
-            return memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
-        return memoryview(bytearray(size))
+    def _buffers(self, kind: str) -> dict[str, memoryview]:
+        return {key[1]: buffer for key, buffer in self._private.copy().items() if key[0] == kind}

@@ -1,19 +1,20 @@
-"""`response_timeout`: answers 504 on time, and cancels a handler that has not begun to answer."""
+"""`response_timeout`: sends a 504 on time, and cancels a handler that has not responded."""
 
 from contextlib import suppress
 
 import anyio
 
-from guardrail._adapter.asgi import Message, Send, send_reply
+from guardrail._adapter.asgi import Message
 from guardrail._admission.refusal import TIMED_OUT
 from guardrail._state.counters import FAILURE
 from guardrail.asgi._exchange import Exchange
 
 
 class Deadline:
-    """The 504 comes from a task of its own, because a handler in a thread cannot be cancelled.
+    """One request's time limit.
 
-    That handler keeps its slot until it really ends, and what it sends then is dropped.
+    The 504 comes from a task of its own, because a handler in a thread cannot be cancelled. That
+    handler keeps its slot until it really ends, and what it sends then is dropped.
 
     An app that listens for a disconnect is told of one instead. Django and Quart then cancel their
     handler and wait for it; cancelled themselves, they would leave it running without a slot.
@@ -23,15 +24,15 @@ class Deadline:
         self._exchange = exchange
         self._due = anyio.current_time() + seconds
         self._upload_resumed: anyio.Event | None = None
-        self._answering = False
-        self._listeners: set[anyio.CancelScope] = set()
+        self._is_responding = False
+        self._receiving: set[anyio.CancelScope] = set()
         self.handler = anyio.CancelScope()
         self.expired = False
 
     async def receive(self) -> Message:
         """Time spent waiting for the client's upload is not the handler's."""
-        if self._exchange.uploaded:
-            return await self._listen()
+        if self._exchange.is_uploaded:
+            return await self._await_disconnect()
         self._upload_resumed = resumed = anyio.Event()
         began = anyio.current_time()
         try:
@@ -43,30 +44,30 @@ class Deadline:
 
     async def send(self, message: Message) -> None:
         if not self.expired:
-            self._answering |= message["type"] == "http.response.start"
+            self._is_responding |= message["type"] == "http.response.start"
             await self._exchange.send(message)
 
-    async def watch(self, send: Send) -> None:
+    async def watch(self) -> None:
         while self._upload_resumed or anyio.current_time() < self._due:
             if self._upload_resumed:
                 await self._upload_resumed.wait()
             await anyio.sleep_until(self._due)
-        if self._answering:
+        if self._is_responding:
             return
-        exchange, self.expired = self._exchange, True
-        exchange.marked = FAILURE
-        exchange.settle(FAILURE)
-        exchange.complete = True
-        for scope in self._listeners or [self.handler]:
+        permit, self.expired = self._exchange.permit, True
+        permit.mark(FAILURE)
+        permit.record(FAILURE)
+        permit.response_is_complete = True
+        for scope in self._receiving or [self.handler]:
             scope.cancel()
         with anyio.CancelScope(shield=True), suppress(OSError):
-            await send_reply(exchange.scope, send, TIMED_OUT, exchange.cors_headers())
+            await self._exchange.respond(TIMED_OUT)
 
-    async def _listen(self) -> Message:
+    async def _await_disconnect(self) -> Message:
         with anyio.CancelScope() as scope:
-            self._listeners.add(scope)
+            self._receiving.add(scope)
             try:
                 return await self._exchange.receive()
             finally:
-                self._listeners.remove(scope)
+                self._receiving.remove(scope)
         return {"type": "http.disconnect"}

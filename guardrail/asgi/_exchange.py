@@ -1,27 +1,32 @@
-"""One ASGI request: watches the messages that pass, and changes none of them."""
+"""One ASGI request's messages. They are watched for its permit, and passed on unchanged."""
 
 from collections.abc import Awaitable
 
-from guardrail._adapter.asgi import Message, Receive, Scope, Send, header, send_reply
-from guardrail._admission.marks import CALLS, excuse
+from guardrail._adapter.asgi import Message, Receive, Scope, Send, header, send_response
+from guardrail._admission.marks import PERMITS, mark_ignored
 from guardrail._admission.permit import Permit
-from guardrail._admission.refusal import RATE_HEADERS, Refusal
+from guardrail._admission.refusal import RATE_HEADERS, Refusal, Response
 from guardrail._policies.overload.backlog import Wait
-from guardrail.asgi._waits import WaitReader
+from guardrail.asgi._waits import AsgiWaitReader
 
 _LIMIT, _REMAINING, _RESET = (name.lower().encode() for name in RATE_HEADERS)
 _BODY = {"http.response.body", "http.response.zerocopysend", "http.response.pathsend"}
 
 
-class Exchange(Permit):
-    """The middleware sets these four."""
+class Exchange:
+    """The `Request` that the permit sees, and the `receive` and `send` that the app gets."""
 
-    __slots__ = ("scope", "from_server", "to_server", "waits")
+    blocks_a_thread = False
 
-    scope: Scope
-    from_server: Receive
-    to_server: Send
-    waits: WaitReader
+    def __init__(
+        self, permit: Permit, scope: Scope, receive: Receive, send: Send, waits: AsgiWaitReader
+    ) -> None:
+        self.permit = permit
+        self.scope = scope
+        self.from_server = receive
+        self.is_uploaded = False
+        self._to_server = send
+        self._waits = waits
 
     def header(self, name: str) -> str | None:
         return header(self.scope, name)
@@ -31,46 +36,53 @@ class Exchange(Permit):
         return client[0] if client else None
 
     def wait(self) -> Wait | None:
-        return self.waits.read(self.scope, self.from_server)
+        return self._waits.read((self.scope, self.from_server))[1]
 
-    def refuse(self, refusal: Refusal) -> Awaitable[None]:
-        if CALLS in self.scope:
-            excuse(self.scope[CALLS])
-        return send_reply(self.scope, self.to_server, refusal.reply, self.cors_headers())
+    def may_wait(self) -> bool:
+        return True
 
     async def receive(self) -> Message:
-        if self.uploaded:
+        if self.is_uploaded:
             message = await self.from_server()
         else:
-            self.pause()
+            self.permit.pause()
             try:
                 message = await self.from_server()
             finally:
-                self.resume()
-            self.uploaded = not message.get("more_body")
+                self.permit.resume()
+            self.is_uploaded = not message.get("more_body")
         if message["type"] == "http.disconnect":
-            self.client_left = True
+            self.permit.client_left = True
         return message
 
     async def send(self, message: Message) -> None:
-        to_server = self.to_server
+        permit, kind = self.permit, message["type"]
+        if kind == "http.response.start":
+            permit.record(status=message["status"])
+            if permit.rate_values:
+                limit, remaining, reset = permit.rate_values
+                message = {**message}  # the app may send the same one again
+                message["headers"] = [
+                    *message.get("headers", ()),
+                    (_LIMIT, b"%d" % limit),
+                    (_REMAINING, b"%d" % remaining),
+                    (_RESET, b"%d" % reset),
+                ]
         try:
-            if message["type"] == "http.response.start":
-                self.answered(message["status"])
-                if self.rate_figures is not None and not self.route.shadow:
-                    limit, remaining, reset = self.rate_figures
-                    message = {**message}  # the app may send the same one again
-                    message["headers"] = [
-                        *message.get("headers", ()),
-                        (_LIMIT, f"{limit}".encode()),
-                        (_REMAINING, f"{remaining}".encode()),
-                        (_RESET, f"{reset}".encode()),
-                    ]
-                await to_server(message)
-            else:
-                await to_server(message)
-                if message["type"] in _BODY and not message.get("more_body"):
-                    self.complete = True
+            await self._to_server(message)
         except OSError:  # how ASGI 2.4 tells of a disconnect
-            self.client_left = True
+            permit.client_left = True
             raise
+        if kind in _BODY and not message.get("more_body"):
+            permit.response_is_complete = True
+
+    def refuse(self, refusal: Refusal) -> Awaitable[None]:
+        if PERMITS in self.scope:
+            mark_ignored(self.scope)  # it is no failure to the guards around this one
+        return self.respond(refusal.response)
+
+    def respond(self, response: Response) -> Awaitable[None]:
+        """Sends a response of the guard's own."""
+        cors = self.permit.route.state.cors
+        headers = cors.headers(self.header("origin")) if cors else ()
+        return send_response(self.scope, self._to_server, response, headers)

@@ -11,8 +11,8 @@ _MOST_BYTES = 65_536  # beyond this the body stays with the server, and the clie
 _MOST_MESSAGES = 64
 
 
-class Listener:
-    """A disconnect comes only through `receive`, behind the body. So this reads ahead.
+class ReadAhead:
+    """Buffers a waiting request's messages, since a disconnect comes only behind the body.
 
     A `receive` that has begun is never cancelled while the request lives, since a server or a
     middleware could drop the message that it was about to deliver. The app gets its result.
@@ -24,7 +24,7 @@ class Listener:
         self._stopping, self._stopped = False, anyio.Event()
         self.client_left = False
         self.interrupt = anyio.Event()
-        tasks.start_soon(self._listen)
+        tasks.start_soon(self._read)
 
     def stop(self) -> None:
         self._stopping = True
@@ -38,7 +38,7 @@ class Listener:
             raise message
         return message
 
-    async def _listen(self) -> None:
+    async def _read(self) -> None:
         size, uploaded = 0, False
         try:
             while not self._stopping and len(self._read_ahead) < _MOST_MESSAGES:

@@ -1,34 +1,27 @@
 """How long an ASGI request waited, by the best means that its server allows."""
 
-import time
-
 from guardrail._adapter.asgi import Receive, Scope, header
+from guardrail._adapter.waits import Reading, WaitReader
 from guardrail._policies.overload.backlog import Wait
-from guardrail._runtime.runtime import Gate
-from guardrail._runtime.sharing import Membership
+from guardrail._runtime.runtime import Runtime
 from guardrail._signals import descriptors, tcp
-from guardrail._signals.header import wait_from_stamp
 from guardrail._signals.lag import LoopLag
 
 
-class WaitReader:
-    def __init__(self, gate: Gate, membership: Membership) -> None:
-        self._gate, self._membership = gate, membership
+class AsgiWaitReader(WaitReader[tuple[Scope, Receive]]):
+    """Reads the socket's age or, failing that, the event loop's lag."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
         self._sockets, self._lag = tcp.SocketTable(), LoopLag()
 
-    def read(self, scope: Scope, receive: Receive) -> Wait | None:
-        signal, wait = self.best(scope, receive, on_a_server=bool(self._membership.server))
-        if signal != self._membership.signal:
-            self._membership.note_signal(signal)
-        return wait
+    def _header(self, request: tuple[Scope, Receive], name: str) -> str | None:
+        return header(request[0], name)
 
-    def best(self, scope: Scope, receive: Receive, on_a_server: bool) -> tuple[str, Wait | None]:
-        name = self._gate.settings.request_start_header
-        if name and (wait := wait_from_stamp(header(scope, name.lower()) or "", time.time())):
-            return "header", wait
-        if not on_a_server:
+    def _ask_server(self, request: tuple[Scope, Receive]) -> Reading:
+        if not self._runtime.sharing.server:
             return "none", None
-        if tcp.AVAILABLE and (wait := self._of_socket(scope, receive)):
+        if tcp.AVAILABLE and (wait := self._of_socket(*request)):
             return "socket", wait
         wait = self._lag.wait()
         return "loop_lag" if wait else "none", wait

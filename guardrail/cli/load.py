@@ -7,6 +7,7 @@ from typing import Any
 import click
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from guardrail.cli.formatting import format_duration, printable
 from guardrail.cli.load_generator import (
     DEFAULT_MAX_CONNECTIONS,
     NOT_SENT,
@@ -24,7 +25,6 @@ from guardrail.cli.terminal import (
     text,
     warn,
 )
-from guardrail.cli.wording import format_duration, printable
 
 _MAX_RATE = 20_000
 _MAX_REQUESTS = 5_000_000  # every result stays in memory

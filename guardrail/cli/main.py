@@ -7,8 +7,8 @@ import click
 from guardrail._config.errors import ConfigError
 from guardrail.cli import load, override_commands, rules, status, suggest
 from guardrail.cli.dashboard.command import dashboard
+from guardrail.cli.formatting import format_error
 from guardrail.cli.server_discovery import ServerError
-from guardrail.cli.wording import format_error
 
 
 class _CommandGroup(click.Group):

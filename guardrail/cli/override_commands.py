@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from guardrail._runtime.overrides import Action
+from guardrail._routing.overrides import Action
+from guardrail.cli.formatting import printable
 from guardrail.cli.overrides import apply_override, broadcast_override
 from guardrail.cli.server_discovery import attach_to_one
 from guardrail.cli.terminal import duration_option, json_option, print_json, server_option, warn
-from guardrail.cli.wording import printable
 
 _ROUTE_HELP = (
     'ROUTE is a pattern such as "GET /reports/{id}" or "/admin/*", "*" or "dependency:NAME".'

@@ -5,11 +5,12 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+from guardrail._routing.overrides import Action, Override, make_override, replaces
 from guardrail._routing.rulebook import WHOLE_APP
-from guardrail._runtime.overrides import Action, Override, Overrides, make_override, replaces
+from guardrail._runtime.overrides import Overrides
+from guardrail.cli.formatting import describe_override
 from guardrail.cli.route_metrics import breaker_state
 from guardrail.cli.server_discovery import RunningServer, ServerError, attach_to_servers, now
-from guardrail.cli.wording import describe_override
 from guardrail.cluster import broadcast
 from guardrail.snapshot import Snapshot
 

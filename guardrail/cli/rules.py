@@ -6,7 +6,6 @@ from urllib.parse import unquote, urlsplit
 
 import click
 
-from guardrail._admission.route import is_guarded
 from guardrail._config.breaker import Breaker
 from guardrail._config.errors import ConfigError, suggestion
 from guardrail._config.model import Model
@@ -15,8 +14,8 @@ from guardrail._config.rule import BUDGETS, Rule
 from guardrail._routing.pattern import METHODS
 from guardrail._routing.rulebook import Policy, Rulebook, parse_rules
 from guardrail._runtime.rules_file import RulesFile
+from guardrail.cli.formatting import counted, printable, toml
 from guardrail.cli.terminal import console, json_option, print_json, table, text
-from guardrail.cli.wording import counted, printable, toml
 
 
 @click.command()
@@ -55,7 +54,7 @@ def explain(file: str, method: str, path: str, as_json: bool) -> None:
     policy = Rulebook(settings, parse_rules(settings).values()).policy(method, path)
     explanation = {
         "route": policy.route,
-        "guarded": is_guarded(policy),
+        "guarded": policy.is_guarded,
         "rules": [
             {"rule": each.name, "budgets": _plain(_budgets(each.limits))} for each in policy.budgets
         ],

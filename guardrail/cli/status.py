@@ -10,6 +10,14 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from guardrail.cli.formatting import (
+    counted,
+    describe_cause,
+    describe_override,
+    format_duration,
+    format_error,
+    format_state,
+)
 from guardrail.cli.route_metrics import breaker_state, metrics_since
 from guardrail.cli.server_discovery import RunningServer, attach_to_servers, not_found_error
 from guardrail.cli.terminal import (
@@ -21,14 +29,6 @@ from guardrail.cli.terminal import (
     server_option,
     table,
     text,
-)
-from guardrail.cli.wording import (
-    counted,
-    describe_cause,
-    describe_override,
-    format_duration,
-    format_error,
-    format_state,
 )
 from guardrail.snapshot import RouteSnapshot, Snapshot
 

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from guardrail._config.values import positive_duration
-from guardrail.cli.wording import printable
+from guardrail.cli.formatting import printable
 
 F = TypeVar("F", bound=Callable[..., Any] | click.Command)
 

@@ -20,8 +20,8 @@ _BAD_URL = (
 )
 
 
-class Link:
-    """Makes no connection until it is used. Do not use one on both sides of a fork."""
+class RedisConnection:
+    """A pool of connections, opened when first used. Do not use one on both sides of a fork."""
 
     def __init__(self, url: str, name: str) -> None:
         try:
@@ -79,7 +79,7 @@ class Link:
             self._client.close()
 
     def _connect(self) -> Any:
-        """Several threads may be in here at once, so it closes nothing."""
+        """The client for this URL. Several threads may be in here at once, so it closes nothing."""
         if not self._must_be_a_cluster:
             try:
                 self._seed.execute_command("CLUSTER", "KEYSLOT", self._prefix)  # type: ignore[no-untyped-call]

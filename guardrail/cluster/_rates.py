@@ -1,4 +1,4 @@
-"""Rate-limit accounts in Redis: one script, and one round trip, for a request.
+"""Rate-limit buckets in Redis: one script, and one round trip, for a request.
 
 Keys are hashed with the user's secret. Without one, each worker proposes a random secret, and
 adopts the one that Redis already holds. So the hosts agree, and agree again after a flush.
@@ -6,57 +6,62 @@ adopts the one that Redis already holds. So the hosts agree, and agree again aft
 
 import json
 import secrets
-from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from guardrail._config.settings import Settings
-from guardrail._policies.rate_limit.check import Charge, Standing
-from guardrail.cluster._connection import Link
+from guardrail._policies.rate_limit.check import Claim, RateCheck, RateDecision
+from guardrail.cluster._connection import RedisConnection
 
 _KEY_SIZE = 16
 _TRIES_TO_AGREE = 3
 
 
 class Receipt(NamedTuple):
-    charges: Sequence[Charge]
+    """What a refund needs: what was spent, and when by Redis's clock."""
+
+    check: RateCheck
     spent_at: float
 
 
 class RedisRates:
-    def __init__(self, link: Link, settings: Settings) -> None:
-        self._link, self._clock = link, settings.clock
+    """Spends and refunds through rates.lua. Its methods block, and raise OSError."""
+
+    def __init__(self, connection: RedisConnection, settings: Settings) -> None:
+        self._connection, self._clock = connection, settings.clock
         self._own_secret = settings.secret
         self._agreed_secret = "" if settings.secret else secrets.token_hex(32)
 
-    def charge(self, charges: Sequence[Charge], may_wait: bool) -> tuple[Standing, Receipt]:
-        admitted, wait, place, remaining, reset_in, now = self._run(charges, may_wait, "")
-        limit = charges[place - 1].limit
-        standing: Standing = float(wait), None, limit.figures(max(0, remaining), float(reset_in))
-        return standing if admitted else limit.refuses(float(wait)), Receipt(charges, float(now))
+    def spend(self, check: RateCheck, may_wait: bool) -> tuple[RateDecision, Receipt | None]:
+        allowed, delay, number, remaining, resets_in, now = self._run(check, may_wait, "")
+        limit = check.claims[number - 1].limit
+        if not allowed:
+            return RateDecision(False, limit, 0, float(resets_in)), None
+        decision = RateDecision(True, limit, max(0, remaining), float(resets_in), float(delay))
+        return decision, Receipt(check, float(now))
 
     def refund(self, receipt: Receipt) -> None:
-        self._run(receipt.charges, False, receipt.spent_at)
+        self._run(receipt.check, False, receipt.spent_at)
 
-    def _run(self, charges: Sequence[Charge], may_wait: bool, spent_at: float | str) -> Any:
-        described = json.dumps([_describe(charge, may_wait) for charge in charges])
+    def _run(self, check: RateCheck, may_wait: bool, spent_at: float | str) -> Any:
+        described = json.dumps([_describe(claim, may_wait) for claim in check.claims])
         for _ in range(_TRIES_TO_AGREE):
             agreed = self._agreed_secret
-            keys = ["secret", *_keys(self._own_secret or agreed, charges)]
+            keys = ["secret", *_keys(self._own_secret or agreed, check)]
             now = self._clock() if self._clock else ""
-            reply = self._link.run("rates", keys, agreed, now, spent_at, described)
+            reply = self._connection.run("rates", keys, agreed, now, spent_at, described)
             if len(reply) != 1:
                 return reply
             self._agreed_secret = reply[0] if isinstance(reply[0], str) else reply[0].decode()
         raise OSError("the secret in Redis keeps changing")
 
 
-def _describe(charge: Charge, may_wait: bool) -> dict[str, object]:
-    meter = charge.limit.meter
-    return {"terms": meter.terms, "max_wait": meter.max_wait * may_wait, "cost": charge.cost}
+def _describe(claim: Claim, may_wait: bool) -> dict[str, object]:
+    algorithm = claim.limit.algorithm
+    return {"terms": algorithm.terms, "max_wait": algorithm.max_wait * may_wait, "cost": claim.cost}
 
 
-def _keys(secret: str, charges: Sequence[Charge]) -> list[str]:
+def _keys(secret: str, check: RateCheck) -> list[str]:
     key = blake2b(secret.encode(errors="backslashreplace")).digest()  # it may be of any length
-    names = (f"{charge.limit.name}\0".encode() + charge.who for charge in charges)
+    names = (f"{claim.limit.name}\0".encode() + claim.client for claim in check.claims)
     return [f"rate:{blake2b(name, key=key, digest_size=_KEY_SIZE).hexdigest()}" for name in names]

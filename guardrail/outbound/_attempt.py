@@ -14,13 +14,16 @@ from guardrail._state.counters import FAILURE, IGNORED, SUCCESS
 _LOCK_WAIT = 0.01
 
 
-class Attempt(Permit):
-    """As a context manager it ends the attempt, unless something that outlasts it has `kept` it."""
+class Attempt:
+    """The `Request` of an outgoing call, and the holder of its permit.
+
+    As a context manager it releases the permit, unless something that outlasts it has `kept` it.
+    """
 
     def __init__(
         self, route: Route, recorded: Exceptions, ignored: Exceptions, blocks_a_thread: bool
     ) -> None:
-        self.begin(route)
+        self.permit = Permit(route)
         self._recorded, self._ignored = recorded, ignored
         self.blocks_a_thread = blocks_a_thread
         self.kept = False
@@ -32,31 +35,42 @@ class Attempt(Permit):
         if not self.kept:
             self.release()
 
+    def header(self, name: str) -> None:
+        return None
+
+    def peer(self) -> None:
+        return None
+
+    def wait(self) -> None:
+        return None
+
     def may_wait(self) -> bool:
         """Blocking an event loop would stop the very tasks that hold the slots."""
         return not (self.blocks_a_thread and _is_on_an_event_loop())
 
     def probe_round(self) -> int | None:
-        return self.ticket[0] if self.ticket and self.ticket[1] != NOT_A_PROBE else None
+        """The breaker's generation, if this attempt is a probe."""
+        ticket = self.permit.ticket
+        return ticket[0] if ticket and ticket[1] != NOT_A_PROBE else None
 
     def raised(self, error: BaseException) -> bool:
         """Reports it, and says whether it is a failure. Cancellation reports nothing."""
         if not isinstance(error, Exception):
             return False
         outcome = self._judge(error)
-        self.settle(outcome)
+        self.permit.record(outcome)
         return outcome == FAILURE
 
     def release(self) -> None:
-        """`finish` for where the collector may be the caller: it can run under the store's lock."""
-        if self.finished:
+        """Releases the permit. The collector may be the caller, and so the store's lock be held."""
+        if self.permit.is_released:
             return
-        store = self.route.ledger.store
+        store = self.permit.route.state.store
         if store.thread_lock.acquire(timeout=_LOCK_WAIT):
             store.thread_lock.release()
-            self.finish()
+            self.permit.release()
         else:
-            store.effects.append(self.finish)
+            store.deferred.append(self.permit.release)
 
     def _judge(self, error: Exception) -> int:
         if isinstance(error, (Refused, *self._ignored)):

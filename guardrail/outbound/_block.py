@@ -9,11 +9,11 @@ import anyio
 from guardrail._state.counters import SUCCESS
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import Binding
-from guardrail.outbound._call import Errand
+from guardrail.outbound._call import Call
 from guardrail.outbound._running import admit, admit_async, check_blocking_use
 
 
-class Block:
+class GuardedBlock:
     """What `Dependency.guarded()` returns. It serves one `with` or `async with`."""
 
     def __init__(self, binding: Binding, timeout: float | None) -> None:
@@ -24,13 +24,13 @@ class Block:
     def __enter__(self) -> None:
         check_blocking_use(self._binding.settings, self._timeout, can_move_to_a_thread=False)
         with self._begin(blocks_a_thread=True) as attempt:
-            admit(self._errand, attempt)
+            admit(self._call, attempt)
             attempt.kept = True
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> Literal[False]:
         assert self._attempt
         if error is None:
-            self.answered()
+            self.responded()
         else:
             self._attempt.raised(error)
         self._attempt.release()
@@ -38,10 +38,10 @@ class Block:
 
     async def __aenter__(self) -> None:
         with self._begin(blocks_a_thread=False) as attempt:
-            await admit_async(self._errand, attempt)
+            await admit_async(self._call, attempt)
             attempt.kept = True
         if self._timeout:
-            self._scope = anyio.move_on_after(self._errand.time_left()).__enter__()
+            self._scope = anyio.move_on_after(self._call.time_left()).__enter__()
 
     async def __aexit__(
         self, kind: Any, error: BaseException | None, traceback: Any
@@ -49,22 +49,22 @@ class Block:
         assert self._attempt
         try:
             if self._scope and self._scope.__exit__(kind, error, traceback):
-                self._errand.timed_out(self._attempt)
-                raise self._errand.timeout_error() from None
+                self._call.timed_out(self._attempt)
+                raise self._call.timeout_error() from None
             return self.__exit__(kind, error, traceback)
         finally:
             self._attempt.release()
 
-    def answered(self) -> None:
+    def responded(self) -> None:
         """Ends the call as far as latency goes."""
-        if self._attempt and self._attempt.outcome is None:
-            self._attempt.settle(SUCCESS)
+        if self._attempt and self._attempt.permit.outcome is None:
+            self._attempt.permit.record(SUCCESS)
 
     def _begin(self, blocks_a_thread: bool) -> Attempt:
         if self._attempt:
             raise RuntimeError("this block has been used; call guarded() for each with statement")
-        self._errand = Errand(self._binding, self._timeout)
-        self._attempt = self._errand.attempt(blocks_a_thread)
+        self._call = Call(self._binding, self._timeout)
+        self._attempt = self._call.attempt(blocks_a_thread)
         return self._attempt
 
 
@@ -72,7 +72,7 @@ def guard_generator(binding: Binding, function: Callable[..., Any]) -> Callable[
     """It holds its slot to its end, and its latency is the wait for the first item."""
 
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        block = Block(binding, None)
+        block = GuardedBlock(binding, None)
         with block, closing(function(*args, **kwargs)) as inner:
             resume, given = inner.send, None
             while True:
@@ -80,7 +80,7 @@ def guard_generator(binding: Binding, function: Callable[..., Any]) -> Callable[
                     item = resume(given)
                 except StopIteration as end:
                     return end.value
-                block.answered()
+                block.responded()
                 try:
                     resume, given = inner.send, (yield item)
                 except Exception as error:
@@ -91,7 +91,7 @@ def guard_generator(binding: Binding, function: Callable[..., Any]) -> Callable[
 
 def guard_async_generator(binding: Binding, function: Callable[..., Any]) -> Callable[..., Any]:
     async def generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        block = Block(binding, None)
+        block = GuardedBlock(binding, None)
         async with block, aclosing(function(*args, **kwargs)) as inner:
             resume, given = inner.asend, None
             while True:
@@ -99,7 +99,7 @@ def guard_async_generator(binding: Binding, function: Callable[..., Any]) -> Cal
                     item = await resume(given)
                 except StopAsyncIteration:
                     return
-                block.answered()
+                block.responded()
                 try:
                     resume, given = inner.asend, (yield item)
                 except Exception as error:

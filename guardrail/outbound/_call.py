@@ -1,4 +1,4 @@
-"""One call to a dependency, over all its attempts. It decides; `running` waits and calls."""
+"""One call to a dependency, over all its attempts. It decides; `_running` waits and calls."""
 
 import time
 from random import random
@@ -14,7 +14,7 @@ from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import Binding, checking
 
 
-class Errand:
+class Call:
     """A function's call. HTTP has a subclass, which overrides the methods at the end."""
 
     def __init__(self, binding: Binding, timeout: float | None) -> None:
@@ -35,42 +35,42 @@ class Errand:
         route = bound.unguarded if self._is_health_check else bound.route
         return Attempt(route, self.recorded(), self.ignored(), blocks_a_thread)
 
-    def pause_for(self, step: Step) -> Pause | None:
-        """None once the attempt may run. Raises `Refused` if it may not."""
+    def pause_for(self, step: Refusal | Step | None) -> Pause | None:
+        """The pause to make, or None once the attempt may run. Raises `Refused` if it may not."""
         if isinstance(step, Refusal):
             raise Refused(REASONS[step.reason], step.retry_after, self.settings.name)
         if isinstance(step, Pause):
             left = self.time_left()
-            return step if left is None else step._replace(seconds=min(step.seconds, left))
+            return step if left is None else Pause(min(step.seconds, left), step.waiter)
         self._attempts += 1
         if self._attempts == 1 and (retries := self._bound.retries) and retries.record.debt:
-            with self._bound.route.ledger.store.lock:
+            with self._bound.route.state.store.lock:
                 retries.earn()
         return None
 
     def needs_health_check(self, attempt: Attempt) -> bool:
         if not self.settings.health_check or (probe_round := attempt.probe_round()) is None:
             return False
-        return self.binding.healthy_in != (attempt.route.ledger, probe_round)
+        return self.binding.healthy_in != (attempt.permit.route.state, probe_round)
 
-    def health_checked(self, attempt: Attempt, answer: object) -> None:
-        """`answer` is what the check returned or raised. Raises `Refused` unless it passed."""
-        route = attempt.route
-        assert route.circuit and attempt.ticket
-        if answer is None or (answer and not isinstance(answer, Exception)):
-            self.binding.healthy_in = route.ledger, attempt.ticket[0]
+    def health_checked(self, attempt: Attempt, result: object) -> None:
+        """`result` is what the check returned or raised. Raises `Refused` unless it passed."""
+        route = attempt.permit.route
+        assert route.circuit and attempt.permit.ticket
+        if result is None or (result and not isinstance(result, Exception)):
+            self.binding.healthy_in = route.state, attempt.permit.ticket[0]
             return
-        if isinstance(answer, Exception):
-            route.ledger.reporter.once(f"the health check of {route.name!r} raised", answer)
-        attempt.settle(FAILURE)
-        retry_after = after_cool_down(route.circuit.cool_down_left(route.clock()))
+        if isinstance(result, Exception):
+            route.state.reporter.once(f"the health check of {route.name!r} raised", result)
+        attempt.permit.record(FAILURE)
+        retry_after = after_cool_down(route.circuit.cool_down_left(route.state.clock()))
         raise Refused("circuit_open", retry_after, self.settings.name)
 
     # Each of the next four takes an attempt's end, and returns the seconds until another, or None.
 
     def returned(self, attempt: Attempt, value: Any) -> float | None:
         failed = self.is_bad(attempt, value)
-        attempt.settle(FAILURE if failed else SUCCESS)
+        attempt.permit.record(FAILURE if failed else SUCCESS)
         self._note(value, None, failed)
         asked_for = self.asks_to_wait(value)
         return self._retry(asked_for or 0.0) if failed or asked_for is not None else None
@@ -81,7 +81,7 @@ class Errand:
         return self._retry(0.0) if failed else None
 
     def timed_out(self, attempt: Attempt) -> float | None:
-        attempt.settle(FAILURE)
+        attempt.permit.record(FAILURE)
         self._note(None, self.timeout_error(), True)
         return None
 
@@ -117,7 +117,7 @@ class Errand:
             return None
         if route.circuit and route.circuit.record.state != CLOSED:
             return None
-        with route.ledger.store.lock:
+        with route.state.store.lock:
             return delay if retries.spend() else None
 
     def recorded(self) -> Exceptions:
@@ -131,8 +131,10 @@ class Errand:
         try:
             return bool((test := self.settings.record_result) and test(value))
         except Exception as error:
-            message = f"record_result of {attempt.route.name!r} raised; the call counts as good"
-            attempt.route.ledger.reporter.once(message, error)
+            message = (
+                f"record_result of {attempt.permit.route.name!r} raised; the call counts as good"
+            )
+            attempt.permit.route.state.reporter.once(message, error)
             return False
 
     def asks_to_wait(self, value: Any) -> float | None:

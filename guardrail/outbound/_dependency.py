@@ -9,7 +9,7 @@ from guardrail._config.errors import ConfigError
 from guardrail._config.signatures import takes
 from guardrail._config.values import DurationLike
 from guardrail.outbound._binding import Binding
-from guardrail.outbound._block import Block
+from guardrail.outbound._block import GuardedBlock
 from guardrail.outbound._fallbacks import Fallbacks
 from guardrail.outbound._wrapping import wrap
 from guardrail.snapshot import RouteSnapshot, take_snapshot
@@ -117,17 +117,17 @@ class Dependency:
 
         return decorate if function is None else decorate(function)
 
-    def guarded(self, *, timeout: DurationLike | Literal[False] | None = None) -> Block:
+    def guarded(self, *, timeout: DurationLike | Literal[False] | None = None) -> GuardedBlock:
         """Counts a `with` or `async with` block as one call. A block is never retried."""
         if timeout is None:
-            return Block(self._binding, self._binding.settings.timeout)
-        return Block(self._binding, Protection.read({"timeout": timeout}).timeout)
+            return GuardedBlock(self._binding, self._binding.settings.timeout)
+        return GuardedBlock(self._binding, Protection.read({"timeout": timeout}).timeout)
 
     def snapshot(self) -> RouteSnapshot:
         """Its live figures, as they stand under "dependency:NAME" in a guard's snapshot."""
-        ledger = self._binding.bound().route.ledger
-        ledger.review_breakers()
-        return take_snapshot(ledger.store, ledger.clock()).routes[self._binding.key]
+        state = self._binding.bound().route.state
+        state.review_breakers()
+        return take_snapshot(state.store, state.clock()).routes[self._binding.key]
 
     def reset(self) -> None:
         """Closes the breaker, refills the retry budget and forgets last good values: for tests."""

@@ -10,7 +10,7 @@ from guardrail.outbound._binding import Binding
 
 
 class Fallbacks:
-    """Those of one protected function."""
+    """The fallback and the last good values of one protected function."""
 
     def __init__(self, binding: Binding, protection: Protection) -> None:
         self._binding, self._protection = binding, protection
@@ -18,13 +18,13 @@ class Fallbacks:
         self._last_good: dict[Hashable, tuple[float, Any]] = {}
 
     def key(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Hashable | None:
-        """Take it before the call, which may change its arguments."""
+        """The key for `last_good`. Take it before the call, which may change its arguments."""
         if not self._protection.last_good:
             return None
         try:
             hash(key := (_frozen(args), _frozen(dict(sorted(kwargs.items())))))
         except (TypeError, RecursionError):
-            self._binding.gate().reporter.once(
+            self._binding.runtime().reporter.once(
                 f"last_good of {self._binding.key!r} skips calls whose arguments are not hashable"
             )
             return None
@@ -35,7 +35,7 @@ class Fallbacks:
             return
         known = self._last_good
         known.pop(key, None)
-        known[key] = self._binding.gate().clock(), value
+        known[key] = self._binding.runtime().clock(), value
         while len(known) > self._protection.last_good_size:
             with suppress(RuntimeError, StopIteration):  # another thread was quicker
                 known.pop(next(iter(known)), None)
@@ -45,7 +45,7 @@ class Fallbacks:
     ) -> Callable[[], Any] | None:
         if (max_age := self._protection.last_good) and (found := self._last_good.get(key)):
             kept_at, value = found
-            if 0 <= self._binding.gate().clock() - kept_at <= max_age:
+            if 0 <= self._binding.runtime().clock() - kept_at <= max_age:
                 return lambda: value
         fallback = self._protection.fallback
         return partial(fallback, *args, **kwargs) if fallback else None
@@ -55,7 +55,7 @@ class Fallbacks:
 
 
 def _frozen(value: Any) -> Hashable:
-    """With its type, since 1, 1.0 and True are equal and need not ask for the same thing."""
+    """A hashable form. It has the type, since 1, 1.0 and True are equal and yet may differ."""
     kind: Any = type(value)
     if kind in (list, tuple):
         return kind, tuple(map(_frozen, value))

@@ -8,14 +8,14 @@ from typing import Any
 from guardrail._config.dependency import Exceptions
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import Binding
-from guardrail.outbound._call import Errand
+from guardrail.outbound._call import Call
 
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 _COME_BACK_LATER = (429, 503)
 
 
-class HttpErrand(Errand):
-    """Its values are responses, with `status_code`, `headers` and `close`."""
+class HttpCall(Call):
+    """One HTTP request. Its values are responses, with `status_code`, `headers` and `close`."""
 
     network_errors: Exceptions
     own_errors: Exceptions  # the request never left, so they say nothing of the dependency
@@ -31,7 +31,9 @@ class HttpErrand(Errand):
         return (*self.own_errors, *super().ignored())
 
     def is_bad(self, attempt: Attempt, value: Any) -> bool:
-        return value.status_code in attempt.route.failure_statuses or super().is_bad(attempt, value)
+        return value.status_code in attempt.permit.route.failure_statuses or super().is_bad(
+            attempt, value
+        )
 
     def asks_to_wait(self, value: Any) -> float | None:
         if value.status_code not in _COME_BACK_LATER:
@@ -50,7 +52,7 @@ class HttpErrand(Errand):
 
 
 def _seconds(retry_after: str) -> float:
-    """From a number or a date; 0 from anything else."""
+    """Retry-After in seconds, from a number or a date; 0 from anything else."""
     try:
         return max(0.0, float(retry_after))
     except ValueError:

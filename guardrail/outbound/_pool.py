@@ -17,13 +17,15 @@ _IDLE_FOR = 60.0
 _Job = tuple[Callable[[], Any], "Future[Any]"]
 
 
-class Pool:
+class ThreadPool:
+    """Daemon threads that start on demand, and end after a minute of idleness."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._idle: list[Queue[_Job]] = []  # an inbox for each thread that waits
 
     def submit(self, function: Callable[[], Any]) -> "Future[Any]":
-        """The function sees a copy of the caller's context variables."""
+        """Runs the function with a copy of the caller's context variables."""
         try:
             inbox = self._idle.pop()
         except IndexError:

@@ -1,4 +1,4 @@
-"""Runs an errand in a thread or a task: the waiting and the calling, and none of the deciding."""
+"""Runs a call in a thread or a task: the waiting and the calling, and none of the deciding."""
 
 import inspect
 import time
@@ -16,12 +16,13 @@ from guardrail._config.errors import ConfigError, Problem
 from guardrail._state.counters import FAILURE
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import checking
-from guardrail.outbound._call import Errand
+from guardrail.outbound._call import Call
 
 _LATE = object()
 
 
 def is_async(function: object) -> bool:
+    """Whether calling it gives a coroutine."""
     return inspect.iscoroutinefunction(function) or (
         callable(function) and inspect.iscoroutinefunction(type(function).__call__)
     )
@@ -44,87 +45,88 @@ def check_blocking_use(
         raise ConfigError(Problem((settings.name, "health_check"), message))
 
 
-def run(errand: Errand, function: Callable[[], Any]) -> Any:
-    while (delay := _try(errand, function)) is not None:
+def run(call: Call, function: Callable[[], Any]) -> Any:
+    """Makes the call's attempts, and returns or raises the last one's result."""
+    while (delay := _try(call, function)) is not None:
         time.sleep(delay)
-    return errand.result()
+    return call.result()
 
 
-async def run_async(errand: Errand, function: Callable[[], Awaitable[Any]]) -> Any:
-    while (delay := await _try_async(errand, function)) is not None:
+async def run_async(call: Call, function: Callable[[], Awaitable[Any]]) -> Any:
+    while (delay := await _try_async(call, function)) is not None:
         await anyio.sleep(delay)
-    return errand.result()
+    return call.result()
 
 
-def admit(errand: Errand, attempt: Attempt) -> None:
+def admit(call: Call, attempt: Attempt) -> None:
     """Raises `Refused`, or returns once the attempt may run."""
-    step = attempt.enter()
-    while pause := errand.pause_for(step):
-        pause_thread(pause, attempt.route.ledger.store)
-        step = pause.then()
-    if errand.needs_health_check(attempt):
-        answer = _call(errand, attempt, partial(_check_health, errand), lambda late: None)
-        errand.health_checked(attempt, answer is not _LATE and answer)
+    step = attempt.permit.admit(attempt)
+    while pause := call.pause_for(step):
+        pause_thread(pause, attempt.permit.route.state.store)
+        step = attempt.permit.admit(attempt, pause)
+    if call.needs_health_check(attempt):
+        result = _invoke(call, attempt, partial(_check_health, call), lambda late: None)
+        call.health_checked(attempt, result is not _LATE and result)
 
 
-async def admit_async(errand: Errand, attempt: Attempt) -> None:
-    step = attempt.enter()
-    while pause := errand.pause_for(step):
+async def admit_async(call: Call, attempt: Attempt) -> None:
+    step = attempt.permit.admit(attempt)
+    while pause := call.pause_for(step):
         await pause_task(pause, anyio.Event())
-        step = pause.then()
-    if errand.needs_health_check(attempt):
-        answer = await _call_async(errand, partial(_check_health_async, errand))
-        errand.health_checked(attempt, answer is not _LATE and answer)
+        step = attempt.permit.admit(attempt, pause)
+    if call.needs_health_check(attempt):
+        result = await _invoke_async(call, partial(_check_health_async, call))
+        call.health_checked(attempt, result is not _LATE and result)
 
 
-def _try(errand: Errand, function: Callable[[], Any]) -> float | None:
-    with errand.attempt(blocks_a_thread=True) as attempt:
+def _try(call: Call, function: Callable[[], Any]) -> float | None:
+    with call.attempt(blocks_a_thread=True) as attempt:
         try:
-            admit(errand, attempt)
+            admit(call, attempt)
         except Refused as refused:
-            return errand.refused(refused)
+            return call.refused(refused)
         try:
-            value = _call(errand, attempt, function, errand.close)
+            value = _invoke(call, attempt, function, call.close)
         except Exception as error:
-            return errand.raised(attempt, error)
+            return call.raised(attempt, error)
         if value is _LATE:
-            return errand.timed_out(attempt)
+            return call.timed_out(attempt)
         if inspect.iscoroutine(value):
             value.close()
             raise ConfigError(
                 "a plain function returned a coroutine, which would run unprotected; "
                 "protect an async def"
             )
-        if (delay := errand.returned(attempt, value)) is None:
-            errand.hand_over(attempt, value)
+        if (delay := call.returned(attempt, value)) is None:
+            call.hand_over(attempt, value)
         else:
-            errand.make_way(value)
+            call.make_way(value)
         return delay
 
 
-async def _try_async(errand: Errand, function: Callable[[], Awaitable[Any]]) -> float | None:
-    with errand.attempt(blocks_a_thread=False) as attempt:
+async def _try_async(call: Call, function: Callable[[], Awaitable[Any]]) -> float | None:
+    with call.attempt(blocks_a_thread=False) as attempt:
         try:
-            await admit_async(errand, attempt)
+            await admit_async(call, attempt)
         except Refused as refused:
-            return errand.refused(refused)
+            return call.refused(refused)
         try:
-            value = await _call_async(errand, function)
+            value = await _invoke_async(call, function)
         except Exception as error:
-            return errand.raised(attempt, error)
+            return call.raised(attempt, error)
         if value is _LATE:
-            return errand.timed_out(attempt)
-        if (delay := errand.returned(attempt, value)) is None:
-            errand.hand_over(attempt, value)
+            return call.timed_out(attempt)
+        if (delay := call.returned(attempt, value)) is None:
+            call.hand_over(attempt, value)
         else:
-            await errand.make_way_async(value)
+            await call.make_way_async(value)
         return delay
 
 
-def _call(
-    errand: Errand, attempt: Attempt, function: Callable[[], Any], close: Callable[[Any], None]
+def _invoke(
+    call: Call, attempt: Attempt, function: Callable[[], Any], close: Callable[[Any], None]
 ) -> Any:
-    if errand.settings.isolation != "thread":
+    if call.settings.isolation != "thread":
         return function()
 
     def ended_late(future: Future[Any]) -> None:
@@ -132,49 +134,49 @@ def _call(
             if future.exception() is None:
                 close(future.result())
         finally:
-            attempt.finish()
+            attempt.permit.release()
 
-    future = errand.binding.pool.submit(function)
+    future = call.binding.pool.submit(function)
     attempt.kept = True  # if its caller leaves, it holds the slot until it really ends
     try:
-        if wait([future], errand.time_left()).done:
+        if wait([future], call.time_left()).done:
             attempt.kept = False
             return future.result()
-        attempt.settle(FAILURE)  # now, or an end just after this would count as abandoned
+        attempt.permit.record(FAILURE)  # now, or an end just after this would count as abandoned
         return _LATE
     finally:
         if attempt.kept:
             future.add_done_callback(ended_late)
 
 
-async def _call_async(errand: Errand, function: Callable[[], Awaitable[Any]]) -> Any:
-    if (left := errand.time_left()) is None:
+async def _invoke_async(call: Call, function: Callable[[], Awaitable[Any]]) -> Any:
+    if (left := call.time_left()) is None:
         return await function()
     with anyio.move_on_after(left):
         return await function()
     return _LATE
 
 
-def _check_health(errand: Errand) -> object:
-    assert errand.settings.health_check
-    token = checking.set(errand.binding)
+def _check_health(call: Call) -> object:
+    assert call.settings.health_check
+    token = checking.set(call.binding)
     try:
-        return errand.settings.health_check()
+        return call.settings.health_check()
     except Exception as error:
         return error
     finally:
         checking.reset(token)
 
 
-async def _check_health_async(errand: Errand) -> object:
-    check: Any = errand.settings.health_check
-    token = checking.set(errand.binding)
+async def _check_health_async(call: Call) -> object:
+    check: Any = call.settings.health_check
+    token = checking.set(call.binding)
     try:
         if is_async(check):
             return await check()
-        answer = await anyio.to_thread.run_sync(check, abandon_on_cancel=True)
+        result = await anyio.to_thread.run_sync(check, abandon_on_cancel=True)
         # As from `lambda: client.get("/healthz")`.
-        return await answer if inspect.isawaitable(answer) else answer
+        return await result if inspect.isawaitable(result) else result
     except Exception as error:
         return error
     finally:

@@ -9,7 +9,7 @@ from guardrail._config.dependency import Protection
 from guardrail._config.errors import ConfigError, Problem, shown
 from guardrail.outbound._binding import Binding
 from guardrail.outbound._block import guard_async_generator, guard_generator
-from guardrail.outbound._call import Errand
+from guardrail.outbound._call import Call
 from guardrail.outbound._fallbacks import Fallbacks
 from guardrail.outbound._running import check_blocking_use, is_async, run, run_async
 
@@ -17,6 +17,7 @@ Function = Callable[..., Any]
 
 
 def wrap(function: Any, binding: Binding, protection: Protection, fallbacks: Fallbacks) -> Any:
+    """The protected function. Raises ConfigError for options that its kind cannot have."""
     if isinstance(function, staticmethod | classmethod):
         return type(function)(wrap(function.__func__, binding, protection, fallbacks))
     if not callable(function):
@@ -51,14 +52,14 @@ def _plain(
     function: Function, binding: Binding, timeout: float | None, fallbacks: Fallbacks
 ) -> Function:
     def protected(*args: Any, **kwargs: Any) -> Any:
-        errand, key = Errand(binding, timeout), fallbacks.key(args, kwargs)
+        call, key = Call(binding, timeout), fallbacks.key(args, kwargs)
         try:
-            value = run(errand, partial(function, *args, **kwargs))
+            value = run(call, partial(function, *args, **kwargs))
         except Exception:
-            if errand.failed and (fallback := fallbacks.find(key, args, kwargs)):
+            if call.failed and (fallback := fallbacks.find(key, args, kwargs)):
                 return fallback()
             raise
-        if not errand.failed:
+        if not call.failed:
             fallbacks.remember(key, value)
         elif fallback := fallbacks.find(key, args, kwargs):
             return fallback()
@@ -71,14 +72,14 @@ def _async(
     function: Function, binding: Binding, timeout: float | None, fallbacks: Fallbacks
 ) -> Function:
     async def protected(*args: Any, **kwargs: Any) -> Any:
-        errand, key = Errand(binding, timeout), fallbacks.key(args, kwargs)
+        call, key = Call(binding, timeout), fallbacks.key(args, kwargs)
         try:
-            value = await run_async(errand, partial(function, *args, **kwargs))
+            value = await run_async(call, partial(function, *args, **kwargs))
         except Exception:
-            if errand.failed and (fallback := fallbacks.find(key, args, kwargs)):
+            if call.failed and (fallback := fallbacks.find(key, args, kwargs)):
                 return await _awaited(fallback())
             raise
-        if not errand.failed:
+        if not call.failed:
             fallbacks.remember(key, value)
         elif fallback := fallbacks.find(key, args, kwargs):
             return await _awaited(fallback())

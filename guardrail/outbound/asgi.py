@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from guardrail._adapter.asgi import App, Message, send_reply
-from guardrail._adapter.escaped import answer_for
+from guardrail._adapter.asgi import App, Message, send_response
+from guardrail._adapter.escaped import response_to
 
 
 class RefusedMiddleware:
@@ -26,6 +26,6 @@ class RefusedMiddleware:
         try:
             await self.app(scope, receive, watched_send)
         except Exception as error:
-            if (answer := answer_for(scope, scope["method"], error)) is None or has_begun:
+            if (response := response_to(error, scope, scope["method"])) is None or has_begun:
                 raise
-            await send_reply(scope, send, answer)
+            await send_response(scope, send, response)

@@ -9,7 +9,7 @@ import httpx
 
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._dependency import Dependency
-from guardrail.outbound._http import HttpErrand
+from guardrail.outbound._http import HttpCall
 from guardrail.outbound._running import check_blocking_use, run, run_async
 
 
@@ -26,8 +26,8 @@ class GuardedTransport(httpx.BaseTransport):
         self._inner = transport or httpx.HTTPTransport()
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        errand = _Errand(self._binding, request, isinstance(request.stream, httpx.ByteStream))
-        response: httpx.Response = run(errand, partial(self._inner.handle_request, request))
+        call = _Call(self._binding, request, isinstance(request.stream, httpx.ByteStream))
+        response: httpx.Response = run(call, partial(self._inner.handle_request, request))
         return response
 
     def close(self) -> None:
@@ -42,16 +42,16 @@ class AsyncGuardedTransport(httpx.AsyncBaseTransport):
         self._inner = transport or httpx.AsyncHTTPTransport()
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        errand = _Errand(self._binding, request, isinstance(request.stream, httpx.ByteStream))
+        call = _Call(self._binding, request, isinstance(request.stream, httpx.ByteStream))
         send = partial(self._inner.handle_async_request, request)
-        response: httpx.Response = await run_async(errand, send)
+        response: httpx.Response = await run_async(call, send)
         return response
 
     async def aclose(self) -> None:
         await self._inner.aclose()
 
 
-class _Errand(HttpErrand):
+class _Call(HttpCall):
     network_errors = (
         httpx.TimeoutException,
         httpx.NetworkError,

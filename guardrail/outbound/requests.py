@@ -11,7 +11,7 @@ from requests.adapters import HTTPAdapter
 
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._dependency import Dependency
-from guardrail.outbound._http import HttpErrand
+from guardrail.outbound._http import HttpCall
 from guardrail.outbound._running import check_blocking_use, run
 
 
@@ -29,12 +29,12 @@ class GuardedAdapter(HTTPAdapter):
     def send(
         self, request: requests.PreparedRequest, *args: Any, **kwargs: Any
     ) -> requests.Response:
-        errand = _Errand(self._binding, request, isinstance(request.body, bytes | str | None))
-        response: requests.Response = run(errand, partial(super().send, request, *args, **kwargs))
+        call = _Call(self._binding, request, isinstance(request.body, bytes | str | None))
+        response: requests.Response = run(call, partial(super().send, request, *args, **kwargs))
         return response
 
 
-class _Errand(HttpErrand):
+class _Call(HttpCall):
     network_errors = (
         requests.ConnectionError,
         requests.Timeout,

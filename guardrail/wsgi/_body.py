@@ -9,7 +9,8 @@ from guardrail._state.counters import FAILURE
 from guardrail.wsgi._exchange import Exchange
 
 
-def guarded(result: Iterable[bytes], exchange: Exchange, on_a_server: bool) -> Iterable[bytes]:
+def watched_body(result: Iterable[bytes], exchange: Exchange, on_a_server: bool) -> Iterable[bytes]:
+    """What to give the server for the app's result, so that its end releases the permit."""
     if type(result) in (list, tuple):  # nothing is left to run
         _end(exchange)
         exchange.close()
@@ -22,13 +23,16 @@ def guarded(result: Iterable[bytes], exchange: Exchange, on_a_server: bool) -> I
 
 
 def _end(exchange: Exchange) -> None:
-    if exchange.outcome is None:
-        exchange.settle(FAILURE)  # it never started a response
-    exchange.complete = True
+    if exchange.permit.outcome is None:
+        exchange.permit.record(FAILURE)  # it never started a response
+    exchange.permit.response_is_complete = True
 
 
 class Body:
-    """Test clients may read one chunk and never close, so the last byte also ends the call."""
+    """A response body that releases its permit when it is closed, exhausted or fails.
+
+    Test clients may read one chunk and never close, so reaching Content-Length releases it too.
+    """
 
     __slots__ = ("_result", "_exchange", "_on_a_server", "_chunks", "_sent", "_length", "_closed")
 
@@ -47,15 +51,15 @@ class Body:
                 self._chunks = iter(self._result)
             chunk = next(self._chunks)
         except StopIteration:
-            if not self._exchange.complete:
+            if not self._exchange.permit.response_is_complete:
                 self._delivered()
             raise
         except BaseException as error:
-            if not (answer := self._exchange.raised(error)):
+            if not (body := self._exchange.fail(error)):
                 raise
-            self._chunks = iter(answer)
+            self._chunks = iter(body)
             return next(self._chunks)
-        if self._length is None and self._exchange.outcome is not None:
+        if self._length is None and self._exchange.permit.outcome is not None:
             self._length = _content_length(self._exchange.headers)
         self._sent += len(chunk)
         if self._length is not None and self._sent >= self._length:
@@ -71,24 +75,25 @@ class Body:
             if close := getattr(self._result, "close", None):
                 close()
         finally:
-            if not self._exchange.finished:
+            if not self._exchange.permit.is_released:
                 self._exchange.close()
 
     def __del__(self) -> None:
         # The collector can run while this very thread holds the lock, so it only queues.
-        if not self._exchange.finished:
-            self._exchange.route.effects.append(self._exchange.close)
+        if not self._exchange.permit.is_released:
+            self._exchange.permit.route.state.store.deferred.append(self._exchange.close)
 
     def _delivered(self) -> None:
         exchange = self._exchange
-        if not exchange.complete:
+        if not exchange.permit.response_is_complete:
             _end(exchange)
-            if not (exchange.slots_held and self._on_a_server and _has_work_on_close(self._result)):
+            closes_later = self._on_a_server and _has_work_on_close(self._result)
+            if not (exchange.permit.slots and closes_later):
                 exchange.close()
 
 
 class SizedBody(Body):
-    """waitress derives Content-Length from a length of 1."""
+    """A body that has a length. waitress derives Content-Length from a length of 1."""
 
     __slots__ = ()
 
@@ -105,7 +110,7 @@ def _content_length(headers: Headers) -> float:
 
 
 def _has_work_on_close(result: object) -> bool:
-    """Flask's `call_on_close` is its background task. Only Werkzeug's internals show it."""
+    """Whether Flask's `call_on_close` has work to do. Only Werkzeug's internals show it."""
     for callback in getattr(result, "_callbacks", ()):
         if getattr(getattr(callback, "__self__", None), "_on_close", None):
             return True

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from guardrail._admission.call import Call
+from guardrail._admission.permit import Permit
 
 
 class Upload:
-    def __init__(self, stream: Any, call: Call, length: str | None) -> None:
-        self._stream, self._call = stream, call
+    """Wraps the server's stream, and pauses the permit during each read."""
+
+    def __init__(self, stream: Any, permit: Permit, length: str | None) -> None:
+        self._stream, self._permit = stream, permit
         self._expected = int(length) if length and length.isdecimal() and len(length) < 20 else 0
 
     def read(self, *size: Any, **named: Any) -> Any:
@@ -37,18 +39,18 @@ class Upload:
         return partial(self._timed, found) if name in ("readinto", "read1", "readall") else found
 
     def _timed(self, read: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        call = self._call
-        call.pause()
+        permit = self._permit
+        permit.pause()
         try:
             got = read(*arguments, **named)
         except Exception:
-            call.client_left = True
+            permit.client_left = True
             raise
         finally:
-            call.resume()
+            permit.resume()
         pieces = got if isinstance(got, list) else [got or b""]
         size = got if isinstance(got, int) else sum(map(len, pieces))
         self._expected -= size
         if not size and self._expected > 0 and 0 not in arguments:
-            call.client_left = True  # the body ended early
+            permit.client_left = True  # the body ended early
         return got

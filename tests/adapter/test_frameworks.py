@@ -83,7 +83,7 @@ def test_root_path_is_not_part_of_a_rule(mount, prefix, set_by, joined):
     root = "/api" if set_by == "server" else ""
     guard = Guard(rules={"/apiary": ONCE})
     if joined:
-        guard._membership.join(Server(None), "", "none")
+        guard._runtime.sharing.join(Server(None), "", lambda: "none")
     client = mount(app, guard, root_path=root)
     assert [client.get(f"{prefix}/apiary").status_code for _ in range(2)] == [200, 429]
 
@@ -262,10 +262,16 @@ def test_sub_apps_with_the_same_routes_are_told_apart_by_their_mounts():
     assert found == ["/v1", "/{tenant}/v2", None]
 
 
-def test_a_test_client_never_sets_off_a_search_for_sockets(monkeypatch, caplog):
-    monkeypatch.setattr("guardrail.asgi._middleware.asgi_server", lambda address: 1 / 0)
-    app = Guardrail(FastAPI())
-    assert TestClient(app).get("/").status_code == 404
-    assert not caplog.records
-    assert TestClient(app, base_url="http://127.0.0.1:1").get("/").status_code == 404
+def test_a_test_client_sets_off_one_search_for_a_server_and_no_log_line(monkeypatch, own_log):
+    searches = []
+    monkeypatch.setattr("guardrail._adapter.middleware.find_server", lambda *a: searches.append(a))
+    client = TestClient(Guardrail(FastAPI()))
+    assert [client.get("/").status_code for _ in range(3)] == [404] * 3
+    assert (len(searches), own_log.records) == (1, [])
+
+
+def test_a_search_for_the_server_that_fails_lifts_no_limit(monkeypatch, caplog):
+    monkeypatch.setattr("guardrail._adapter.middleware.find_server", lambda *address: 1 / 0)
+    client = TestClient(Guardrail(FastAPI(), rate_limit=TWICE))
+    assert [client.get("/").status_code for _ in range(3)] == [404, 404, 429]
     assert "serving goes on" in caplog.text

@@ -1,11 +1,13 @@
 """Whatever order things happen in, caps hold, slots come back and the breaker can close."""
 
+from types import SimpleNamespace
+
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from guardrail import Breaker, Guard, RateLimit, Rule, mark_ignored
-from guardrail._admission.marks import CALLS
+from guardrail._admission.marks import PERMITS
 from guardrail._admission.permit import Permit
 from guardrail._admission.steps import Pause
 from guardrail._routing.tables import RouteTable
@@ -13,6 +15,7 @@ from guardrail.testing import ManualClock
 
 CAPS = {"*": 3, "/a/*": 2, "/a/b": 1}
 COVERED_BY = {"/a/b": CAPS.keys(), "/a/c": {"*", "/a/*"}, "/d": {"*"}}
+REQUEST = SimpleNamespace(blocks_a_thread=False, wait=lambda: None, may_wait=lambda: True)
 index = st.integers(0, 9)
 
 
@@ -40,13 +43,11 @@ class Requests(RuleBasedStateMachine):
                 "/d": Rule(rate_limit=RateLimit("4/second", per="all")),
             },
         )
-        self.router = self.guard._gate.door(RouteTable()).router
+        self.router = self.guard._runtime.app(RouteTable()).router
         self.running, self.waiting, self.arrivals = [], [], 0
 
     def permit(self, path):
-        permit = Permit()
-        permit.begin(self.router.find("GET", path))
-        return permit
+        return Permit(self.router.find("GET", path))
 
     def follow(self, path, permit, step):
         if step is None:
@@ -55,21 +56,21 @@ class Requests(RuleBasedStateMachine):
             self.waiting.append((path, permit, step))
         else:
             assert step.retry_after >= 1
-            permit.finish()
+            permit.release()
 
     @rule(path=st.sampled_from(list(COVERED_BY)))
     def arrive(self, path):
         self.arrivals += 1
         permit = self.permit(path)
-        self.follow(path, permit, permit.enter())
+        self.follow(path, permit, permit.admit(REQUEST))
 
     @precondition(lambda self: self.running)
     @rule(which=index, status=st.sampled_from([200, 500, 500, "ignored"]), ends=st.booleans())
     def answer(self, which, status, ends):
         _, permit = self.running[which % len(self.running)]
         if status == "ignored":
-            mark_ignored({CALLS: (permit,)})
-        permit.answered(200 if status == "ignored" else status)
+            mark_ignored({PERMITS: (permit,)})
+        permit.record(status=200 if status == "ignored" else status)
         if ends:
             self.finish_or_cancel(which)
 
@@ -77,8 +78,8 @@ class Requests(RuleBasedStateMachine):
     @rule(which=index)
     def finish_or_cancel(self, which):
         _, permit = self.running.pop(which % len(self.running))
-        permit.finish()
-        permit.finish()
+        permit.release()
+        permit.release()
 
     @precondition(lambda self: self.running)
     @rule(which=index, reading=st.booleans())
@@ -90,12 +91,12 @@ class Requests(RuleBasedStateMachine):
     @rule(which=index)
     def wake_or_time_out(self, which):
         path, permit, pause = self.waiting.pop(which % len(self.waiting))
-        self.follow(path, permit, pause.then())
+        self.follow(path, permit, permit.admit(REQUEST, pause))
 
     @precondition(lambda self: self.waiting)
     @rule(which=index)
     def cancel_a_waiter(self, which):
-        self.waiting.pop(which % len(self.waiting))[1].finish()
+        self.waiting.pop(which % len(self.waiting))[1].release()
 
     @rule(seconds=st.sampled_from([0.5, 3, 10, 31]))
     def advance(self, seconds):
@@ -114,7 +115,7 @@ class Requests(RuleBasedStateMachine):
         if not hasattr(self, "guard"):
             return
         for _, permit, *_ in self.running + self.waiting:
-            permit.finish()
+            permit.release()
         snapshot = self.guard.snapshot()
         assert not any(cap.in_flight or cap.queued for cap in snapshot.caps.values())
         counted = [(r.outcomes, r.refusals) for r in snapshot.routes.values()]
@@ -125,9 +126,9 @@ class Requests(RuleBasedStateMachine):
             for _ in range(4 + self.probes):
                 self.clock.advance(40)
                 permit = self.permit(path)
-                assert permit.enter() is None
-                permit.answered(200)
-                permit.finish()
+                assert permit.admit(REQUEST) is None
+                permit.record(status=200)
+                permit.release()
         assert {r.breaker.state for r in self.guard.snapshot().routes.values()} == {"closed"}
 
 

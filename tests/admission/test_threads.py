@@ -1,4 +1,4 @@
-"""Counts stay exact although most are made with no lock."""
+"""Counts stay exact among threads."""
 
 import sys
 import threading
@@ -43,7 +43,7 @@ def test_every_request_is_counted_once(options):
         route = service.guard.snapshot().routes["(other)"]
         assert route.outcomes["success"] == sum(route.latency.counts) == THREADS * EACH
         assert sum(route.queueing_time.counts) == THREADS * EACH  # those that started
-        assert route.in_flight == service.app._door.router.find("GET", "/").load.in_flight == 0
+        assert route.in_flight == service.app._guarded.router.find("GET", "/").load.in_flight == 0
         assert not route.breaker or route.breaker.calls == THREADS * EACH
 
 
@@ -55,13 +55,13 @@ def test_a_rate_limit_admits_exactly_its_number():
 
 
 def test_an_answer_that_races_an_upload_is_counted_once_and_leaves_nothing_behind():
-    def upload(call):
+    def upload(permit):
         for _ in range(20):
-            call.pause()
-            call.resume()
+            permit.pause()
+            permit.resume()
 
     def answer_while_uploading(environ):
-        uploads.append(threading.Thread(target=upload, args=environ["guardrail.calls"]))
+        uploads.append(threading.Thread(target=upload, args=environ["guardrail.permits"]))
         uploads[-1].start()
 
     uploads = []
@@ -73,4 +73,4 @@ def test_an_answer_that_races_an_upload_is_counted_once_and_leaves_nothing_behin
         service.clock.advance(2)  # a call that was still watched would now be slow
         breaker = service.guard.snapshot().routes["(other)"].breaker
         assert (breaker.calls, breaker.slow_calls) == (500, 0)
-        assert service.app._door.router.find("GET", "/").load.in_flight == 0
+        assert service.app._guarded.router.find("GET", "/").load.in_flight == 0

@@ -187,3 +187,32 @@ def test_only_a_real_preflight_is_free(guarded):
     assert [service.call("OPTIONS /").status for _ in range(2)] == [200, 429]
     assert service.call("POST /", headers=preflight).status == 429
     assert service.call("OPTIONS /", headers=preflight).status == 200
+
+
+def test_a_proxys_own_request_does_not_make_its_clients_one(guarded):
+    service = guarded(rate_limit=RateLimit("1/minute", per="client"), trusted_proxies="10.0.0.5")
+    assert service.call(client="10.0.0.5").status == 200  # its own health check, say
+    headers = [{"X-Forwarded-For": f"198.51.100.{number}"} for number in (1, 2, 1)]
+    statuses = [service.call(client="10.0.0.5", headers=each).status for each in headers]
+    assert statuses == [200, 200, 429]
+
+
+@pytest.mark.parametrize("per", ["header:X-Key", lambda request: request["test.request"].path])
+def test_names_from_one_address_are_not_taken_for_one(guarded, per):
+    service = guarded(rate_limit=[RateLimit("9/minute", per="client"), RateLimit("1/m", per=per)])
+    statuses = [service.call(f"/{key}", headers={"X-Key": key}).status for key in "aba"]
+    assert statuses == [200, 200, 429]
+
+
+def test_a_long_name_in_place_of_an_address_is_counted(guarded):
+    service = guarded(rate_limit=RateLimit("1/minute", per="client"))
+    assert [service.call(client="x" * 5000).status for _ in range(2)] == [200, 429]
+
+
+def test_a_name_that_cannot_be_turned_into_text_is_counted_by_address(guarded):
+    class Detached:
+        def __str__(self):
+            raise RuntimeError("its database session has ended")
+
+    service = guarded(rate_limit=RateLimit("1/minute", per=lambda request: Detached()))
+    assert [service.call().status for _ in range(2)] == [200, 429]

@@ -1,6 +1,7 @@
 """What only ASGI has: cancellation, disconnects, uploads as messages and `response_timeout`."""
 
 import asyncio
+import socket
 import threading
 from collections import defaultdict
 from contextvars import ContextVar
@@ -8,7 +9,7 @@ from contextvars import ContextVar
 import anyio
 import pytest
 
-from guardrail import Breaker, Guardrail, Rule, mark_failure
+from guardrail import Breaker, Guardrail, RateLimit, Rule, mark_failure
 from guardrail.testing import ManualClock
 from tests.support.asgi_client import END, START, Connection, chunk, until
 
@@ -307,3 +308,39 @@ def test_one_guard_serves_one_event_loop_after_another():
 
     app = Guardrail(echo := Echo(), **QUEUE)
     assert [anyio.run(hand_over, backend=b) for b in ("asyncio", "trio", "asyncio")] == [200] * 3
+
+
+class Unreadable:
+    """A `receive` that raises when it is inspected."""
+
+    def __getattr__(self, name):
+        raise RuntimeError(name)
+
+
+def with_an_unassigned_variable(receive):
+    async def outer_receive():
+        return received_at, await receive()
+
+    if receive:
+        received_at = 0
+    return outer_receive
+
+
+@pytest.mark.parametrize("wrap", [with_an_unassigned_variable, lambda receive: Unreadable()])
+def test_a_receive_that_cannot_be_inspected_lifts_no_limit(wrap):
+    async def app(scope, receive, send):
+        await send(START)
+        await send(END)
+
+    async def send(message):
+        statuses.extend([message["status"]] if "status" in message else [])
+
+    clock, statuses = ManualClock(), []
+    guarded = Guardrail(app, rate_limit=RateLimit("3/minute", per="all"), clock=clock)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        scope = {"type": "http", "method": "GET", "path": "/", "server": listener.getsockname()}
+        for _ in range(10):
+            clock.advance(1)  # so that each request's wait is read
+            anyio.run(guarded, scope, wrap(None), send)
+    assert guarded.guard._runtime.sharing.server
+    assert statuses == [200] * 3 + [429] * 7

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPConnection
 
 from click.testing import CliRunner
 
@@ -35,17 +34,9 @@ def workers_answering(server, path, status):
     """Waits until every worker has responded to `path` with `status`."""
     pids = set()
 
-    def get(_):
-        # Threads that share the server's httpx client sometimes read from a closed socket.
-        with contextlib.closing(HTTPConnection("127.0.0.1", server.port, timeout=30)) as connection:
-            connection.request("GET", path)
-            response = connection.getresponse()
-            response.read()
-            return response
-
     def all_have():
-        responses = pool.map(get, range(16))
-        pids.update(each.headers["pid"] for each in responses if each.status == status)
+        responses = pool.map(server.get, [path] * 16)
+        pids.update(each.headers["pid"] for each in responses if each.status_code == status)
         return len(pids) == WORKERS
 
     with ThreadPoolExecutor(16) as pool:

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from guardrail import Guard
 from guardrail._state.counters import BUCKETS, OUTCOMES
+from guardrail.cli.formatting import toml
 from guardrail.cli.load_generator import send_traffic
 from guardrail.cli.route_metrics import metrics_since
 from guardrail.cli.suggest import TrafficObserver, as_toml
-from guardrail.cli.wording import toml
 from guardrail.snapshot import Histogram, RouteSnapshot
 from tests.cli.support import guardrail, snapshot_of
 from tests.support.waiting import eventually

@@ -73,10 +73,10 @@ def test_a_new_worker_does_not_apply_again_what_its_host_has_applied(new_host, s
         closing(SharedStore.join(name, name, 0)) as first,
         closing(SharedStore.join(name, name, 0)) as second,
     ):
-        old.guard._gate.use(first, None, ())
+        old.guard._runtime.use(first, None)
         old.guard.open("/a", everywhere=True)
         old.guard.reset("/a")
-        new.guard._gate.use(second, None, ())
+        new.guard._runtime.use(second, None)
         new.guard.open("/b", everywhere=True)
         assert (new.call("/a").status, new.call("/b").status) == (200, 503)
 
@@ -89,7 +89,7 @@ def test_a_host_that_starts_later_gets_only_what_is_in_force(new_host, send):
     send("/timed", "open", "10m")
     send("/a", "open")
     late = new_host()
-    late.guard._redis._follower._born += 30  # clearly later, however busy the machine
+    late.guard._runtime.redis._follower._born += 30  # clearly later, however busy the machine
     late.guard.open("/own")
     answers(late, "/a", 503)
     assert [late.call(path).status for path in ("/dropped", "/own")] == [200, 503]
@@ -99,12 +99,12 @@ def test_a_host_that_starts_later_gets_only_what_is_in_force(new_host, send):
 def test_a_new_worker_applies_a_reset_that_its_host_has_missed(new_host, send, name):
     with closing(SharedStore.join(name, name, 0)) as store:
         old = new_host()
-        old.guard._gate.use(store, None, ())
+        old.guard._runtime.use(store, None)
         old.guard.open("/a", everywhere=True)
         send("/a", "reset")
         new = new_host()
-        new.guard._redis._follower._born += 30
-        new.guard._gate.use(store, None, ())
+        new.guard._runtime.redis._follower._born += 30
+        new.guard._runtime.use(store, None)
         answers(new, "/a", 200)
 
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from guardrail import RateLimit, Rule
-from guardrail.cluster._connection import Link
+from guardrail.cluster._connection import RedisConnection
 from guardrail.events import RequestRefused, StoreFailed, StoreRecovered
 from guardrail.metrics import exposition
 from tests.support.redis_servers import PATIENT, RedisServer, new_name
@@ -60,7 +60,7 @@ def test_an_outage_is_told_once_and_limits_go_on_per_host(server, host, break_it
     assert [first.call("/a").status for _ in range(5)] == [429] * 5  # not a fresh budget
     assert count_as_one(second, second)
     assert not count_as_one(first, second)
-    circuit = first.guard._redis._circuit.record
+    circuit = first.guard._runtime.redis._circuit.record
     eventually(lambda: circuit.failed_rounds)
     assert news.kinds() == [StoreFailed]
     eventually(lambda: first.guard.snapshot().workers[0].redis_down)
@@ -78,7 +78,7 @@ def test_a_paused_redis_is_taken_out_of_the_path_and_comes_back(server, host):
     server.pause()
     assert [first.call("/a").status for _ in range(4)] == [200, 429, 429, 429]
     assert eventually(news.kinds)[0] is StoreFailed
-    assert not first.guard._redis.is_usable()
+    assert not first.guard._runtime.redis.is_usable()
     server.resume()
     eventually(lambda: news.kinds()[-1] is StoreRecovered and count_as_one(first, second))
 
@@ -97,14 +97,16 @@ def test_the_event_loop_serves_others_while_a_request_waits_for_redis(server, ho
 
 
 def test_a_redis_that_answers_slowly_is_taken_out_of_the_path(redis_server, host, monkeypatch):
-    def late(*arguments, run=Link.run):
+    def late(*arguments, run=RedisConnection.run):
         time.sleep(0.03)
         return run(*arguments)
 
     news = News()
     service = host(redis=redis_server.url, name=new_name(), rules=RULES, on_event=news.add)
-    service.guard._redis._slow_after = 0.02  # a time-out this short would make failures instead
-    monkeypatch.setattr(Link, "run", late)
+    # A time-out that is short enough for this would make failures instead.
+    circuit = service.guard._runtime.redis._circuit
+    circuit.config = circuit.config.model_copy(update={"slow_call_duration": 0.02})
+    monkeypatch.setattr(RedisConnection, "run", late)
     eventually(lambda: service.call("/a") and news)
     assert news == [StoreFailed("redis", "it takes more than 20 ms to answer")]
 

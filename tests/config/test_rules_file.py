@@ -76,7 +76,7 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(read, content, messag
 def test_a_file_at_both_limits_is_read(read):
     rules = "".join(f'[rules."/{n}"]\nmax_concurrency = 1\n' for n in range(10_000))
     guard = read(rules.ljust(1_000_000, "#"))
-    assert len(guard._gate.settings.rules) == 10_000
+    assert len(guard._runtime.settings.rules) == 10_000
 
 
 def test_what_is_not_a_file_is_refused_without_waiting_for_it(tmp_path):

@@ -7,7 +7,7 @@ from guardrail._runtime.serving import serving
 @pytest.fixture(autouse=True)
 def _no_server_in_this_process(monkeypatch):
     """Another test may have run one, and its guard would keep every dependency."""
-    monkeypatch.setattr(serving, "gate", None)
+    monkeypatch.setattr(serving, "_runtime", None)
     monkeypatch.setattr(serving, "on_a_server", False)
 
 

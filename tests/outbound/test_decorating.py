@@ -157,7 +157,7 @@ def test_a_generator_that_is_collected_under_the_lock_still_frees_its_slot():
     cycle = [db.protect(generator)(1)]
     cycle.append(cycle)
     next(cycle[0])
-    with db._binding.gate().ledger.store.lock:
+    with db._binding.runtime().state.store.lock:
         del cycle
         gc.collect()
     assert db.protect(answer)() == "ok"

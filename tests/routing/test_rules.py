@@ -130,7 +130,7 @@ def test_route_names(rules, table, target, name):
 
 def test_made_up_paths_and_methods_add_no_state():
     guard = Guard(breaker=Breaker(), rules={"/users/{id:int}/*": Rule(max_concurrency=1)})
-    router = guard._gate.door(RouteTable()).router
+    router = guard._runtime.app(RouteTable()).router
 
     def visit(numbers):
         for n in numbers:

@@ -1,7 +1,7 @@
 import pytest
 
 from guardrail import Breaker, ConfigError, Guard, Rule, WSGIGuardrail
-from guardrail._runtime.overrides import make_override
+from guardrail._routing.overrides import make_override
 from tests.support.waiting import eventually
 
 FALLBACK = {"json": [], "status": 200}
@@ -148,7 +148,7 @@ def test_what_wsgi_cannot_do_is_refused_or_else_logged(caplog):
         guard.set("/a", response_timeout=1)
 
     from_outside = make_override(0, "/a", "set", settings={"response_timeout": 1})
-    guard._gate.overrides.apply(0, from_outside)
+    guard._runtime.overrides.apply(0, from_outside)
     guard.snapshot()
     assert "part of that override has no effect" in caplog.text
 

@@ -8,7 +8,7 @@ import pytest
 
 from guardrail import Guard
 from guardrail._runtime.rules_file import RulesFile
-from guardrail._runtime.runtime import Gate
+from guardrail._runtime.runtime import Runtime
 from guardrail.events import ReloadFailed, RulesReloaded
 from guardrail.testing import ManualClock
 from tests.support.operating import save
@@ -159,10 +159,10 @@ class TestPolling:
     def _file(self, path):
         path.write_text(cap(1))
         self.file = RulesFile(path, {})
-        self.gate = Gate(self.file.settings)
+        self.runtime = Runtime(self.file.settings)
 
     def poll(self, times):
-        return [event for _ in range(times) if (event := self.file.poll(self.gate.reconfigure))]
+        return [event for _ in range(times) if (event := self.file.poll(self.runtime.reconfigure))]
 
     @pytest.mark.parametrize(
         ("text", "problem"),
@@ -176,12 +176,12 @@ class TestPolling:
         ],
     )
     def test_trouble_is_reported_once_and_changes_nothing(self, path, text, problem):
-        good = self.gate.settings
+        good = self.runtime.settings
         path.unlink() if text is None else path.write_text(text)
         [event] = self.poll(5)
         assert isinstance(event, ReloadFailed)
         assert problem in event.problem
-        assert self.gate.settings is good
+        assert self.runtime.settings is good
         path.write_text(cap(1))
         assert self.poll(5) == [RulesReloaded(str(path), 1)]
 
@@ -196,7 +196,7 @@ class TestPolling:
         path.write_text(cap(2))
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
         self.poll(2)
-        assert self.gate.settings.rules["/a"].max_concurrency == 2
+        assert self.runtime.settings.rules["/a"].max_concurrency == 2
 
     def test_a_relative_path_survives_a_change_of_directory(self, path, monkeypatch):
         monkeypatch.chdir(path.parent)

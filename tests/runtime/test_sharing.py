@@ -3,18 +3,19 @@
 import errno
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import textwrap
 from collections import Counter
-from contextlib import ExitStack, closing
+from concurrent.futures import wait
+from contextlib import ExitStack, closing, suppress
 
+import httpx
 import pytest
 
 from guardrail import Guard
-from guardrail._state import discovery
-from guardrail._state.discovery import Listener, Server
+from guardrail._state import discovery, file
+from guardrail._state.discovery import ListeningSocket, Server
 from guardrail.events import StoreFailed, StoreRecovered
 from tests.support.servers import ROOT, UVICORN
 from tests.support.service import Service
@@ -23,7 +24,7 @@ from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("state_dir")
 
-SERVER = Server(Listener("127.0.0.1", 8000, inode=1))
+SERVER = Server(ListeningSocket("127.0.0.1", 8000, inode=1))
 FAILED = "state cannot be shared between workers"
 CAP_OF_ONE = {"/hold/*": {"max_concurrency": 1}}
 
@@ -34,17 +35,17 @@ class Worker(Service):
     def __init__(self, server=SERVER, **options):
         self.events = []
         guard = Guard(max_concurrency=1, on_event=self.events.append, **options)
-        guard._housekeeper.start = lambda: None  # tests do its work, with `membership.check()`
-        self.membership = guard._membership
+        guard._runtime.background.start = lambda: None  # tests do its work, with `sharing.check()`
+        self.sharing = guard._runtime.sharing
         super().__init__("wsgi", guard)
-        self.membership.join(server, "", "none")
+        self.sharing.join(server, "", lambda: "none")
 
     @property
     def news(self):
         return [type(e) for e in self.events if isinstance(e, StoreFailed | StoreRecovered)]
 
     def recovers(self):
-        return eventually(lambda: self.membership.check() or StoreRecovered in self.news)
+        return eventually(lambda: self.sharing.check() or StoreRecovered in self.news)
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def worker(monkeypatch):
                 for counter in ("_built", "_joined"):
                     monkeypatch.setattr(f"guardrail._runtime.sharing.{counter}", Counter())
             worker = Worker(**options)
-            stack.callback(worker.membership.leave)
+            stack.callback(worker.sharing.leave)
             return stack.enter_context(closing(worker))
 
         yield start
@@ -111,7 +112,7 @@ def test_a_missing_folder_is_reported_once_and_used_when_it_appears(worker, stat
     state_dir.rmdir()
     first, second = worker(), worker()
     for _ in range(3):
-        first.membership.check()
+        first.sharing.check()
     assert first.news == [StoreFailed] and str(state_dir) in first.events[0].problem
     assert keeps_its_own_cap(first) and not share_a_cap(first, second)
     state_dir.mkdir()
@@ -120,7 +121,7 @@ def test_a_missing_folder_is_reported_once_and_used_when_it_appears(worker, stat
 
 def test_a_worker_that_stops_while_it_joins_delays_the_next_one_only_for_so_long(worker):
     first = worker()
-    with first.membership.shared.folder.locked(1):
+    with first.sharing.store.folder.locked(exclusively=True):
         second = worker()
         assert second.news == [StoreFailed] and keeps_its_own_cap(second)
     assert second.recovers() and share_a_cap(first, second)
@@ -134,10 +135,10 @@ def test_a_disk_that_fills_up_later_keeps_new_caps_local_and_steady_until_there_
 
     first, second = worker(), worker()
     with monkeypatch.context() as patch:
-        patch.setattr(os, "pwrite", no_space)
+        patch.setattr(file, "_reserve", no_space)
         held = first.start()
         for _ in range(3):
-            first.membership.check()
+            first.sharing.check()
             assert first.call().status == 503
         assert first.news == [StoreFailed]
         held.finish()
@@ -145,14 +146,12 @@ def test_a_disk_that_fills_up_later_keeps_new_caps_local_and_steady_until_there_
 
 
 def overwrite(path, offset, size):
-    with open(path, "r+b") as file:
-        file.seek(offset)
-        file.write(b"\xff" * size)
+    with open(path, "r+b") as state:
+        state.seek(offset)
+        state.write(b"\xff" * size)
 
 
 DAMAGE = {
-    "emptied": lambda folder: os.truncate(folder / "state", 0),
-    "cut": lambda folder: os.truncate(folder / "state", 4096),
     "header": lambda folder: overwrite(folder / "state", 0, 64),
     "records": lambda folder: overwrite(folder / "state", 4096, 300_000),
     "file-removed": lambda folder: (folder / "state").unlink(),
@@ -191,24 +190,47 @@ def run_python(code, *launcher):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
 
 
-def test_a_bus_error_that_is_not_the_guards_still_reaches_the_earlier_handler():
+@pytest.mark.skipif(sys.platform != "linux", reason="signal handlers are read from /proc")
+def test_joining_leaves_the_handling_of_bus_errors_alone():
     result = run_python("""
-        import faulthandler, mmap, resource, tempfile
+        import re
         from guardrail._state.shared import SharedStore
 
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        faulthandler.enable()
-        store = SharedStore.join("shop", "run", 0)
-        open(store.folder.open("state"), "wb").truncate(0)
-        print(store.crew.roster.rows, flush=True)
-        with tempfile.TemporaryFile() as file:
-            file.truncate(4096)
-            memory = mmap.mmap(file.fileno(), 4096)
-            file.truncate(0)
-            memory[0]
+        def caught():
+            return re.search("SigCgt:.*", open("/proc/self/status").read())[0]
+
+        before, store = caught(), SharedStore.join("shop", "run", 0)
+        print(caught() == before)
     """)
-    assert (result.stdout, result.returncode) == ("0\n", -signal.SIGBUS)
-    assert "Fatal Python error: Bus error" in result.stderr
+    assert result.stdout == "True\n", result.stderr
+
+
+@pytest.mark.parametrize("size", [0, 4096])
+def test_a_file_that_is_cut_short_between_requests_is_left_before_it_is_touched(worker, root, size):
+    first, second = worker(), worker()
+    assert share_a_cap(first, second)
+    os.truncate(next(root.glob("*/state")), size)
+    for each in first, second:
+        each.sharing.check()
+    assert first.recovers() and second.recovers() and share_a_cap(first, second)
+
+
+def test_a_file_that_is_cut_short_under_load_costs_at_most_the_workers(root):
+    with staged(f"{GUNICORN} -w 2 --threads 4 --preload", WSGI, CAP_OF_ONE) as stage:
+        stage.meet(2)
+        load = [stage.send("/other") for _ in range(60)]
+        load[10].result()
+        os.truncate(next(root.glob("*/state")), 0)
+        wait(load)
+
+        def share_again():
+            with suppress(httpx.TransportError):
+                stage.meet(2)
+                return len(stage.snapshot()["workers"]) == 2
+
+        eventually(share_again, seconds=60)
+        stage.hold("a")
+        assert {stage.get("/hold/b").status_code for _ in range(10)} == {503}
 
 
 @pytest.mark.parametrize(
@@ -228,7 +250,7 @@ def test_a_real_disk_that_is_unfit_is_reported_once_and_limits_still_hold(option
         worker = Worker(rate_limit=RateLimit("2/hour", per="client"))
         for _ in range(4):
             print(worker.call().status, end=" ")
-            worker.membership.check()
+            worker.sharing.check()
     """
     result = run_python(code, *launcher)
     assert (result.stdout, result.returncode) == ("200 200 429 429 ", 0), result.stderr

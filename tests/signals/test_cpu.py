@@ -99,7 +99,7 @@ def test_threads_that_swamp_the_gil_are_limited_at_once(cpu, is_limited):
     overload.cpu, route.in_flight = cpu, 150
     for step in range(10):
         overload.answered(2.5 + step / 20, route, 0.5)
-    assert bool(overload.limit_of(route)) == is_limited
+    assert bool(overload.limits()) == is_limited
 
 
 def test_a_processs_own_use_is_measured():

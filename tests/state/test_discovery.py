@@ -26,6 +26,8 @@ SERVERS = {
     "gunicorn-reuse-port": (f"{GUNICORN} --reuse-port --preload", WSGI),
     "uvicorn-tcp": (UVICORN, ASGI),
     "uvicorn-unix": ("uvicorn {app} --uds {socket}", ASGI),
+    "uvicorn-wsgi": (f"{UVICORN} --interface wsgi", WSGI),
+    "uvicorn-wsgi-unix": ("uvicorn {app} --uds {socket} --interface wsgi", WSGI),
     "hypercorn-tcp": (HYPERCORN, ASGI),
     "hypercorn-trio-unix": ("hypercorn {app} -b unix:{socket} -k trio", ASGI),
     "granian-asgi": (GRANIAN, ASGI),
@@ -51,6 +53,16 @@ def test_workers_share_one_cap_unaided(name):
         # The last free sync worker does not wait.
         assert statuses <= {200, 503} if "sync" in name or "reuse" in name else statuses == {200}
         assert "Traceback" not in stage.log()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_wsgi_server_that_does_not_name_itself_is_still_a_server(workers):
+    rules = {"/quota": {"rate_limit": {"rate": "3/minute", "per": "all"}}}
+    with staged(f"{UVICORN} --interface wsgi --workers {workers}", WSGI, rules) as stage:
+        stage.meet(workers)
+        statuses = [each.status_code for each in stage.pool.map(stage.get, ["/quota"] * 30)]
+        assert statuses.count(200) == 3
+        assert "are shared by all workers" in stage.log()
 
 
 def test_two_servers_of_one_app_count_apart_even_with_one_name():

@@ -1,4 +1,4 @@
-"""The lock between processes, of both kinds, with real processes that die and stop."""
+"""The lock between workers, of both kinds, with its real time-outs and real processes."""
 
 import multiprocessing
 import os
@@ -14,15 +14,16 @@ from guardrail._policies.breaker.circuit import CircuitRecord
 from guardrail._state import lock
 from guardrail._state.shared import SharedStore
 from guardrail.testing import ManualClock
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
 
-@pytest.fixture(autouse=True, params=["spin", "file"])
+@pytest.fixture(autouse=True, params=["mutex", "file"])
 def kind(request, monkeypatch):
-    if request.param == "spin" and not lock.HAS_SPIN_LOCKS:
-        pytest.skip("this platform has no spin locks")
-    monkeypatch.setattr("guardrail._state.shared.HAS_SPIN_LOCKS", request.param == "spin")
+    if request.param == "mutex" and not lock.HAS_ROBUST_MUTEXES:
+        pytest.skip("this platform has no robust mutexes")
+    monkeypatch.setattr("guardrail._state.shared.HAS_ROBUST_MUTEXES", request.param == "mutex")
     return request.param
 
 
@@ -58,59 +59,86 @@ def counter(store):
     return store.record(CircuitRecord, "/a")
 
 
-def test_workers_take_turns(join, worker, monkeypatch):
-    monkeypatch.setattr(lock, "_LONGEST_WAIT", 60)  # a busy machine must not look like a death
-
+def adding(times, seconds):
     def add_slowly(store):
         record = counter(store)
-        for _ in range(300):
+        for _ in range(times):
             with store.lock:
                 before = record.generation
-                time.sleep(0)
+                time.sleep(seconds)
                 record.generation = before + 1
 
+    return add_slowly
+
+
+def signalled_inside_the_lock(worker, number):
+    def hold(store):
+        with store.lock:
+            os.kill(os.getpid(), number)
+
+    holder = worker(hold)
+    os.waitid(os.P_PID, holder.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+    return holder
+
+
+@pytest.mark.parametrize(("times", "seconds"), [(300, 0), (1, 0.06)], ids=["brief", "descheduled"])
+def test_workers_take_turns(join, worker, times, seconds):
     record = counter(join())
-    for process in [worker(add_slowly) for _ in range(4)]:
+    for process in [worker(adding(times, seconds)) for _ in range(4)]:
         process.join()
-    assert record.generation == 4 * 300
+    assert record.generation == 4 * times
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_holder_that_dies_or_stops_holds_the_others_up_once_at_most(join, worker, naps, number):
-    def hold(store):
-        store.lock.acquire()
-        os.kill(os.getpid(), number)
-
-    store = join()
-    os.waitid(os.P_PID, worker(hold).pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+    store, other = join(), join()
+    signalled_inside_the_lock(worker, number)
     with store.lock:
+        assert bool(naps) == (number == signal.SIGSTOP)
         naps.clear()
-    for _ in range(3):
-        with store.lock:
+    for each in (store, other) * 3:
+        with each.lock:
             assert not naps
 
 
-def test_the_lock_excludes_again_after_a_stopped_holder_has_gone_on(join, naps):
-    stopped, running = join(), join()
-    with stopped.lock, running.lock:
+def test_the_others_exclude_each_other_while_a_holder_is_stopped_and_after_it_goes_on(
+    join, worker, monkeypatch
+):
+    store = join()
+    record, holder = counter(store), signalled_inside_the_lock(worker, signal.SIGSTOP)
+    with store.lock:
+        pass
+    # With a worker stopped, a holder that a busy machine keeps waiting would be given up too.
+    monkeypatch.setattr(lock, "_ROUND", 1)
+    adders = [worker(adding(300, 0)) for _ in range(4)]
+    eventually(lambda: record.generation > 300)
+    os.kill(holder.pid, signal.SIGCONT)
+    for process in (holder, *adders):
+        process.join()
+    assert (record.generation, holder.exitcode) == (4 * 300, 0)
+
+
+def test_the_lock_excludes_again_after_a_holder_that_hung_has_gone_on(join, naps):
+    hung, running = join(), join()
+    with hung.lock, running.lock:
         pass
     with running.lock:
         naps.clear()
-    with stopped.lock, running.lock:
+    with hung.lock, running.lock:
         assert naps
 
 
 def test_a_pause_of_the_whole_container_does_not_cost_a_holder_its_turn(join, monkeypatch):
     def nap(_):
-        clock.advance(0.1)
+        clock.advance(10)
         if next(naps) == 2:
             events.append("released")
-            holder.lock.release()
+            holder.lock.__exit__(None, None, None)
 
     holder, waiter, clock, naps, events = join(), join(), ManualClock(), count(1), []
     monkeypatch.setattr(lock, "_usleep", nap)
     monkeypatch.setattr(lock, "time", SimpleNamespace(monotonic=clock))
-    holder.lock.acquire()
+    holder.lock.__enter__()
     with waiter.lock:
         events.append("entered")
     assert events == ["released", "entered"]
@@ -124,3 +152,11 @@ def test_a_worker_that_has_left_neither_waits_for_the_lock_nor_frees_it(join, na
             assert not naps
         with third.lock:
             assert naps
+
+
+def test_mutexes_that_were_overwritten_stall_nobody(join, root, naps):
+    store = join()
+    with open(next(root.glob("*/state")), "r+b") as file:
+        file.write(b"\xff" * 4096)
+    with store.lock:
+        assert not naps

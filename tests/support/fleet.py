@@ -21,7 +21,7 @@ class Fleet:
         for adapter, guard in zip(("wsgi", "asyncio"), guards, strict=True):
             if state == "workers":  # a guard with a clock of its own would not join a server
                 store = self._stack.enter_context(closing(SharedStore.join(name, name, 0)))
-                guard._gate.use(store, None, ())
+                guard._runtime.use(store, None)
             self.services.append(self._stack.enter_context(closing(Service(adapter, guard=guard))))
 
     def call(self, *arguments, **details):

@@ -7,7 +7,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
@@ -40,7 +41,19 @@ class Server:
     port: int
     socket_path: str | None
     log_path: Path
-    client: httpx.Client  # a new connection for each request, so that all workers get some
+    _threads: threading.local = field(default_factory=threading.local)
+
+    @property
+    def client(self):
+        """This thread's own, since threads that share one sometimes read from a closed socket.
+
+        It makes a new connection for each request, so that all workers get some.
+        """
+        if not hasattr(self._threads, "client"):
+            limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+            transport = httpx.HTTPTransport(uds=self.socket_path, limits=limits, verify=False)
+            self._threads.client = httpx.Client(base_url=self.url, transport=transport, timeout=30)
+        return self._threads.client
 
     @property
     def url(self):
@@ -86,15 +99,11 @@ def serve(command, app, env=None, port=None, wait=True, cwd=ROOT):
             stderr=log,
             start_new_session=True,
         )
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        transport = httpx.HTTPTransport(uds=socket_path, limits=limits, verify=False)
-        url = f"http://127.0.0.1:{port}"
         try:
-            with httpx.Client(base_url=url, transport=transport, timeout=30) as client:
-                server = Server(process, port, socket_path, Path(log.name), client)
-                if wait:
-                    eventually(server.is_listening, seconds=60)
-                yield server
+            server = Server(process, port, socket_path, Path(log.name))
+            if wait:
+                eventually(server.is_listening, seconds=60)
+            yield server
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

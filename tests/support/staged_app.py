@@ -17,7 +17,9 @@ import anyio
 from guardrail import Guard, Guardrail, WSGIGuardrail
 
 STAGE = Path(os.environ["STAGE"])
-guard = Guard(**json.loads((STAGE / "guard.json").read_text()))
+options = json.loads((STAGE / "guard.json").read_text())
+guard = Guard.from_file(os.environ["RULES"]) if "RULES" in os.environ else Guard(**options)
+sleep = time.sleep
 # The way to stall a whole worker, even under gevent, so that the next connection goes to another.
 stall = ctypes.CDLL(None).usleep
 
@@ -43,6 +45,8 @@ def handle(path):
             yield 0.002
     elif action == "stall":
         stall(20_000)
+    elif action == "allocate":
+        bytes(int(name) * 2**20)
     elif action == "snapshot":
         return 200, dataclasses.asdict(guard.snapshot())
     elif action == "fork":
@@ -61,7 +65,7 @@ def wsgi_app(environ, start_response):
     steps = handle(environ["PATH_INFO"])
     try:
         while True:
-            time.sleep(next(steps))
+            sleep(next(steps))
     except StopIteration as end:
         status, answer = end.value
     body = json.dumps(answer).encode()

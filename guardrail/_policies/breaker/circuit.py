@@ -7,28 +7,34 @@
 - Every change of state starts a new generation, and a result counts only in the generation that
   admitted its call. Late results decide nothing.
 - There is no timer: each request first applies what time alone has changed.
-- It is never stuck. A probe's place comes back on every path, or times out.
+- It is never stuck. A probe ends on every path, or times out.
 """
 
-from collections.abc import Callable
-from ctypes import Structure, c_double, c_int16, c_int64
+from collections.abc import Callable, Set
+from ctypes import Structure, c_double, c_int64, c_uint8, c_uint32
+from math import inf
 from typing import NamedTuple
 
 from guardrail._config.breaker import MOST_PROBES, Breaker
-from guardrail._policies.breaker.slow_calls import Unanswered, Watch
-from guardrail._policies.breaker.window import FAILED, Window
-from guardrail._policies.cells import cells
+from guardrail._policies.breaker.slow_calls import SlowCallTracker, Tracked
+from guardrail._policies.breaker.window import FAILED, SLOW, Window
+from guardrail._state.counters import FAILURE, IGNORED, SUCCESS
+from guardrail._state.workers import Workers
 
 CLOSED, OPEN, HALF_OPEN = range(3)
 STATE_NAMES = ("closed", "open", "half_open")
 NOT_A_PROBE = -1
 _MOST_DOUBLINGS = 60
+_ROUNDING = 1e-9  # 0.7 + 0.1 < 0.8, yet a call that takes exactly the limit is not slow
 
-Ticket = tuple[int, int]  # the generation, and the probe's place
+Ticket = tuple[int, int]  # the generation that admitted a call, and its number as a probe
 
 
 class CircuitRecord(Structure):
+    """A breaker's state, and the probes that are running."""
+
     _fields_ = [
+        ("workers_version", c_uint32),
         ("state", c_int64),
         ("generation", c_int64),
         ("open_until", c_double),
@@ -36,16 +42,18 @@ class CircuitRecord(Structure):
         ("probes_passed", c_int64),
         ("entered", c_int64 * len(STATE_NAMES)),
         ("probe_due", c_double * MOST_PROBES),  # 0: free
-        ("probe_owner", c_int16 * MOST_PROBES),
+        ("probe_owner", c_uint8 * MOST_PROBES),
     ]
 
-    def forget(self, row: int) -> None:
-        for place, owner in enumerate(self.probe_owner):
-            if owner == row:
-                self.probe_due[place] = 0
+    def forget(self, indexes: Set[int]) -> None:
+        for probe, due in enumerate(self.probe_due[:]):
+            if due and self.probe_owner[probe] in indexes:
+                self.probe_due[probe] = 0
 
 
-class Change(NamedTuple):
+class Transition(NamedTuple):
+    """A change of state, with the window's totals at that moment."""
+
     old: str
     new: str
     cause: str
@@ -55,85 +63,66 @@ class Change(NamedTuple):
     open_for: float
 
 
-def _after(now: float, seconds: float) -> float:
-    """In whole nanoseconds, like the clock: 0.1 + 0.2 would end a hair after 0.3."""
-    return round(now + seconds, 9)
-
-
 class Circuit:
+    """One worker's use of one breaker."""
+
     def __init__(
         self,
         config: Breaker,
         record: CircuitRecord,
         window: Window,
-        unanswered: Unanswered | None,
-        row: int,
-        cap: int | None,
-        on_change: Callable[[Change], None],
+        on_transition: Callable[[Transition], None],
+        workers: Workers,
+        slow_calls: SlowCallTracker | None = None,
+        cap: int | None = None,
     ) -> None:
-        """`cap` is the most calls that can run at once, and `row` is this worker's."""
-        self.config, self.record = config, record
-        self._window, self._unanswered = window, unanswered
-        self._row, self._cap, self._on_change = row, cap, on_change
-        self._state, self._generation = cells(record, "state"), cells(record, "generation")
-        self._calm_until = cells(window.record, "calm_until")
-        self._successes = cells(window.record, "successes")
+        """`cap` is the most calls that can run at once."""
+        self.config, self.record, self._window = config, record, window
+        self._on_transition, self._slow_calls = on_transition, slow_calls
+        self._workers, self._cap = workers, cap
 
     def admit(self, now: float, earlier: Ticket | None = None) -> Ticket | None:
-        """`earlier` is the ticket of a call that has waited, while the state may have changed."""
-        if self._state[0] or self._unanswered:
-            record = self.record
+        """Returns None to refuse. `earlier` is the ticket of a call that has had to wait."""
+        record = self.record
+        if record.state != CLOSED or (self._slow_calls and self._slow_calls.overdue(now)):
             self.review(now)
             if earlier and earlier[0] == record.generation:
                 return earlier
-            if record.state:
+            if record.state != CLOSED:
                 return self._probe(now) if record.state == HALF_OPEN else None
-        return self._generation[0], NOT_A_PROBE
+        return record.generation, NOT_A_PROBE
 
-    def count_success(self, now: float, ticket: Ticket | None) -> bool:
-        """Counts it in this worker's own row, if it can decide nothing. Otherwise `report` it.
-
-        So a healthy route's answers need no lock between processes.
-        """
-        if now < self._calm_until[0] and ticket is not None and ticket[0] == self._generation[0]:
-            self._successes[self._row] += 1
-            return True
-        return False
-
-    def cool_down_left(self, now: float) -> float:
-        return max(0.0, self.record.open_until - now) if self.record.state == OPEN else 0.0
-
-    def watch(self, now: float, ticket: Ticket, due: float) -> Watch | None:
-        """The call counts as slow from `due` on, until `unwatch`."""
-        if self._unanswered and ticket[0] == self.record.generation:
-            return self._unanswered.watch(now, due)
+    def track(self, now: float, ticket: Ticket, started: float) -> Tracked | None:
+        """Counts the call as slow for as long as it runs too long, until `untrack`."""
+        if self._slow_calls and ticket[0] == self.record.generation:
+            allowed = self.config.slow_call_duration or inf
+            return self._slow_calls.add(now, started + allowed + _ROUNDING)
         return None
 
-    def unwatch(self, ticket: Ticket, watch: Watch) -> None:
-        if self._unanswered and ticket[0] == self.record.generation:
-            self._unanswered.unwatch(watch)
+    def untrack(self, ticket: Ticket, call: Tracked) -> None:
+        if self._slow_calls and ticket[0] == self.record.generation:
+            self._slow_calls.remove(call)
 
-    def report(self, now: float, ticket: Ticket, verdict: int) -> None:
-        """`verdict` is 0 for a good call, or FAILED, SLOW or both."""
-        generation, place = ticket
-        record = self.record
-        if place != NOT_A_PROBE:
-            self.review(now)
-        if generation != record.generation:
-            return
-        if place == NOT_A_PROBE:
+    def report(self, now: float, ticket: Ticket, outcome: int, latency: float) -> bool:
+        """Takes in how a call ended, and says whether it was slow."""
+        # A call that was slow by the time that its client left was still slow.
+        is_slow = (
+            latency > (self.config.slow_call_duration or inf) + _ROUNDING and outcome != IGNORED
+        )
+        verdict = (FAILED if outcome == FAILURE else 0) | (SLOW if is_slow else 0)
+        if not verdict and outcome != SUCCESS:
+            self.withdraw(ticket)
+        elif ticket[1] != NOT_A_PROBE:
+            self._report_probe(now, ticket, verdict)
+        elif ticket[0] == self.record.generation:
             self._window.add(now, verdict)
-            self._judge(now)
-        elif verdict:
-            self._open(now, "probe_failed" if verdict & FAILED else "probe_slow")
-        else:
-            record.probe_due[place] = 0
-            record.probes_passed += 1
-            if record.probes_passed >= self.config.probes:
-                self.close(now, "probes_passed")
+            totals = self._window.record
+            if totals.failures or totals.slow:  # calls that hang are judged as others arrive
+                self._judge(now)
+        return is_slow
 
     def report_broken_off(self, now: float, ticket: Ticket) -> None:
-        """A call that answered well has failed before its response was complete."""
+        """Takes in that a call which had responded well failed before its response was complete."""
         if ticket[0] != self.record.generation:
             return
         if ticket[1] == NOT_A_PROBE:
@@ -143,22 +132,23 @@ class Circuit:
             self._open(now, "probe_failed")
 
     def withdraw(self, ticket: Ticket) -> None:
-        """The call tells nothing about the route, so a probe gives its place back."""
-        generation, place = ticket
-        if place != NOT_A_PROBE and generation == self.record.generation:
-            self.record.probe_due[place] = 0
+        """Ends a call that tells nothing about the route. Another may probe in its stead."""
+        generation, probe = ticket
+        if probe != NOT_A_PROBE and generation == self.record.generation:
+            self.record.probe_due[probe] = 0
 
     def review(self, now: float) -> None:
         """Applies what the passing of time has changed."""
-        record, unanswered = self.record, self._unanswered
+        record, slow_calls = self.record, self._slow_calls
+        self.forget_departed()
         if record.state == CLOSED:
-            if unanswered and unanswered.overdue(now):
+            if slow_calls and slow_calls.overdue(now):
                 self._judge(now)
             return
         if record.state == HALF_OPEN:
             # The round failed when the probe ran out of time, not when somebody noticed.
-            if unanswered and unanswered.overdue(now):
-                self._open(min(now, unanswered.record.latest_due or now), "probe_slow")
+            if slow_calls and slow_calls.overdue(now):
+                self._open(min(now, slow_calls.record.latest_due or now), "probe_slow")
             elif late := [due for due in record.probe_due[:] if 0 < due <= now]:
                 self._open(min(late), "probe_timeout")
         if record.state == OPEN and now >= record.open_until:
@@ -169,31 +159,54 @@ class Circuit:
         self._window.clear()
         self._enter(now, CLOSED, cause)
 
+    def cool_down_left(self, now: float) -> float:
+        return max(0.0, self.record.open_until - now) if self.record.state == OPEN else 0.0
+
+    def totals(self, now: float) -> tuple[int, int, int, int]:
+        """Calls, failures and slow calls, with those that hang now; and those that hang."""
+        calls, failures, slow = self._window.totals(now)
+        hung = self._slow_calls.overdue(now) if self._slow_calls else 0
+        return calls + hung, failures, slow + hung, hung
+
+    def forget_departed(self) -> None:
+        """Drops the probes and the running calls of workers that have gone."""
+        table = self._workers.table
+        table.forget_departed(self.record)
+        if self._slow_calls:
+            table.forget_departed(self._slow_calls.record)
+
     def _probe(self, now: float) -> Ticket | None:
         record = self.record
-        places = record.probe_due[:]
-        if record.probes_passed + MOST_PROBES - places.count(0) >= self.config.probes:
+        due = record.probe_due[:]
+        if record.probes_passed + MOST_PROBES - due.count(0) >= self.config.probes:
             if record.probes_passed < self.config.probes:
                 return None
             # The number of probes was lowered in mid-round.
             self.close(now, "probes_passed")
             return record.generation, NOT_A_PROBE
-        place = places.index(0)
-        record.probe_owner[place] = self._row
-        record.probe_due[place] = _after(now, self.config.probe_timeout)
-        return record.generation, place
+        probe = due.index(0)
+        record.probe_owner[probe] = self._workers.index
+        record.probe_due[probe] = _after(now, self.config.probe_timeout)
+        return record.generation, probe
 
-    def _figures(self, now: float) -> tuple[int, int, int, int]:
-        calls, failures, slow = self._window.totals(now)
-        hung = self._unanswered.overdue(now) if self._unanswered else 0
-        return calls + hung, failures, slow + hung, hung
+    def _report_probe(self, now: float, ticket: Ticket, verdict: int) -> None:
+        record, (generation, probe) = self.record, ticket
+        self.review(now)
+        if generation != record.generation:
+            return
+        if verdict:
+            self._open(now, "probe_failed" if verdict & FAILED else "probe_slow")
+            return
+        record.probe_due[probe] = 0
+        record.probes_passed += 1
+        if record.probes_passed >= self.config.probes:
+            self.close(now, "probes_passed")
 
     def _judge(self, now: float) -> None:
         config = self.config
-        calls, failures, slow, hung = self._figures(now)
+        self.forget_departed()
+        calls, failures, slow, hung = self.totals(now)
         enough = calls >= config.min_calls
-        # A success opens the breaker only as the call that makes enough, or as a bucket expires.
-        self._calm_until[0] = self._window.bucket_ends if enough or not (failures or slow) else 0
         if config.error_count and failures >= config.error_count:
             self._open(now, "error_count")
         elif enough and config.error_rate and failures / calls >= config.error_rate:
@@ -212,16 +225,21 @@ class Circuit:
 
     def _enter(self, now: float, state: int, cause: str) -> None:
         record, old = self.record, self.record.state
-        calls, failures, slow, _ = self._figures(now)
+        calls, failures, slow, _ = self.totals(now)
         # The state is written last: a worker killed before that leaves a change still to be made.
-        self._calm_until[0] = 0
         record.generation += 1
         record.probes_passed = 0
         record.probe_due[:] = [0.0] * MOST_PROBES
-        if self._unanswered:
-            self._unanswered.clear()
+        if self._slow_calls:
+            self._slow_calls.clear()
         record.state = state
         if state != old:
             record.entered[state] += 1
             names = STATE_NAMES[old], STATE_NAMES[state]
-            self._on_change(Change(*names, cause, calls, failures, slow, self.cool_down_left(now)))
+            left = self.cool_down_left(now)
+            self._on_transition(Transition(*names, cause, calls, failures, slow, left))
+
+
+def _after(now: float, seconds: float) -> float:
+    """A time in whole nanoseconds, like the clock's: 0.1 + 0.2 would end a hair after 0.3."""
+    return round(now + seconds, 9)

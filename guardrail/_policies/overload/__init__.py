@@ -1,0 +1,1 @@
+"""Overload shedding, which needs no configuration. Start with `controller.py`."""

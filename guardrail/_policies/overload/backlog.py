@@ -29,7 +29,7 @@ _LEAST_ALLOWANCE = 0.010  # the kernel counts a socket's age in ticks of up to 1
 # Whoever has the shortest allowance holds the queue at it, and one this much longer is rarely hit.
 _SPARED = 6.0
 LIGHT_ROUTE = 4.0  # one that asks for under a quarter of the heaviest's work is not the cause
-_QUITTERS, _QUITTERS_FADE = 4, 0.9  # simulated: it takes about a quarter of the queue
+_ABANDONED, _ABANDONED_FADE = 4, 0.9  # simulated: it takes about a quarter of the queue
 _LEVEL = 0.02  # of a second a second: the wait under 2% more than capacity
 _QUIET = 0.020  # a shorter wait teaches nothing
 _STALE, _FLUSH = 3.0, 0.002  # measured; see `_too_late`
@@ -57,7 +57,7 @@ class Demand:
 class Backlog:
     def __init__(self) -> None:
         self.strict = False
-        self.is_looking = False  # the next request must be measured too
+        self.needs_next_wait = False  # the next request must be measured too
         self.cost = 0.0
         self._cost_samples = 0
         self._answers, self._latencies, self._squares = 0, 0.0, 0.0
@@ -68,12 +68,12 @@ class Backlog:
         # Patient: the evidence so far.
         self._lowest, self._lowest_arrived, self._suspicion_ends = inf, 0.0, -inf
         self._after_burst = inf
-        self._quitters, self._quitters_until, self._quitters_fade = 0.0, -inf, 1.0
+        self._abandoned, self._abandoned_until, self._abandoned_fade = 0.0, -inf, 1.0
         # Strict.
         self._surplus = 0.0
         self._last_shed = self._flush_until = -inf
         self._shed_at = [-inf, -inf, -inf]  # by level, of routes that are not light
-        self._drought: tuple[float, float] | None = None
+        self._refusing_since: tuple[float, float] | None = None
 
     def answered(self, latency: float, count: int = 1) -> None:
         self._answers += count
@@ -107,8 +107,8 @@ class Backlog:
                 self._follow(now, wait.seconds, shed, allowance)
         elif now - self._last_seen > _QUIET + 3 * self.cost:
             self._suspicion_ends = -inf  # it was idle, so a queue after this is a new one
-        self.is_looking = waited > _QUIET or wait.gone
-        if self.is_looking:
+        self.needs_next_wait = waited > _QUIET or wait.gone
+        if self.needs_next_wait:
             self._last_long_wait = now
         if not wait.trusted and waited < LEAST_PATIENCE / 2:
             # A real queue delays everybody, so an honest request refutes a forged one.
@@ -166,13 +166,13 @@ class Backlog:
     def _are_giving_up(self, now: float, waited: float, gone: bool, patience: float) -> bool:
         """Clients that give up hold the wait below their time-out, so it may never look long."""
         if not gone:
-            self._quitters *= self._quitters_fade
+            self._abandoned *= self._abandoned_fade
             return False
-        self._quitters = self._quitters + 1 if now < self._quitters_until else 1
-        self._quitters_until = now + patience
+        self._abandoned = self._abandoned + 1 if now < self._abandoned_until else 1
+        self._abandoned_until = now + patience
         # Some clients always leave early. They are evidence only as a large share of all.
-        self._quitters_fade = _QUITTERS_FADE if waited < patience / 2 else 1.0
-        return self._quitters >= _QUITTERS
+        self._abandoned_fade = _ABANDONED_FADE if waited < patience / 2 else 1.0
+        return self._abandoned >= _ABANDONED
 
     def _still_overloaded(self, now: float, patience: float) -> bool:
         """The surplus is the queue that there would be if nothing were refused, up to a bound."""
@@ -201,14 +201,14 @@ class Backlog:
         A proxy's clock that runs behind gives one, and so does a slow outer middleware.
         """
         if not shed:
-            self._drought = None
+            self._refusing_since = None
             return
         self._last_shed = now
-        since, before = self._drought = self._drought or (now, seconds)
+        since, before = self._refusing_since = self._refusing_since or (now, seconds)
         if now - since > 10 * allowance:
             if abs(seconds - before) < (now - since) / 2:
                 self._offset = min(seconds, before)
-            self._drought = None
+            self._refusing_since = None
 
 
 def variability(count: int, total: float, squares: float) -> float:

@@ -11,7 +11,7 @@ from itertools import pairwise
 from math import sqrt
 
 from guardrail._policies.overload.backlog import LEAST_PATIENCE, PATIENCE_IN_COSTS
-from guardrail._policies.overload.samples import Span, merged
+from guardrail._policies.overload.samples import SampleWindow, merged
 
 _SCALES = (1, 2, 3, 5, 8, 13, 21, 34)
 HISTORY = 3 * _SCALES[-1]
@@ -29,7 +29,9 @@ def patience(throughput: float, baseline: float, spread: float) -> float:
     return max(LEAST_PATIENCE, PATIENCE_IN_COSTS * spread / throughput, 2 * baseline)
 
 
-def find_queue(spans: Sequence[Span], baseline: float, spread: float, usual: float) -> Span | None:
+def find_queue(
+    spans: Sequence[SampleWindow], baseline: float, spread: float, usual: float
+) -> SampleWindow | None:
     """The stretch over which a queue has grown past patience. `usual` is the throughput before."""
     if spans[-1].in_flight / spans[-1].throughput < LEAST_PATIENCE / 2:
         return None  # the usual case, and the rest is too costly to do ten times a second
@@ -52,7 +54,7 @@ def find_queue(spans: Sequence[Span], baseline: float, spread: float, usual: flo
     return None
 
 
-def _is_queue(thirds: list[Span], baseline: float, is_surge: bool) -> bool:
+def _is_queue(thirds: list[SampleWindow], baseline: float, is_surge: bool) -> bool:
     first, middle, last = thirds
     climb = last.in_flight / max(1, first.in_flight)
     # Even latencies come in waves, and a third may have caught part of one more than another.

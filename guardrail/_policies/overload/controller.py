@@ -5,11 +5,13 @@ from math import inf
 from guardrail._policies.overload.backlog import LEAST_PATIENCE, LIGHT_ROUTE, Backlog, Wait
 from guardrail._policies.overload.limit import ConcurrencyLimit
 from guardrail._policies.overload.load import QUICK, RouteLoad
-from guardrail._policies.overload.samples import Span
+from guardrail._policies.overload.samples import SampleWindow
 from guardrail._policies.overload.watermark import Watermark
 
-_LOOK_EVERY = 0.01  # while waits are short: none can grow by more than the time that passes
-_LOOK_WHEN_CALM = 0.05  # beside quick answers a look is dear, and patience is 20 times as long
+_SAMPLE_WAIT_EVERY = 0.01  # while waits are short: none can grow by more than the time that passes
+_SAMPLE_WAIT_WHEN_CALM = (
+    0.05  # beside quick answers a look is dear, and patience is 20 times as long
+)
 _SAMPLE_EVERY = 0.025  # of the quickest answers
 _CPU_BOUND = 0.85  # of the one core that the GIL allows
 _MANY = 6  # routes; simulated: fewer than that show their queue by themselves
@@ -21,7 +23,7 @@ class Overload:
         self.watermark = Watermark()
         self.routes: dict[str, RouteLoad] = {}
         self.cause: str | None = None  # why anything may be shed now
-        self.next_look = -inf
+        self.next_sample = -inf
         self.cpu = 0.0  # the cores that this process has lately used
         self._limits: dict[RouteLoad, ConcurrencyLimit] = {}
         # A queue that is spread over many routes shows in none of them, only in all together.
@@ -35,29 +37,33 @@ class Overload:
         load.level = level
         return load
 
-    def limit_of(self, route: RouteLoad) -> int:
-        """0: none."""
-        return limit.limit if (limit := self._limits.get(route)) else 0
+    def limits(self) -> dict[str, int]:
+        """The concurrency limit of each route that has one."""
+        limited = self._limits.copy()
+        routes = self.routes.copy().items() if limited else ()
+        return {name: limited[load].limit for name, load in routes if load in limited}
 
     def sheds(self, now: float, route: RouteLoad, wait: Wait | None) -> bool:
-        """Needs asking only from `next_look` on."""
+        """Needs asking only from `next_sample` on."""
         backlog = self.backlog
         shed = wait is not None and backlog.sheds(now, wait, route.demand, route.level)
         if not shed and self.cause and (shed := self._sheds_inside(now, route)):
             backlog.learn_no_cost()  # it does not run
         if self.cause or backlog.strict:
             self._name_cause()
-        elif wait and backlog.is_looking:
-            self.next_look = now
+        elif wait and backlog.needs_next_wait:
+            self.next_sample = now
         elif route.last_latency < QUICK and backlog.is_calm(now):
             backlog.learn_no_cost()  # many requests may pass before the next is seen
-            self.next_look = now + _LOOK_WHEN_CALM
+            self.next_sample = now + _SAMPLE_WAIT_WHEN_CALM
         else:
-            self.next_look = now + _LOOK_EVERY
+            self.next_sample = now + _SAMPLE_WAIT_EVERY
         return shed
 
     def answered(self, now: float, route: RouteLoad, latency: float) -> bool:
-        """For an answer that its route does not pass over. Says whether `cause` has changed."""
+        """Takes in a response's latency, and says whether `cause` has changed."""
+        if route.passes_over(now, latency):
+            return False
         route.in_flight -= 1
         if route.unsampled:
             count, route.unsampled = route.unsampled, 0
@@ -116,7 +122,7 @@ class Overload:
             self._common_limit.add(route)
             self._limits = self._limits | {route: self._common_limit}
 
-    def _limit_queue(self, now: float, route: RouteLoad, queue: Span | None) -> None:
+    def _limit_queue(self, now: float, route: RouteLoad, queue: SampleWindow | None) -> None:
         """Routes that are delayed at the same time are taken to wait in the same queue."""
         delayed = [each for each in list(self.routes.values()) if each.is_delayed(now)]
         if self._common_limit:  # its routes stay with it
@@ -153,7 +159,7 @@ class Overload:
         else:
             self.cause = "cpu" if self.watermark.share < 1 else None
         if self.cause:
-            self.next_look = -inf
+            self.next_sample = -inf
 
 
 def _is_late(route: RouteLoad) -> bool:

@@ -9,7 +9,7 @@ only if throughput then came back. Now and then it is halved, to see whether thr
 from enum import Enum, auto
 from math import sqrt
 
-from guardrail._policies.overload.samples import Span
+from guardrail._policies.overload.samples import SampleWindow
 
 _HEADROOM = 1.5  # simulated: keeps a pool busy, and adds half a service time of waiting
 _TOLERANCE = 0.1  # of capacity: a smaller loss is not worth a longer queue
@@ -29,8 +29,10 @@ class _Trial(Enum):
     RISE = auto()  # did the rise bring throughput back?
 
 
-class Knee:
-    def __init__(self, queue: Span, baseline: float, spread: float, is_proven: bool) -> None:
+class LimitEstimator:
+    def __init__(
+        self, queue: SampleWindow, baseline: float, spread: float, is_proven: bool
+    ) -> None:
         """`is_proven` says that the baseline was seen well below capacity."""
         self.baseline, self.spread = baseline, spread
         self.capacity, self._capacity_answers = queue.throughput, float(queue.answers)
@@ -48,11 +50,11 @@ class Knee:
         headroom = _HEADROOM * sqrt(min(self.spread, 4.0))
         return max(1, round(headroom * self.capacity * self.baseline + spare))
 
-    def drained(self, span: Span) -> None:
+    def drained(self, span: SampleWindow) -> None:
         """The queue has run down to the limit, and meanwhile the routes ran at their capacity."""
         self._learn_capacity(span, remembered=self._capacity_answers)
 
-    def judge(self, span: Span, refused: int) -> bool:
+    def judge(self, span: SampleWindow, refused: int) -> bool:
         """`span` is all that ran under the present limit. False asks for a longer one."""
         self.spread = max(self.spread, (self.spread + span.variability) / 2)
         # Behind a queue, latency is a sum of service times, which hides how uneven they are.
@@ -77,11 +79,11 @@ class Knee:
             self._hold(span, trial, has_grown=change > max(0.2, 3 * noise + wave))
         return True
 
-    def _has_recovered(self, span: Span) -> bool:
+    def _has_recovered(self, span: SampleWindow) -> bool:
         before = self._before_rise[1]
         return span.throughput > min(1.3 * before, (before + self.capacity) / 2)
 
-    def _make_room(self, span: Span, trial: _Trial) -> None:
+    def _make_room(self, span: SampleWindow, trial: _Trial) -> None:
         if trial in (_Trial.CUT, _Trial.PROBE):
             self.baseline = span.latency  # the cut emptied the queue, so this is the routes' own
         else:
@@ -90,7 +92,7 @@ class Knee:
         if trial is not _Trial.PROBE:
             self._verdicts_to_probe = min(self._verdicts_to_probe, _PROBE_AFTER_A_RISE)
 
-    def _hold(self, span: Span, trial: _Trial, has_grown: bool) -> None:
+    def _hold(self, span: SampleWindow, trial: _Trial, has_grown: bool) -> None:
         remembered = min(self._capacity_answers, span.answers * _CAPACITY_MEMORY)
         self._learn_capacity(span, 0 if has_grown else remembered)
         if span.latency < self.baseline:  # it has become faster, perhaps by more than this shows
@@ -101,6 +103,6 @@ class Knee:
             self.baseline /= 2
             self._trial, self._verdicts_to_probe = _Trial.PROBE, _PROBE_EVERY
 
-    def _learn_capacity(self, span: Span, remembered: float) -> None:
+    def _learn_capacity(self, span: SampleWindow, remembered: float) -> None:
         self._capacity_answers = span.answers + remembered
         self.capacity = self._capacity_answers / (span.seconds + remembered / self.capacity)

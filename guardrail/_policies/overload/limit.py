@@ -11,9 +11,9 @@ from operator import attrgetter
 
 from guardrail._policies.overload.backlog import LIGHT_ROUTE
 from guardrail._policies.overload.congestion import patience
-from guardrail._policies.overload.estimator import Knee
+from guardrail._policies.overload.estimator import LimitEstimator
 from guardrail._policies.overload.load import RouteLoad
-from guardrail._policies.overload.samples import OpenSpan, Span
+from guardrail._policies.overload.samples import OpenWindow, SampleWindow
 
 _SPAN_ANSWERS, _SPAN_SECONDS = 30, 0.25
 _UNUSED_FOR = 100  # answers; a limit that refuses nothing for so long is lifted
@@ -50,34 +50,34 @@ class _Stuck:
 
 
 class ConcurrencyLimit:
-    _span: OpenSpan
+    _span: OpenWindow
     _is_settling: bool
     _changed_at: float
 
     def __init__(
-        self, now: float, routes: Iterable[RouteLoad], queues: Mapping[RouteLoad, Span]
+        self, now: float, routes: Iterable[RouteLoad], queues: Mapping[RouteLoad, SampleWindow]
     ) -> None:
         """`queues` is the evidence: each route's own, or that of all of them together."""
         self.routes = list(routes)
         self.is_lifted = False
         self.limit = self._refused = 0
         self._levels = Counter(route.level for route in self.routes)
-        self._knee = knee = _knee(queues)
+        self._estimator = estimator = _estimator(queues)
         # The queue that there would be without the limit. Once it is empty, the overload is over.
         self._surplus, self._last_arrival = self._patience(), now
-        self._stuck = _Stuck(now, self._all_in_flight(), self._patience(), knee.capacity)
-        self._follow_knee(now)
+        self._stuck = _Stuck(now, self._all_in_flight(), self._patience(), estimator.capacity)
+        self._follow_estimator(now)
 
     def add(self, route: RouteLoad) -> None:
         self.routes.append(route)
         self._levels[route.level] += 1
 
     def refuses(self, now: float, route: RouteLoad) -> bool:
-        knee, bound, in_flight = self._knee, self._patience(), self._all_in_flight()
-        self._surplus = min(bound, self._surplus + _MARGIN / knee.capacity)
+        estimator, bound, in_flight = self._estimator, self._patience(), self._all_in_flight()
+        self._surplus = min(bound, self._surplus + _MARGIN / estimator.capacity)
         self.rest(now)
         self._surplus, self._last_arrival = self._surplus - (now - self._last_arrival), now
-        in_flight -= self._stuck.count(now, in_flight, bound, knee.capacity)
+        in_flight -= self._stuck.count(now, in_flight, bound, estimator.capacity)
         if self.is_lifted or in_flight < self.limit or self._spares(route, in_flight):
             return False
         self._refused += 1
@@ -95,20 +95,20 @@ class ConcurrencyLimit:
         span = self._span.so_far(now, self._in_flight())
         if self._is_settling:
             if self._span.began_with > 1.5 * self.limit:
-                self._knee.drained(span)
+                self._estimator.drained(span)
                 self._changed_at = now
             else:
                 self._is_settling = False
             self._begin_span(now)
-        elif not self._refused and span.answers >= _UNUSED_FOR * self._knee.spread:
+        elif not self._refused and span.answers >= _UNUSED_FOR * self._estimator.spread:
             self._lift()
-        elif self._refused and self._knee.judge(span, self._refused):
-            self._follow_knee(now)
+        elif self._refused and self._estimator.judge(span, self._refused):
+            self._follow_estimator(now)
         else:
             self._span.extend(_SPAN_ANSWERS)
 
     def _patience(self) -> float:
-        return patience(self._knee.capacity, self._knee.baseline, self._knee.spread)
+        return patience(self._estimator.capacity, self._estimator.baseline, self._estimator.spread)
 
     def _all_in_flight(self) -> int:
         return sum(map(_IN_FLIGHT, self.routes))
@@ -120,15 +120,15 @@ class ConcurrencyLimit:
         """Whether a route may go on although the limit is reached."""
         if len(self.routes) == 1:
             return False
-        if route.last_latency * LIGHT_ROUTE < self._knee.baseline:
+        if route.last_latency * LIGHT_ROUTE < self._estimator.baseline:
             return True  # it does not wait in this queue
         if route.level < max(self._levels):
             own_part = _FAVOUR * self.limit // self._levels[route.level]
             return route.in_flight < own_part or in_flight < _FAVOUR * self.limit
         return len(self._levels) == 1 and route.in_flight < self.limit // len(self.routes)
 
-    def _follow_knee(self, now: float) -> None:
-        limit = self._knee.limit
+    def _follow_estimator(self, now: float) -> None:
+        limit = self._estimator.limit
         self._is_settling = abs(limit - self.limit) > self.limit / 5
         if self._is_settling:
             self._changed_at = now
@@ -139,18 +139,18 @@ class ConcurrencyLimit:
         in_flight, self._refused = self._in_flight(), 0
         if self._is_settling:  # until those admitted under the earlier limit have answered
             answers = max(self.limit, in_flight - self.limit)
-            self._span = OpenSpan(now, in_flight, answers, 0)
+            self._span = OpenWindow(now, in_flight, answers, 0)
         else:
-            seconds = max(_SPAN_SECONDS, 2 * self._knee.baseline)
-            self._span = OpenSpan(now, in_flight, _SPAN_ANSWERS, seconds)
+            seconds = max(_SPAN_SECONDS, 2 * self._estimator.baseline)
+            self._span = OpenWindow(now, in_flight, _SPAN_ANSWERS, seconds)
 
     def _lift(self) -> None:
         self.is_lifted = True
         if len(self.routes) == 1:
-            self.routes[0].baseline = self._knee.baseline
+            self.routes[0].baseline = self._estimator.baseline
 
 
-def _knee(queues: Mapping[RouteLoad, Span]) -> Knee:
+def _estimator(queues: Mapping[RouteLoad, SampleWindow]) -> LimitEstimator:
     throughput = sum(span.throughput for span in queues.values())
     answers = sum(span.answers for span in queues.values())
     seconds = answers / throughput
@@ -162,4 +162,6 @@ def _knee(queues: Mapping[RouteLoad, Span]) -> Knee:
         baseline += own * span.throughput / throughput
         spread += route.spread * span.throughput / throughput
         is_proven &= proven
-    return Knee(Span(seconds, answers, 0, 0, 0, 0, growth), baseline, spread, is_proven)
+    return LimitEstimator(
+        SampleWindow(seconds, answers, 0, 0, 0, 0, growth), baseline, spread, is_proven
+    )

@@ -6,7 +6,7 @@ from math import inf
 
 from guardrail._policies.overload.backlog import LEAST_PATIENCE, Demand
 from guardrail._policies.overload.congestion import HISTORY, find_queue
-from guardrail._policies.overload.samples import OpenSpan, Span, merged
+from guardrail._policies.overload.samples import OpenWindow, SampleWindow, merged
 
 # A span is also at least one latency long, since a pool's answers can come in waves.
 _SPAN_ANSWERS, _SPAN_SECONDS = 10, 0.1
@@ -23,12 +23,12 @@ class RouteLoad:
         self.in_flight = 0
         self.unsampled, self.sample_at = 0, -inf
         self.demand = Demand()
-        self.span = OpenSpan(-inf, 0, _SPAN_ANSWERS, 0)
+        self.span = OpenWindow(-inf, 0, _SPAN_ANSWERS, 0)
         self.baseline = 0.0
         self.spread = 1.0
         self.last_latency = inf
-        self.latest: Span | None = None
-        self._history: deque[Span] = deque(maxlen=HISTORY)
+        self.latest: SampleWindow | None = None
+        self._history: deque[SampleWindow] = deque(maxlen=HISTORY)
         self._fastest_ever = inf
         self._usual_answers = self._usual_seconds = 0.0  # of the spans without a queue
 
@@ -42,7 +42,7 @@ class RouteLoad:
 
     def close_span(
         self, now: float, is_limited: bool, is_suspect: bool = False, is_cpu_bound: bool = False
-    ) -> Span | None:
+    ) -> SampleWindow | None:
         """Returns the stretch over which a queue has built up, if one has.
 
         Less evidence is needed if the worker is overloaded already, or has no CPU left.
@@ -51,7 +51,9 @@ class RouteLoad:
         self._fastest_ever = min(self._fastest_ever, span.fastest)
         if is_first:
             self.baseline = span.latency
-        self.span = OpenSpan(now, self.in_flight, _SPAN_ANSWERS, max(_SPAN_SECONDS, self.baseline))
+        self.span = OpenWindow(
+            now, self.in_flight, _SPAN_ANSWERS, max(_SPAN_SECONDS, self.baseline)
+        )
         if is_first:
             return None
         self.latest = span
@@ -77,11 +79,11 @@ class RouteLoad:
             return None
         return latest.latency > max(2 * self.baseline, self.baseline + LEAST_PATIENCE / 5)
 
-    def recent(self, spans: int) -> Span | None:
+    def recent(self, spans: int) -> SampleWindow | None:
         latest = [*islice(reversed(self._history), spans)]
         return merged(latest[::-1]) if latest else self.latest
 
-    def baseline_under(self, queue: Span) -> tuple[float, bool]:
+    def baseline_under(self, queue: SampleWindow) -> tuple[float, bool]:
         """The best guess, and whether it is proven. Too low a one is the quicker to put right."""
         if 0 < self._usual_throughput < _CALM * queue.throughput:
             return self.baseline, True
@@ -92,7 +94,7 @@ class RouteLoad:
     def _usual_throughput(self) -> float:
         return self._usual_answers / self._usual_seconds if self._usual_seconds else 0.0
 
-    def _learn(self, span: Span, is_crowded: bool) -> None:
+    def _learn(self, span: SampleWindow, is_crowded: bool) -> None:
         if not is_crowded and span.growth < span.answers:
             self._usual_answers += span.answers - self._usual_answers / _MEMORY
             self._usual_seconds += span.seconds - self._usual_seconds / _MEMORY

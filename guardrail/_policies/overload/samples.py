@@ -7,7 +7,7 @@ from typing import NamedTuple
 from guardrail._policies.overload.backlog import variability
 
 
-class Span(NamedTuple):
+class SampleWindow(NamedTuple):
     seconds: float
     answers: int
     latencies: float  # their sum
@@ -34,13 +34,13 @@ class Span(NamedTuple):
         return variability(self.answers, self.latencies, self.squares)
 
 
-def merged(spans: Sequence[Span]) -> Span:
+def merged(spans: Sequence[SampleWindow]) -> SampleWindow:
     seconds, answers, latencies, squares, fastest, in_flight, growth = zip(*spans, strict=True)
     sums = sum(seconds), sum(answers), sum(latencies), sum(squares)
-    return Span(*sums, min(fastest), in_flight[-1], sum(growth))
+    return SampleWindow(*sums, min(fastest), in_flight[-1], sum(growth))
 
 
-class OpenSpan:
+class OpenWindow:
     """It is due once it has both enough answers and enough seconds."""
 
     __slots__ = ("began", "began_with", "_ends", "_needs", "_answers", "_sum", "_squares", "_least")
@@ -62,6 +62,6 @@ class OpenSpan:
     def extend(self, answers: int) -> None:
         self._needs = self._answers + answers
 
-    def so_far(self, now: float, in_flight: int) -> Span:
+    def so_far(self, now: float, in_flight: int) -> SampleWindow:
         sums = self._answers, self._sum, self._squares, self._least
-        return Span(now - self.began, *sums, in_flight, in_flight - self.began_with)
+        return SampleWindow(now - self.began, *sums, in_flight, in_flight - self.began_with)

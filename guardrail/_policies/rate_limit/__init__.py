@@ -1,0 +1,1 @@
+"""Rate limits: the two algorithms, their buckets, and checking a request against several."""

@@ -1,8 +1,8 @@
-"""Rate limits in constant memory for each key.
+"""The two algorithms, which need the same small bucket for each key, whatever the rate.
 
-Both meters can `check` without spending, so that a request refused by one limit spends none of the
+Both can tell the `wait` without spending, so that a request refused by one limit spends none of the
 others, and can `refund` a request that is refused later for another reason. cluster/rates.lua
-does the same inside Redis, from each meter's `terms`: change both together.
+does the same inside Redis, from each algorithm's `terms`: change both together.
 """
 
 from math import ceil, inf
@@ -14,9 +14,9 @@ from guardrail._policies.rate_limit.bucket import (
     NEXT_EXPIRY,
     SLICE_ENDS,
     SLICES,
-    TIDY_AT,
+    SLIDE_AT,
     USED,
-    Account,
+    Bucket,
     ended_slices,
     wipe,
 )
@@ -39,49 +39,46 @@ class SlidingWindow:
         self._span, self._width = period - _ROUNDING, period / (SLICES - 1)
         self.terms = {"capacity": limit, "span": self._span, "width": self._width}
 
-    def check(self, account: Account, now: float, cost: float) -> float:
+    def wait(self, bucket: Bucket, now: float, cost: float) -> float:
         """Seconds until `cost` fits: 0 if it does now."""
-        if now >= account[TIDY_AT]:
-            self._tidy(account, now)
-        if (excess := account[USED] + cost - self._limit) <= 0.0:
+        if now >= bucket[SLIDE_AT]:
+            self._slide(bucket, now)
+        if (excess := bucket[USED] + cost - self._limit) <= 0.0 or not cost:
             return 0.0
-        free_at = self._frees_at(account)
+        free_at = self._frees_at(bucket)
         if cost > self._limit:
             free_at = now + self._span
         elif excess > 1.0:
-            ended = sorted(zip(*ended_slices(account), strict=True))
+            ended = sorted(zip(*ended_slices(bucket), strict=True))
             enough = (expires for expires, count in ended if (excess := excess - count) <= 0)
-            free_at = next(enough, account[CLEAR_AT])
+            free_at = next(enough, bucket[CLEAR_AT])
         return max(free_at - now, _ROUNDING)
 
-    def spend(self, account: Account, now: float, cost: float, pace: float) -> Spent | None:
-        """None if `cost` does not fit. A window paces nothing."""
-        if now >= account[TIDY_AT]:
-            self._tidy(account, now)
-        left = self._limit - account[USED] - cost
+    def spend(self, bucket: Bucket, now: float, cost: float) -> Spent:
+        if now >= bucket[SLIDE_AT]:
+            self._slide(bucket, now)
+        left = self._limit - bucket[USED] - cost
         if not cost:
-            frees_in = self._frees_at(account) - now if account[USED] else self._span
+            frees_in = self._frees_at(bucket) - now if bucket[USED] else self._span
             return max(0.0, left), frees_in  # the limit may have been lowered
-        if left < 0.0:
-            return None
-        account[CLEAR_AT] = now + self._span
-        account[USED] = self._limit - left
-        frees_in = account[NEXT_EXPIRY] - now
+        bucket[CLEAR_AT] = now + self._span
+        bucket[USED] = self._limit - left
+        frees_in = bucket[NEXT_EXPIRY] - now
         return left, frees_in if frees_in < self._span else self._span
 
-    def refund(self, account: Account, spent_at: float, cost: float) -> None:
-        index, (expires, counts) = self._index(spent_at), ended_slices(account)
-        if self._slice_end(spent_at) == account[SLICE_ENDS]:
-            account[USED] -= cost if account[USED] - account[ENDED] >= cost else 0
+    def refund(self, bucket: Bucket, spent_at: float, cost: float) -> None:
+        index, (expires, counts) = self._index(spent_at), ended_slices(bucket)
+        if self._slice_end(spent_at) == bucket[SLICE_ENDS]:
+            bucket[USED] -= cost if bucket[USED] - bucket[ENDED] >= cost else 0
         elif abs(expires[index] - spent_at - self._span) <= self._width:
             returned = int(cost) if counts[index] >= cost else 0
             counts[index] -= returned
-            account[USED] -= returned
-        self._expire(account, spent_at)
+            bucket[USED] -= returned
+        self._expire(bucket, spent_at)
 
     @staticmethod
-    def _frees_at(account: Account) -> float:
-        return min(account[NEXT_EXPIRY], account[CLEAR_AT])
+    def _frees_at(bucket: Bucket) -> float:
+        return min(bucket[NEXT_EXPIRY], bucket[CLEAR_AT])
 
     def _index(self, moment: float) -> int:
         return int(moment / self._width) % SLICES
@@ -89,35 +86,35 @@ class SlidingWindow:
     def _slice_end(self, moment: float) -> float:
         return (int(moment / self._width) + 1) * self._width
 
-    def _tidy(self, account: Account, now: float) -> None:
-        if now >= account[CLEAR_AT]:
-            wipe(account)
-        elif now >= account[SLICE_ENDS] and (newest := account[USED] - account[ENDED]) > 0:
-            index = self._index(account[SLICE_ENDS] - self._width / 2)
-            expires, counts = ended_slices(account)
+    def _slide(self, bucket: Bucket, now: float) -> None:
+        if now >= bucket[CLEAR_AT]:
+            wipe(bucket)
+        elif now >= bucket[SLICE_ENDS] and (newest := bucket[USED] - bucket[ENDED]) > 0:
+            index = self._index(bucket[SLICE_ENDS] - self._width / 2)
+            expires, counts = ended_slices(bucket)
             # A worker killed in between leaves an error that `_expire` mends.
-            expires[index] = account[CLEAR_AT]
+            expires[index] = bucket[CLEAR_AT]
             counts[index] += int(newest)
-            account[NEXT_EXPIRY] = min(account[NEXT_EXPIRY], account[CLEAR_AT])
-            account[ENDED] = account[USED]
-        if not account[ENDED]:
-            account[NEXT_EXPIRY] = inf
-        elif now >= account[NEXT_EXPIRY]:
-            self._expire(account, now)
-        account[CAPACITY] = self._limit
-        account[SLICE_ENDS] = ends = self._slice_end(now)
-        account[TIDY_AT] = min(account[NEXT_EXPIRY], ends)
+            bucket[NEXT_EXPIRY] = min(bucket[NEXT_EXPIRY], bucket[CLEAR_AT])
+            bucket[ENDED] = bucket[USED]
+        if not bucket[ENDED]:
+            bucket[NEXT_EXPIRY] = inf
+        elif now >= bucket[NEXT_EXPIRY]:
+            self._expire(bucket, now)
+        bucket[CAPACITY] = self._limit
+        bucket[SLICE_ENDS] = ends = self._slice_end(now)
+        bucket[SLIDE_AT] = min(bucket[NEXT_EXPIRY], ends)
 
     @staticmethod
-    def _expire(account: Account, now: float) -> None:
-        expiries, counts = ended_slices(account)
-        newest, ended, oldest = max(0.0, account[USED] - sum(counts)), 0, inf
+    def _expire(bucket: Bucket, now: float) -> None:
+        expiries, counts = ended_slices(bucket)
+        newest, ended, oldest = max(0.0, bucket[USED] - sum(counts)), 0, inf
         for index, (expires, count) in enumerate(zip(expiries, counts, strict=True)):
             if count and expires <= now:
                 counts[index] = 0
             elif count:
                 ended, oldest = ended + count, min(oldest, expires)
-        account[USED], account[ENDED], account[NEXT_EXPIRY] = ended + newest, ended, oldest
+        bucket[USED], bucket[ENDED], bucket[NEXT_EXPIRY] = ended + newest, ended, oldest
 
 
 class TokenBucket:
@@ -139,29 +136,27 @@ class TokenBucket:
             "slack": self._slack,
         }
 
-    def check(self, account: Account, now: float, cost: float) -> float:
+    def wait(self, bucket: Bucket, now: float, cost: float) -> float:
+        """Seconds until `cost` may run: 0 if it may now."""
         if cost > self.capacity:
             return self._never
         spare = self._burst - cost if self._burst else 0
-        wait = account[CLEAR_AT] - now - spare * self._interval - self._slack
-        return wait if wait > 0 else 0.0
+        wait = bucket[CLEAR_AT] - now - spare * self._interval - self._slack
+        return wait if wait > 0 and cost else 0.0
 
-    def spend(self, account: Account, now: float, cost: float, pace: float) -> Spent | None:
-        """None if `cost` would have to wait for longer than `pace`."""
-        if cost and self.check(account, now, cost) > pace:
-            return None
+    def spend(self, bucket: Bucket, now: float, cost: float) -> Spent:
         refill = cost * self._interval
-        account[CLEAR_AT] = full_at = max(account[CLEAR_AT], now) + refill
-        account[NEXT_EXPIRY] = now + refill
+        bucket[CLEAR_AT] = full_at = max(bucket[CLEAR_AT], now) + refill
+        bucket[NEXT_EXPIRY] = now + refill
         used = min(self.capacity, ceil((full_at - now - self._slack) / self._interval))
-        account[USED], account[CAPACITY] = used, self.capacity
+        bucket[USED], bucket[CAPACITY] = used, self.capacity
         return self.capacity - used, full_at - now
 
-    def refund(self, account: Account, spent_at: float, cost: float) -> None:
+    def refund(self, bucket: Bucket, spent_at: float, cost: float) -> None:
         refill = cost * self._interval
         # A token that has long since grown back must not be paid for with a later request's.
-        least = 0.0 if account[NEXT_EXPIRY] == spent_at + refill else account[NEXT_EXPIRY]
-        account[CLEAR_AT] = max(account[CLEAR_AT] - refill, least)
+        least = 0.0 if bucket[NEXT_EXPIRY] == spent_at + refill else bucket[NEXT_EXPIRY]
+        bucket[CLEAR_AT] = max(bucket[CLEAR_AT] - refill, least)
 
 
-Meter = SlidingWindow | TokenBucket
+Algorithm = SlidingWindow | TokenBucket

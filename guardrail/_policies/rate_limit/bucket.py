@@ -2,13 +2,13 @@
 
 from typing import TypeAlias
 
-Account: TypeAlias = "memoryview[float]"
+Bucket: TypeAlias = "memoryview[float]"
 
 (
-    OWNER,  # the key that it belongs to; 0 for a free place in the table, and for a total
-    CLEAR_AT,  # from then on the account is as good as new
+    KEY,  # the key that it belongs to; 0 for a free entry in the table, and for a total
+    CLEAR_AT,  # from then on the bucket is as good as new
     NEXT_EXPIRY,  # a window's oldest ended slice, or a bucket's latest request
-    TIDY_AT,  # a window's newest slice ends, or its oldest expires
+    SLIDE_AT,  # a window's newest slice ends, or its oldest expires
     USED,
     ENDED,  # the part of USED in ended slices; the rest is the newest, which expires at CLEAR_AT
     CAPACITY,
@@ -24,27 +24,28 @@ SIZE = 8 * FLOATS
 BEING_REFUSED = 2.0
 
 
-def blank() -> Account:
+def blank() -> Bucket:
+    """A new bucket, in this process's own memory."""
     return memoryview(bytearray(SIZE)).cast("d")
 
 
-_BLANK = blank()[OWNER + 1 :]
+_BLANK = blank()[KEY + 1 :]
 
 
-def wipe(account: Account) -> None:
-    """It keeps its owner."""
-    account[OWNER + 1 :] = _BLANK
+def wipe(bucket: Bucket) -> None:
+    """Forgets all that was spent, and keeps the key."""
+    bucket[KEY + 1 :] = _BLANK
 
 
-def ended_slices(account: Account) -> "tuple[memoryview[float], memoryview[int]]":
+def ended_slices(bucket: Bucket) -> "tuple[memoryview[float], memoryview[int]]":
     """When each of a window's ended slices expires, and its count."""
-    return account[_SLICES_BEGIN:_COUNTS_BEGIN], account[_COUNTS_BEGIN:].cast("B").cast("I")
+    return bucket[_SLICES_BEGIN:_COUNTS_BEGIN], bucket[_COUNTS_BEGIN:].cast("B").cast("I")
 
 
-def worth_keeping(account: Account, now: float) -> float:
+def worth_keeping(bucket: Bucket, now: float) -> float:
     """0 if there is nothing to lose, up to 1 if all is spent, and above that if refused."""
-    if now >= account[CLEAR_AT]:
+    if now >= bucket[CLEAR_AT]:
         return 0.0
-    if now < account[REFUSED_UNTIL]:
+    if now < bucket[REFUSED_UNTIL]:
         return BEING_REFUSED
-    return min(1.0, account[USED] / (account[CAPACITY] or 1))
+    return min(1.0, bucket[USED] / (bucket[CAPACITY] or 1))

@@ -1,8 +1,8 @@
-"""A table of fixed size from hashed keys to rate-limit accounts.
+"""A table of fixed size from hashed keys to rate-limit buckets.
 
-A key can lie in any of eight places. When they are all taken, the account with the least to lose
+A key can lie in any of eight entries. When they are all taken, the bucket with the least to lose
 gives way, so a flood of new clients cannot wipe out the count of one that is being refused. If all
-eight are being refused, newcomers take turns in the last place: they are neither locked out nor
+eight are being refused, newcomers take turns in the last entry: they are neither locked out nor
 left uncounted, and the other seven stay.
 """
 
@@ -11,9 +11,9 @@ from collections.abc import Container
 from guardrail._policies.rate_limit.bucket import (
     BEING_REFUSED,
     FLOATS,
-    OWNER,
+    KEY,
     SIZE,
-    Account,
+    Bucket,
     blank,
     wipe,
     worth_keeping,
@@ -24,36 +24,36 @@ _WAYS = 8
 _SET = _WAYS * FLOATS
 
 
-class AccountTable:
-    """A key is a whole number above 0, as a float."""
+class BucketTable:
+    """The buckets of all clients. A key is a whole number above 0, as a float."""
 
     def __init__(self, store: Store, size: int) -> None:
         self._sets = -(-size // _WAYS)
-        self._floats = store.buffer("Accounts", str(size), self._sets * _WAYS * SIZE).cast("d")
+        self._floats = store.buffer("Buckets", str(size), self._sets * _WAYS * SIZE).cast("d")
 
-    def find(self, key: float) -> "Account | None":
+    def find(self, key: float) -> "Bucket | None":
         first = int(key) % self._sets * _SET
-        owners: list[float] = list(self._floats[first + OWNER : first + _SET : FLOATS])
+        owners: list[float] = list(self._floats[first + KEY : first + _SET : FLOATS])
         if key not in owners:
             return None
         start = first + owners.index(key) * FLOATS
         return self._floats[start : start + FLOATS]
 
-    def open(self, key: float, now: float, in_use: Container[float]) -> Account:
-        """An account for a key that has none. The keys `in_use` by this request do not give way."""
+    def add(self, key: float, now: float, in_use: Container[float]) -> Bucket:
+        """A bucket for a key that has none. The keys `in_use` by this request do not give way."""
         first = int(key) % self._sets * _SET
         cheapest, least = None, BEING_REFUSED
         for start in range(first, first + _SET, FLOATS):
-            account = self._floats[start : start + FLOATS]
-            if account[OWNER] and account[OWNER] in in_use:
+            bucket = self._floats[start : start + FLOATS]
+            if bucket[KEY] and bucket[KEY] in in_use:
                 continue
-            worth = worth_keeping(account, now)
+            worth = worth_keeping(bucket, now)
             if worth < least or least == BEING_REFUSED:
-                cheapest, least = account, worth
+                cheapest, least = bucket, worth
                 if not worth:
                     break
         if cheapest is None:  # this one request has filled all eight
             return blank()
         wipe(cheapest)
-        cheapest[OWNER] = key
+        cheapest[KEY] = key
         return cheapest

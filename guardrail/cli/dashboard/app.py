@@ -23,7 +23,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from guardrail._config.errors import ConfigError
-from guardrail._runtime.overrides import Action
+from guardrail._routing.overrides import Action
 from guardrail.cli.dashboard.history import SAMPLE_INTERVAL, MetricsHistory
 from guardrail.cli.overrides import apply_override
 from guardrail.cli.server_discovery import ServerError, attach_to_one

@@ -5,6 +5,7 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from guardrail._routing.rulebook import OTHER_ROUTES
+from guardrail.cli.formatting import describe_cause, describe_override, printable
 from guardrail.cli.overrides import caps_covering
 from guardrail.cli.route_metrics import RouteMetrics, breaker_state, metrics_since
 from guardrail.cli.server_discovery import (
@@ -13,7 +14,6 @@ from guardrail.cli.server_discovery import (
     attach_to_servers,
     not_found_error,
 )
-from guardrail.cli.wording import describe_cause, describe_override, printable
 from guardrail.snapshot import RouteSnapshot, Snapshot
 
 SAMPLE_INTERVAL = 1.0

@@ -126,7 +126,7 @@ def simulate(where, servers, *traffic, seed=1, timeout=inf, skew=0.0, unfair=0.0
     def admits(controller, now, request):
         load = controller.route(request.route, levels[request.route])
         wait = None
-        if now >= controller.next_look:
+        if now >= controller.next_sample:
             age = (now // _TICK - request.arrived // _TICK) * _TICK
             wait = Wait(age + skew, gone=age > timeout)
         request.refused = bool(wait) and controller.sheds(now, load, wait)
@@ -143,9 +143,7 @@ def simulate(where, servers, *traffic, seed=1, timeout=inf, skew=0.0, unfair=0.0
             heapq.heappush(running, (done, next(order), controller, request))
 
     def answered(controller, now, request, latency):
-        load = controller.routes[request.route]
-        if not load.passes_over(now, latency):
-            controller.answered(now, load, latency)
+        controller.answered(now, controller.routes[request.route], latency)
 
     def run_until(time):
         while running and running[0][0] <= time:

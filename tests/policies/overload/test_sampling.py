@@ -12,7 +12,7 @@ def look(overload, now, waited, latency):
     assert not overload.sheds(now, route, Wait(waited))
     route.in_flight += 1
     overload.answered(now + latency, route, latency)
-    return overload.next_look - now
+    return overload.next_sample - now
 
 
 @pytest.mark.parametrize(("latency", "pause"), [(0.0001, 0.05), (0.002, 0.01)])

@@ -29,9 +29,9 @@ def pauses(monkeypatch):
     """The waits that requests are told to make, which then take no time."""
     seconds = []
 
-    def pause(wait, waiter, then):
+    def pause(wait, waiter=None):
         seconds.append(round(wait, 4))
-        return steps.Pause(0, waiter, then)
+        return steps.Pause(0, waiter)
 
     monkeypatch.setattr("guardrail._admission.permit.Pause", pause)
     return seconds
@@ -81,7 +81,7 @@ def test_headers_count_down_the_tightest_limit(fleet):
 
 def test_a_free_request_is_told_the_true_reset_and_does_not_put_it_off(fleet, monkeypatch):
     app = fleet(rate_limit=limit("1/minute", cost=cost_of))
-    monkeypatch.setattr("guardrail._policies.rate_limit.check.time", lambda: 0)
+    monkeypatch.setattr("guardrail._admission.permit.time", lambda: 0)
     assert app.call(**costing(0)).headers["x-ratelimit-reset"] == "60"
     app.call(**costing(1))
     app.clock.advance(2)
@@ -92,9 +92,7 @@ def test_a_free_request_is_told_the_true_reset_and_does_not_put_it_off(fleet, mo
 def test_a_slow_answer_does_not_put_the_reset_off(guarded, monkeypatch):
     service = guarded(rate_limit=limit("2/minute"))
     began = service.clock()
-    monkeypatch.setattr(
-        "guardrail._policies.rate_limit.check.time", lambda: 5000 + service.clock() - began
-    )
+    monkeypatch.setattr("guardrail._admission.permit.time", lambda: 5000 + service.clock() - began)
     assert service.call(takes=30).headers["x-ratelimit-reset"] == "5060"
 
 

@@ -1,4 +1,4 @@
-"""The table of accounts has a fixed size, however many clients come."""
+"""The table of buckets has a fixed size, however many clients come."""
 
 import gc
 import sys
@@ -19,14 +19,13 @@ def test_a_million_clients_neither_grow_memory_nor_wipe_out_one_that_is_over_its
     service = Service("wsgi", rate_limit=RateLimit("2/hour", per="client"))
     assert [service.call().status for _ in range(3)] == [200, 200, 429]
     # Past the adapter, which would take four times as long.
-    rates = service.app._door.router.find("GET", "/").rates
+    rates = service.app._guarded.router.find("GET", "/").rate_limiter
     gc.collect()
     blocks = sys.getallocatedblocks()
     admitted = 0
     for number in range(10**6):
         stranger = _Stranger(number)
-        _, refusal, _ = rates.bill(stranger).pay(0.0, stranger)
-        admitted += refusal is None
+        admitted += rates.check_for(stranger).spend(0.0, bool).allowed
     assert admitted == 10**6
     assert sys.getallocatedblocks() - blocks < 10_000
     assert service.call().status == 429
@@ -71,6 +70,15 @@ def test_a_refused_newcomer_takes_nobodys_place():
     assert {service.call(client=client).status for client in strangers(500)} == {429}
     service.clock.advance(60)
     assert service.call().status == 429
+
+
+def test_a_client_whose_entry_was_given_away_does_not_spend_its_successors_budget(guarded):
+    service = guarded(rate_limit=RateLimit("2/minute", per="client"), rate_table_size=64)
+    assert service.call().status == 200
+    service.clock.advance(60)
+    for client in strangers(200):  # they take every entry
+        assert service.call(client=client).status == 200
+    assert [service.call().status for _ in range(3)] == [200, 200, 429]
 
 
 def test_changing_the_number_keeps_what_clients_have_spent(guarded):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from guardrail._runtime.overrides import Override
+from guardrail._routing.overrides import Override
 from guardrail.events import BreakerChanged
 
 _BARE_TOML_KEY = re.compile(r"[A-Za-z0-9_-]+")

@@ -1,0 +1,50 @@
+"""The one place that reads stack frames and closures.
+
+It serves what no server or framework offers in any other way: who is building a middleware, which
+sockets a gunicorn worker serves, and what a wrapper function wraps. Nothing here raises, and an
+empty result costs a caller a name or a signal, never a limit.
+"""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from types import FrameType, FunctionType
+from typing import Any
+
+
+def calling_functions(depth: int) -> list[str]:
+    """The names of the nearest `depth` functions outside guardrail that led to this call."""
+    return [frame.f_code.co_name for frame in islice(_outside_frames(), depth)]
+
+
+def calling_module() -> str:
+    """The name of the nearest module outside guardrail that led to this call."""
+    return next((str(frame.f_globals.get("__name__")) for frame in _outside_frames()), "")
+
+
+def calling_instance(kind: type) -> Any:
+    """The nearest object of that class with a method on the stack, or None."""
+    for frame in _outside_frames():
+        is_method = frame.f_code.co_varnames[:1] == ("self",)
+        if is_method and issubclass(type(found := frame.f_locals.get("self")), kind):
+            return found
+    return None
+
+
+def closure_variables(function: object) -> dict[str, Any]:
+    """The variables that a function closes over, without those that are not yet assigned."""
+    variables = {}
+    if isinstance(function, FunctionType) and function.__closure__:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
+            with suppress(ValueError):
+                variables[name] = cell.cell_contents
+    return variables
+
+
+def _outside_frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame:
+        if not str(frame.f_globals.get("__name__")).startswith("guardrail."):
+            yield frame
+        frame = frame.f_back

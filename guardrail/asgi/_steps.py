@@ -1,0 +1,91 @@
+"""The longer way for an ASGI request: its permit's steps, a wait in a queue, and a deadline."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+from anyio.lowlevel import RunVar
+
+from guardrail._adapter.asgi import App, Scope
+from guardrail._adapter.waiting import pause_task
+from guardrail._admission.refusal import Refusal
+from guardrail._admission.steps import CallFunctions, Pause, RunBlocking, Step
+from guardrail.asgi._deadline import Deadline
+from guardrail.asgi._exchange import Exchange
+from guardrail.asgi._read_ahead import ReadAhead
+
+T = TypeVar("T")
+
+_MOST_THREADS = 32
+_threads = RunVar[anyio.CapacityLimiter]("guardrail threads")
+
+
+async def take_steps(exchange: Exchange, step: Refusal | Step | None) -> Refusal | Pause | None:
+    """Takes the permit's steps until it has decided, or must pause."""
+    while isinstance(step, CallFunctions | RunBlocking):
+        if isinstance(step, CallFunctions):
+            step.results = [await _result(each, exchange.scope) for each in step.functions]
+        else:
+            step.result = await in_thread(step.function)
+        step = exchange.permit.admit(exchange, step)
+    return step
+
+
+async def run_with_tasks(app: App, exchange: Exchange, pause: Pause | None) -> None:
+    """Runs a request that must first wait, or has a deadline. Each needs a second task."""
+    failure = None
+    async with anyio.create_task_group() as tasks:
+        try:
+            if pause is None or await _wait_for_turn(exchange, pause, tasks):
+                await _run(app, exchange, tasks)
+        except Exception as error:  # raised in here, it would be wrapped in a group
+            failure = error
+        tasks.cancel_scope.cancel()
+    if failure:
+        raise failure
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """Runs a function in a thread, but not in the app's pool, which may be what is overloaded."""
+    if (limiter := _threads.get(None)) is None:
+        _threads.set(limiter := anyio.CapacityLimiter(_MOST_THREADS))
+    return await anyio.to_thread.run_sync(function, limiter=limiter)
+
+
+async def _wait_for_turn(exchange: Exchange, pause: Pause, tasks: TaskGroup) -> bool:
+    """Says whether the request may run."""
+    reader = ReadAhead(exchange.from_server, tasks)
+    step: Refusal | Pause | None = pause
+    while isinstance(step, Pause):
+        await pause_task(step, reader.interrupt)
+        if reader.client_left:
+            return False
+        reader.interrupt = anyio.Event()
+        step = await take_steps(exchange, exchange.permit.admit(exchange, step))
+    reader.stop()
+    if step:
+        await exchange.refuse(step)
+        return False
+    exchange.from_server = reader.receive
+    return True
+
+
+async def _run(app: App, exchange: Exchange, tasks: TaskGroup) -> None:
+    settings = exchange.permit.route.settings
+    if not settings.response_timeout or settings.mode == "shadow":
+        await app(exchange.scope, exchange.receive, exchange.send)
+        return
+    deadline = Deadline(exchange, settings.response_timeout)
+    tasks.start_soon(deadline.watch)
+    with deadline.handler:
+        await app(exchange.scope, deadline.receive, deadline.send)
+
+
+async def _result(function: Callable[[Any], object], scope: Scope) -> object:
+    try:
+        result = function(scope)
+        return await result if inspect.isawaitable(result) else result
+    except Exception as error:
+        return error
