@@ -24,7 +24,10 @@ class Connection:
         self.transport = self  # where uvicorn's `receive` keeps its socket
 
     def get_extra_info(self, name):
-        return self.socket
+        return self.socket if name == "socket" else None
+
+    def is_closing(self):
+        return False
 
     async def receive(self):
         return {"type": "http.request", "body": b"", "more_body": False}

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 
 from guardrail._config.settings import Listener
 from guardrail.events import (
@@ -23,7 +24,8 @@ def log(level: int, message: str, error: BaseException | None = None) -> None:
     if _logger.level == logging.NOTSET:
         _logger.setLevel(logging.INFO)  # its few lines are all news to an operator
     if _logger.hasHandlers():
-        _logger.log(level, "%s", message, exc_info=error)
+        with suppress(Exception):  # a handler that fails must not undo a refusal
+            _logger.log(level, "%s", message, exc_info=error)
     elif _logger.isEnabledFor(level):
         details = (type(error), error, error.__traceback__) if error else None
         _stderr.handle(_logger.makeRecord(_logger.name, level, "", 0, message, (), details))

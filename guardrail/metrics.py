@@ -43,6 +43,7 @@ _FAMILIES = {
     "cap_queued": ("gauge", "Calls that wait for a slot of a rule's cap."),
     "workers": ("gauge", "Workers that these metrics cover."),
     "workers_overloaded": ("gauge", "Workers that are shedding overload."),
+    "workers_blind": ("gauge", "Workers that cannot see the queue in front of them."),
     "workers_with_stale_rules": ("gauge", "Workers that cannot use their rules file as it is now."),
     "workers_with_redis_down": ("gauge", "Workers that cannot use Redis, and count per host."),
     "shared_state": ("gauge", "1 if workers count together, and 0 if this one counts alone."),
@@ -152,6 +153,7 @@ def _samples(snapshot: Snapshot) -> Iterator[_Sample]:
         yield "cap_queued", {"rule": rule}, cap.queued
     yield "workers", {}, len(snapshot.workers)
     yield "workers_overloaded", {}, sum(worker.overloaded for worker in snapshot.workers)
+    yield "workers_blind", {}, sum(worker.blind for worker in snapshot.workers)
     yield "workers_with_stale_rules", {}, sum(worker.stale_rules for worker in snapshot.workers)
     yield "workers_with_redis_down", {}, sum(worker.redis_down for worker in snapshot.workers)
     yield "shared_state", {}, int(snapshot.shared)

@@ -71,10 +71,11 @@ class WorkerSnapshot:
     """A worker that has had a request."""
 
     pid: int
-    signal: str  # "header", "socket", "loop_lag" or "none": how it learns a request's wait
+    signal: str  # "header", "socket", "backlog", "loop_lag" or "none": how it learns a wait
     overloaded: bool
     stale_rules: bool = False  # its rules file cannot be used, so it keeps the last good rules
     redis_down: bool = False  # it has stopped asking Redis, so its rate limits count per host
+    blind: bool = False  # it should shed overload, but cannot see the queue in front of it
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +123,8 @@ def _workers(store: Store, living: list[int]) -> Iterator[WorkerSnapshot]:
     for index in living:
         status, pid = store.record(WorkerStatus, str(index)), store.workers.table.pids[index]
         signal = status.signal.decode() or "none"
-        yield WorkerSnapshot(pid, signal, status.overloaded, status.stale_rules, status.redis_down)
+        flags = status.overloaded, status.stale_rules, status.redis_down, status.blind
+        yield WorkerSnapshot(pid, signal, *flags)
 
 
 def _caps(store: Store, living: list[int]) -> Iterator[tuple[str, CapSnapshot]]:

@@ -72,7 +72,7 @@ def test_overload_is_told_once_as_it_starts_and_once_as_it_ends():
     guard = Guard(on_event=events.append, clock=clock)
     overloaded = []
     for cause in "queue", "concurrency", None, None:
-        guard._runtime.state.overload.cause = cause
+        guard._runtime.state.overload.cause = lambda now, cause=cause: cause
         guard._runtime.state.note_overload()
         overloaded.append(guard.snapshot().workers[0].overloaded)
         clock.advance(2)
@@ -88,6 +88,14 @@ def test_a_listener_that_raises_is_logged_once_and_harms_nobody(guarded, own_log
     assert len(events) == 3
     [record] = own_log.records
     assert (record.levelno, record.exc_info[0]) == (logging.ERROR, ZeroDivisionError)
+
+
+def test_a_log_handler_that_raises_lifts_no_limit(guarded, monkeypatch):
+    handler = logging.Handler()  # its `emit` raises
+    service = guarded(max_concurrency=1, on_event=lambda event: 1 / 0)
+    service.start()
+    monkeypatch.setattr(logging.getLogger("guardrail"), "handlers", [handler])
+    assert service.call().reason == "concurrency"
 
 
 def test_a_listener_may_look_at_the_guard_and_steer_it(guarded):

@@ -54,6 +54,14 @@ groups:
         annotations:
           summary: "The cap of {{ $labels.rule }} is nearly full"
 
+      - alert: GuardrailWorkersBlind
+        expr: guardrail_workers_blind > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Workers cannot see their queue; have the proxy send X-Request-Start, and set request_start_header"
+
       - alert: GuardrailRulesFileBroken
         expr: guardrail_workers_with_stale_rules > 0
         for: 2m

@@ -57,6 +57,8 @@ tests:
 
   - interval: 1m
     input_series:
+      - { series: 'guardrail_workers_blind{instance="a"}', values: 4+0x130 }
+      - { series: 'guardrail_workers_blind{instance="b"}', values: 4 0x129 }
       - { series: 'guardrail_workers_with_stale_rules{instance="a"}', values: 4+0x130 }
       - { series: 'guardrail_workers_with_stale_rules{instance="b"}', values: 4 0x129 }
       - { series: 'guardrail_workers_with_redis_down{instance="a"}', values: 4+0x130 }
@@ -66,6 +68,12 @@ tests:
       - { series: 'guardrail_overrides{instance="a"}', values: 1+0x130 }
       - { series: 'guardrail_overrides{instance="b"}', values: 1+0x30 0x99 }
     alert_rule_test:
+      - eval_time: 15m
+        alertname: GuardrailWorkersBlind
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations:
+              summary: Workers cannot see their queue; have the proxy send X-Request-Start, and set request_start_header
       - eval_time: 10m
         alertname: GuardrailRulesFileBroken
         exp_alerts:

@@ -3,12 +3,14 @@
 import time
 from typing import Generic, TypeVar
 
-from guardrail._policies.overload.backlog import Wait
 from guardrail._runtime.runtime import Runtime
 from guardrail._signals.header import wait_from_stamp
+from guardrail._signals.wait import Wait
 
 Raw = TypeVar("Raw")
 Reading = tuple[str, Wait | None]  # the signal's name, and what it says
+
+_FAILED = "a request's wait could not be read; limits still hold"
 
 
 class WaitReader(Generic[Raw]):
@@ -20,18 +22,41 @@ class WaitReader(Generic[Raw]):
     def read(self, request: Raw) -> Reading:
         """Never raises: a signal that fails is left out, and every limit still holds."""
         runtime = self._runtime
+        signal, wait = "none", None
         try:
             name = runtime.settings.request_start_header
-            wait = name and wait_from_stamp(self._header(request, name.lower()) or "", time.time())
-            reading = ("header", wait) if wait else self._ask_server(request)
+            stamp = name and wait_from_stamp(self._header(request, name.lower()) or "", time.time())
+            if stamp:
+                signal, wait = "header", stamp
+            # Asked even so: it knows whether the client has left, and must keep its count.
+            reading = self._ask_server(request)
+            signal, wait = (signal, _with_departure(stamp, reading[1])) if stamp else reading
         except Exception as error:
-            runtime.reporter.once("a request's wait could not be read; limits still hold", error)
-            reading = "none", None
-        runtime.state.status.signal = reading[0].encode()
-        return reading
+            runtime.reporter.once(_FAILED, error)
+        runtime.sight.note(signal)
+        return signal, wait
+
+    def has_left(self, request: Raw) -> bool:
+        """Whether the client has surely gone. It never raises, and may be asked repeatedly."""
+        try:
+            return self._has_left(request)
+        except Exception as error:
+            self._runtime.reporter.once(_FAILED, error)
+            return False
 
     def _header(self, request: Raw, name: str) -> str | None:
         raise NotImplementedError
 
     def _ask_server(self, request: Raw) -> Reading:
         raise NotImplementedError
+
+    def _has_left(self, request: Raw) -> bool:
+        raise NotImplementedError
+
+
+def _with_departure(stamp: Wait, own: Wait | None) -> Wait:
+    if own is None or own.left_after is None:
+        return stamp
+    # A signal that does not know when the client left gives its whole wait.
+    is_known = own.left_after != own.seconds
+    return stamp._replace(left_after=own.left_after if is_known else stamp.seconds)

@@ -72,13 +72,13 @@ class Clients:
         self._watching = _WATCH_FOR
         self._suspect: tuple[bytes | None, int] = None, 0
 
-    def identify(self, request: Request) -> bytes:
+    def identify(self, request: Request, is_for_a_limit: bool = True) -> bytes:
         """An IPv4 address, or the /64 of an IPv6 one, since one household has all of that."""
         peer = request.peer()
         address = packed(peer)
         if self._trusted and address in self._trusted:
             address = self._forwarded_for(request, self._trusted) or address
-        elif self._watching > 0:
+        elif self._watching > 0 and is_for_a_limit:
             self._watch_for_a_proxy(request, address)
         # A test client's name is no address, but still tells one client from another.
         return address[:8] if address else _UNKNOWN + (peer or "").encode(errors="replace")

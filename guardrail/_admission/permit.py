@@ -11,12 +11,16 @@ from functools import partial
 from math import ceil
 from time import time
 
+from guardrail._admission.loads import LONGEST_PATH
 from guardrail._admission.refusal import RateValues, Refusal
 from guardrail._admission.route import Route
 from guardrail._admission.steps import CallFunctions, Pause, Request, RunBlocking, Step
 from guardrail._policies.breaker.circuit import Ticket
 from guardrail._policies.breaker.slow_calls import Tracked
-from guardrail._policies.cap import LEVELS, CapLimiter, Waiter
+from guardrail._policies.cap import LEVELS, CapLimiter
+from guardrail._policies.overload.controller import Arrival
+from guardrail._policies.overload.load import Load
+from guardrail._policies.queue import Waiter
 from guardrail._policies.rate_limit.check import RateCheck, RateDecision
 from guardrail._state.counters import (
     ABANDONED,
@@ -34,8 +38,12 @@ from guardrail.events import RequestRefused
 class Permit:
     """One request's passage through its route's policies, and all that it holds meanwhile."""
 
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: Route, path: str = "") -> None:
         self.route = route
+        self._load = route.load  # until its first chunk
+        if route.has_loads_by_path:
+            self._load = route.state.loads.by_path(path[:LONGEST_PATH])
+        self._arrival: Arrival | None = None  # if overload control has sampled it
         self.outcome: int | None = None  # once it is recorded
         self.rate_values: RateValues | None = None  # for the response's headers
         self.is_released = False
@@ -47,14 +55,15 @@ class Permit:
         self.slots = 0  # of the route's caps, the first so many
         self._waiter: Waiter | None = None  # for the next of them
         self._tracked: Tracked | None = None
-        self._rate_check: RateCheck | None = None
-        self._spent_at: float | None = None
+        self._rate_check: RateCheck | None = None  # until it is spent
+        self._spent: tuple[RateCheck, float] | None = None  # and then, with the time
         self._redis_receipt: object = None
         # When things happened.
         self._arrived = 0.0
         self._waited: float | None = None  # before it arrived, if that was measured
         self._started: float | None = None  # moved on by the time spent waiting for an upload
         self._paused_at: float | None = None
+        self._latency: float | None = None
         self._marked: int | None = None
 
     def admit(self, request: Request, done: Step | None = None) -> Refusal | Step | None:
@@ -64,7 +73,7 @@ class Permit:
         """
         state = self.route.state
         try:
-            result = self._arrive(request) if done is None else self._take_in(request, done)
+            result = self._arrive(request) if done is None else self._after_step(request, done)
             if result is None:
                 with self.route.lock:
                     result = self._acquire(request, state.clock())
@@ -103,6 +112,25 @@ class Permit:
         except Exception as error:
             route.state.reporter.once("an outcome could not be recorded", error)
 
+    def first_chunk(self, request: Request, is_empty: bool = False) -> None:
+        """Tells overload control that the client's wait is over, which a stream's start does not.
+
+        An empty body came with the response's start, however long the stream then stayed open.
+        """
+        state, arrival = self.route.state, self._arrival
+        if not self._load or self._started is None:
+            return
+        try:
+            has_waited = arrival and arrival.may_have_left()
+            self.client_left |= bool(has_waited and request.has_left())
+            with state.store.thread_lock:
+                now = state.clock()
+                self._leave_app(now, self._latency if is_empty else now - self._started)
+            if state.store.deferred:
+                state.store.run_deferred()
+        except Exception as error:
+            state.reporter.once("overload could not be judged; other limits still hold", error)
+
     def release(self) -> None:
         """Gives back all that it holds, and counts the request. Calling again does nothing."""
         if self.is_released:
@@ -117,6 +145,8 @@ class Permit:
             with store.lock if self.slots else store.thread_lock:
                 if self.slots:
                     self._free_slots(route.state.clock())
+                if self._load and self._started is not None:
+                    self._leave_app(route.state.clock(), None)
                 route.counters.outcomes[ABANDONED if self.outcome is None else self.outcome] += 1
             if store.deferred:
                 store.run_deferred()
@@ -135,8 +165,8 @@ class Permit:
             if self._started is not None and self.outcome is None and self._paused_at is None:
                 self._paused_at = self.route.state.clock()
                 self._stop_watching()
-                if self.route.load:
-                    self.route.load.in_flight -= 1
+                if self._load:
+                    self.route.state.overload.holding.count(self._load, -1)
 
     def resume(self) -> None:
         with self.route.lock:
@@ -153,16 +183,46 @@ class Permit:
         if route.preflight and request.header("origin"):
             is_preflight = request.header("access-control-request-method")
             self.route = route = route.preflight if is_preflight else route
-        if route.load and self._arrived >= route.state.overload.next_sample:
-            wait = request.wait()
-            self._waited = wait.seconds if wait else 0.0
-            if route.state.sheds(route.load, wait):
-                return route.refusal(OVERLOAD)
+            self._load = self._load if route.load else None
+        is_due = self._arrived >= route.state.overload.next_sample
+        if self._load and is_due and self._is_shed(request, self._load):
+            return route.refusal(OVERLOAD)
+        if route.caps and route.settings.max_queueing_time and self._waited is None:
+            wait = request.wait() if any(cap.looks_full() for cap in route.caps) else None
+            self._waited = route.state.overload.offset.queued(wait) if wait else None
         if route.rate_limiter:
             if route.rate_limiter.functions:
                 return CallFunctions(route.rate_limiter.functions)
             self._rate_check = route.rate_limiter.check_for(request)
         return None
+
+    def _is_shed(self, request: Request, load: Load) -> bool:
+        route, state, settings = self.route, self.route.state, self.route.settings
+        try:
+            wait, client = request.wait(), state.clients.identify(request, is_for_a_limit=False)
+            level, is_shadow = LEVELS[settings.priority], settings.mode == "shadow"
+            arrival = Arrival(
+                load,
+                level,
+                client,
+                route.is_write,
+                is_shadow,
+                request.blocks_a_thread,
+                settings.client_timeout,
+            )
+            with state.store.thread_lock:
+                # Read here: among busy threads, the wait for the lock would put times out of order.
+                is_shed = state.overload.refuses_on_arrival(now := state.clock(), arrival, wait)
+                has_changed = bool(state.overload.cause(now)) != (
+                    state.overloaded_since is not None
+                )
+            self._arrival, self._waited = arrival, arrival.in_front
+            if has_changed:
+                state.note_overload()
+            return is_shed
+        except Exception as error:
+            state.reporter.once("overload could not be judged; other limits still hold", error)
+            return False
 
     def _acquire(self, request: Request, now: float) -> Refusal | Step | None:
         """Passes the breaker, takes the slots and spends the rates, keeping what it has already."""
@@ -175,15 +235,26 @@ class Permit:
                 return route.open_refusal(now)
         for cap in route.caps[self.slots :]:
             is_taken = cap.acquire(now, LEVELS[route.settings.priority])
-            if not is_taken and (result := self._meet_full_cap(request, now, cap)):
+            if not is_taken and (result := self._queue_or_refuse(request, now, cap)):
                 return result
             self.slots += 1
         if self._rate_check and (result := self._spend(request, now, self._rate_check)):
             return result
+        if self._arrival and (result := self._hold(now, self._arrival)):
+            return result
         self._start(now)
         return None
 
-    def _meet_full_cap(
+    def _hold(self, now: float, arrival: Arrival) -> Pause | None:
+        """Keeps the request back while the adaptive limit has no room for it."""
+        route, was_held = self.route, arrival.waiter is not None
+        seconds = route.state.overload.hold(now, arrival)
+        if arrival.waiter and not was_held:
+            route.counters.queued += 1
+            route.state.held_routes.add(route.name)
+        return Pause(seconds, arrival.waiter, outlasts_client=True) if seconds else None
+
+    def _queue_or_refuse(
         self, request: Request, now: float, cap: CapLimiter
     ) -> Refusal | Step | None:
         """A rate limit's refusal comes before the cap's, and only a request within it may queue."""
@@ -194,10 +265,9 @@ class Permit:
             return route.rate_refusal(over) if over else route.refusal(CONCURRENCY)
         if check and (result := self._spend(request, now, check)):
             return result
-        if self._waited is None:
-            wait = request.wait()
-            self._waited = max(0.0, wait.seconds - (now - self._arrived)) if wait else 0.0
-        if (left := route.settings.max_queueing_time - self._waited - (now - self._arrived)) <= 0:
+        self._waited = self._waited or 0.0
+        waited = self._waited + now - self._arrived
+        if (left := route.settings.max_queueing_time - waited) <= 0:
             return route.refusal(QUEUE_TIMEOUT)
         level, blocks = LEVELS[route.settings.priority], request.blocks_a_thread
         if route.settings.mode == "shadow":  # it would wait; it runs, and counts as in the queue
@@ -211,22 +281,21 @@ class Permit:
         return Pause(left, self._waiter)
 
     def _spend(self, request: Request, now: float, check: RateCheck) -> Refusal | Step | None:
-        """Spends from the rate limits, unless it has. It holds no slot while it is held up."""
+        """Spends from the rate limits. It holds no slot while it is held up."""
         redis = self.route.state.redis
-        if self._spent_at is not None or self._redis_receipt:
-            return None
         result: Refusal | Step | None
         if redis and redis.is_usable():
             result = RunBlocking(partial(redis.spend, check, request.may_wait()))
         else:
             decision = check.spend(now, request.may_wait)
-            self._spent_at = now if decision.allowed else None
-            result = self._obey(decision)
+            self._spent = (check, now) if decision.allowed else None
+            result = self._apply_rate_decision(decision)
         if result:
             self._free_slots(now)
         return result
 
-    def _obey(self, decision: RateDecision) -> Refusal | Pause | None:
+    def _apply_rate_decision(self, decision: RateDecision) -> Refusal | Pause | None:
+        self._rate_check = None
         if not decision.allowed:
             return self.route.rate_refusal(decision)
         if self.route.settings.mode == "shadow":
@@ -235,13 +304,20 @@ class Permit:
         self.rate_values = limit, decision.remaining, resets_at
         return Pause(decision.delay) if decision.delay else None
 
-    def _take_in(self, request: Request, done: Step) -> Refusal | Step | None:
+    def _after_step(self, request: Request, done: Step) -> Refusal | Step | None:
         """Goes on from the result of a step."""
         route, check = self.route, self._rate_check
         if isinstance(done, CallFunctions):
             assert route.rate_limiter
             self._rate_check = route.rate_limiter.check_for(request, done.results)
             return None
+        if self._arrival and self._arrival.waiter:
+            has_left = self.client_left or request.has_left()
+            with route.lock:
+                is_shed = route.state.overload.refuses_held(
+                    route.state.clock(), self._arrival, has_left
+                )
+            return route.refusal(OVERLOAD) if is_shed else None
         with route.lock:
             now = route.state.clock()
             if isinstance(done, RunBlocking):
@@ -250,8 +326,11 @@ class Permit:
                 if decision is None or decision.allowed:
                     # Counted here as well, so that an outage does not start every budget afresh.
                     local = check.spend(now, request.may_wait)
-                    self._spent_at, decision = now if local.allowed else None, decision or local
-                return self._obey(decision)
+                    self._spent, decision = (
+                        (check, now) if local.allowed else None,
+                        decision or local,
+                    )
+                return self._apply_rate_decision(decision)
             if done.waiter is None:  # it was paced, which is no part of its wait for a slot
                 self._arrived, self._waited = now, 0.0
                 return None
@@ -268,9 +347,12 @@ class Permit:
         route.counters.started += 1
         if self._waited is not None:
             route.counters.add_queueing_time(self._waited + now - self._arrived)
-        if route.load:
-            route.load.in_flight += 1
-        if route.circuit and self.ticket:
+        if self._load:
+            route.state.overload.holding.count(self._load, +1)
+        if self._arrival:
+            route.counters.queued -= self._arrival.waiter is not None
+            route.state.overload.note_start(now, self._arrival)
+        if route.circuit and route.circuit.config.slow_call_duration and self.ticket:
             self._tracked = route.circuit.track(now, self.ticket, now)
 
     def _refuse(self, refusal: Refusal) -> Refusal | None:
@@ -296,14 +378,20 @@ class Permit:
         if self._started is None:
             return
         route, latency = self.route, now - self._started
-        self.outcome = outcome
+        self.outcome, self._latency = outcome, latency
         route.counters.add_latency(latency)
-        if route.load and route.state.overload.answered(now, route.load, latency):
-            route.state.store.deferred.append(route.state.note_overload)
         if route.circuit and self.ticket:
-            self._stop_watching()
+            if self._tracked:
+                self._stop_watching()
             if route.circuit.report(now, self.ticket, outcome, latency):
                 route.counters.slow_calls += 1
+
+    def _leave_app(self, now: float, latency: float | None) -> None:
+        overload, load, self._load = self.route.state.overload, self._load, None
+        if load and self._arrival:
+            overload.note_end(now, self._arrival, latency, self.client_left)
+        elif load:
+            overload.holding.note_end(now, load, latency)
 
     def _break_off(self, now: float) -> None:
         if self.outcome == SUCCESS and not self.response_is_complete:
@@ -315,8 +403,8 @@ class Permit:
         route = self.route
         if self._started is not None and self._paused_at is not None:
             self._started, self._paused_at = self._started + now - self._paused_at, None
-            if route.load:
-                route.load.in_flight += 1
+            if self._load:
+                route.state.overload.holding.count(self._load, +1)
             if route.circuit and self.ticket:
                 self._tracked = route.circuit.track(now, self.ticket, self._started)
 
@@ -342,14 +430,17 @@ class Permit:
         route, state = self.route, self.route.state
         if self._waiter:
             self._leave_queue(now)
+        if self._arrival and self._arrival.waiter:
+            route.counters.queued -= 1
+            state.overload.stop_holding(now, self._arrival)
         self._free_slots(now)
         if route.circuit and self.ticket:
             route.circuit.withdraw(self.ticket)
-        if self._rate_check and self._spent_at is not None:
-            self._rate_check.refund(self._spent_at)
+        if self._spent:
+            self._spent[0].refund(self._spent[1])
         if state.redis and self._redis_receipt:
             state.store.deferred.append(partial(state.redis.refund, self._redis_receipt))
-        self.ticket = self._spent_at = self._redis_receipt = self.rate_values = None
+        self.ticket = self._spent = self._redis_receipt = self.rate_values = None
 
     def _leave_queue(self, now: float) -> bool | None:
         """Returns True if it was given the slot, False if it was displaced, or else None."""

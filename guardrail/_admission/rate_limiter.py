@@ -18,6 +18,7 @@ class RateLimiter:
     """Makes the `RateCheck` of each request to one route."""
 
     def __init__(self, budgets: Sequence[Budget], method: str, state: GuardState) -> None:
+        self._budgets = budgets
         self._limits = limits = [limit for budget in budgets for limit in _limits(budget, state)]
         self._clients, self._complain = state.clients, state.reporter.once
         self.responses = {

@@ -11,12 +11,13 @@ from guardrail._admission.refusal import Refusal, after_cool_down, refusal_of, r
 from guardrail._admission.state import GuardState
 from guardrail._config.breaker import SERVER_ERRORS
 from guardrail._policies.breaker.circuit import Circuit
-from guardrail._policies.cap import LEVELS
 from guardrail._policies.rate_limit.check import RateDecision
 from guardrail._routing.overrides import Override
-from guardrail._routing.rulebook import Policy
+from guardrail._routing.rulebook import Budget, Policy
 from guardrail._state.counters import CIRCUIT_OPEN, RATE_LIMIT
 from guardrail._state.status import RouteStatus
+
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
 
 class Route:
@@ -35,11 +36,12 @@ class Route:
         self._overrides = state.overrides
         forced = _forcing(state.overrides, policy) if can_be_forced else None
         self.forced_open = forced if forced and forced.action == "open" else None
-        level = LEVELS[settings.priority]
-        self.load = state.overload.route(name, level) if settings.adaptive else None
+        self.load = state.loads.by_route[name] if settings.adaptive else None
+        self.has_loads_by_path = settings.adaptive and policy.is_catch_all
+        self.is_write = method not in _SAFE_METHODS
         self.caps = tuple(state.cap(each) for each in policy.budgets if each.limits.max_concurrency)
-        has_rates = any(each.limits.rate_limit for each in policy.budgets)
-        self.rate_limiter = RateLimiter(policy.budgets, method, state) if has_rates else None
+        with_rates = tuple(each for each in policy.budgets if each.limits.rate_limit)
+        self.rate_limiter = _rate_limiter(state, with_rates, method) if with_rates else None
 
         self._status = status = RouteStatus(
             max_concurrency=min((cap.limit for cap in self.caps), default=0),
@@ -87,6 +89,14 @@ class Route:
         """An override that has opened this route since it was bound, for requests that waited."""
         new = (each for each in self.state.overrides if each not in self._overrides)
         return next((o for o in new if o.action == "open" and o.covers(self.name)), None)
+
+
+def _rate_limiter(state: GuardState, budgets: Sequence[Budget], method: str) -> RateLimiter:
+    """Routes under the same limits share one. It keeps its rules alive, so no id is reused."""
+    key = method, *(id(budget.limits) for budget in budgets), *(budget.key for budget in budgets)
+    if (found := state.rate_limiters.get(key)) is None:
+        found = state.rate_limiters[key] = RateLimiter(budgets, method, state)
+    return found
 
 
 def _forcing(overrides: Sequence[Override], policy: Policy) -> Override | None:

@@ -16,36 +16,38 @@ class Router:
 
     def __init__(self, rulebook: Rulebook, state: GuardState) -> None:
         self.rulebook, self._state = rulebook, state
-        self.examples: list[tuple[str, str]] = []  # a method and a path for each bound route
-        self._routes: dict[tuple[str, MatchState[Entry]], Route | None] = {}
+        self.examples: list[tuple[str, str, str | None]] = []  # `find` arguments, for each route
+        self._routes: dict[tuple[str, MatchState[Entry], str | None], Route | None] = {}
         self._with_a_breaker: set[str] = set()
 
-    def find(self, method: str, path: str) -> Route | None:
+    def find(self, method: str, path: str, name: str | None = None) -> Route | None:
         """The request's route, or None if it is not guarded."""
         match = self.rulebook.matcher.find(path)
         try:
-            return self._routes[method, match]
+            return self._routes[method, match, name]
         except KeyError:
-            return self._bind(method, path, match)
+            return self._bind(method, path, match, name)
 
     def take_over(self, old: "Router") -> None:
         """Binds what the old one had bound, so that snapshots show a change before any request."""
-        for method, path in list(old.examples):
-            self.find(method, path)
+        for example in list(old.examples):
+            self.find(*example)
 
-    def _bind(self, method: str, path: str, match: MatchState[Entry]) -> Route | None:
+    def _bind(
+        self, method: str, path: str, match: MatchState[Entry], name: str | None
+    ) -> Route | None:
         # Werkzeug serves "get" as GET. Made-up methods share one entry.
         method = method.upper() if method.upper() in METHODS else _OTHER_METHOD
-        if (method, match) not in self._routes:
-            policy = self.rulebook.policy_at(method, match)
+        if (method, match, name) not in self._routes:
+            policy = self.rulebook.policy_at(method, match, name)
             try:
                 route = self._route(policy, method) if policy.is_guarded else None
             except Exception as error:
                 self._state.reporter.once("a route could not be bound, so it is unguarded", error)
                 return None
-            self._routes[method, match] = route
-            self.examples.append((method, path))
-        return self._routes[method, match]
+            self._routes[method, match, name] = route
+            self.examples.append((method, path, name))
+        return self._routes[method, match, name]
 
     def _route(self, policy: Policy, method: str) -> Route:
         route = Route(self._state, policy, method)

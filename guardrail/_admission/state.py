@@ -3,17 +3,17 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from guardrail._admission.breakers import log_transition
 from guardrail._admission.clients import Clients
+from guardrail._admission.loads import Loads
 from guardrail._admission.refusal import Cors
 from guardrail._config.settings import Clock, Settings
 from guardrail._policies.breaker.circuit import Circuit, Transition
 from guardrail._policies.cap import CapLimiter, CapRecord
-from guardrail._policies.overload.backlog import Wait
 from guardrail._policies.overload.controller import Overload
-from guardrail._policies.overload.load import RouteLoad
+from guardrail._policies.overload.shedding import OverloadRecord
 from guardrail._policies.rate_limit.check import RateCheck, RateDecision
 from guardrail._policies.rate_limit.table import BucketTable
 from guardrail._reporter import Reporter
@@ -23,6 +23,9 @@ from guardrail._state.counters import Counters, claim_counters
 from guardrail._state.status import WorkerStatus
 from guardrail._state.store import Store
 from guardrail.events import OverloadEnded, OverloadStarted
+
+if TYPE_CHECKING:
+    from guardrail._admission.rate_limiter import RateLimiter
 
 _NO_CAP = 2**30
 
@@ -53,7 +56,7 @@ class GuardState:
         self.store, self.clock, self.reporter, self.redis = store, clock, reporter, redis
         self.status = store.record(WorkerStatus, str(store.workers.index))
         self.status.overloaded = self.status.redis_down = False  # they may be an earlier worker's
-        self.overload = Overload()
+        self.overload = Overload(store.record(OverloadRecord, ""), store.deferred.append)
         self.overloaded_since: float | None = None
         self.caps: dict[str, CapLimiter] = {}
         self.caps_with_waiters: set[CapLimiter] = set()
@@ -61,12 +64,14 @@ class GuardState:
         self.worker_count = 0  # of the server, if known: some may not have joined yet
         self.recent_refusals = Counter[tuple[str, int, bool]]()  # by route, reason and shadow
         self._counters: dict[str, Counters] = {}
-        self._limited_routes: set[str] = set()
+        self.held_routes: set[str] = set()  # those that the adaptive limit has held back
+        self.loads = Loads()
         self._table_size = settings.rate_table_size
         # What `configure` sets.
         self.config_version = 0
         self.overrides: Sequence[Override] = ()
         self.lets_requests_wait = False
+        self.rate_limiters: dict[tuple[object, ...], RateLimiter] = {}
         self._budgets: Mapping[str, Budget] = {}
         self.use_settings(settings)
 
@@ -77,7 +82,7 @@ class GuardState:
     def configure(self, budgets: Mapping[str, Budget], overrides: Sequence[Override]) -> None:
         """Takes in new rules. Routes must then be bound anew."""
         self.config_version += 1
-        self._budgets, self.overrides = budgets, overrides
+        self._budgets, self.overrides, self.rate_limiters = budgets, overrides, {}
         self.lets_requests_wait = any(
             budget.limits.max_queueing_time
             or any(rate.max_wait for rate in budget.limits.rate_limit)
@@ -123,21 +128,6 @@ class GuardState:
         table = self.store.workers.table
         return bool(sum(table.busy[: table.size]) < max(self.worker_count, len(table.taken())))
 
-    def sheds(self, load: RouteLoad, wait: Wait | None) -> bool:
-        """Whether a request is refused as overload. If that cannot be told, it is not."""
-        overload = self.overload
-        try:
-            with self.store.thread_lock:
-                before = overload.cause
-                # Read here: among busy threads, the wait for the lock would put times out of order.
-                sheds = overload.sheds(self.clock(), load, wait)
-        except Exception as error:
-            self.reporter.once("overload could not be judged; other limits still hold", error)
-            return False
-        if overload.cause != before:
-            self.note_overload()
-        return sheds
-
     def count_refusal(self, route: str, reason: int, is_shadow: bool) -> None:
         """Call it under the thread lock."""
         counters = self._counters[route]
@@ -151,8 +141,8 @@ class GuardState:
 
     def note_overload(self) -> None:
         """Reports that overload has started or ended, if it has."""
-        cause, now = self.overload.cause, self.clock()
         with self.store.thread_lock:
+            cause = self.overload.cause(now := self.clock())
             since = self.overloaded_since
             self.overloaded_since = (now if since is None else since) if cause else None
             self.status.overloaded = bool(cause)
@@ -181,10 +171,12 @@ class GuardState:
 
     def publish_limits(self) -> None:
         """Shows each route's adaptive limit in snapshots."""
-        limits = self.overload.limits()
-        for route in self._limited_routes | limits.keys():
-            self.counters(route).adaptive_limit = limits.get(route, 0)
-        self._limited_routes = set(limits)
+        with self.store.thread_lock:
+            limit = self.overload.holding.limit
+            for route in self.held_routes:
+                self._counters[route].adaptive_limit = limit.value if limit else 0
+            if not limit:
+                self.held_routes.clear()
 
     def _resize(self, cap: CapLimiter, budget: Budget | None) -> None:
         """With its budget gone, a cap lets through whoever still waits."""

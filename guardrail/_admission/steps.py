@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from guardrail._policies.cap import Waiter
-from guardrail._policies.overload.backlog import Wait
+from guardrail._policies.queue import Waiter
+from guardrail._signals.wait import Wait
 
 
 class Request(Protocol):
@@ -22,6 +22,9 @@ class Request(Protocol):
     def wait(self) -> Wait | None:
         """How long it waited before it reached the guard, if that can be seen. It never raises."""
 
+    def has_left(self) -> bool:
+        """Whether its client has surely gone. It never raises."""
+
     def may_wait(self) -> bool:
         """False if waiting would stop everything else, as on the last free worker."""
 
@@ -32,6 +35,7 @@ class Pause:
 
     seconds: float
     waiter: Waiter | None = None
+    outlasts_client: bool = False  # if the client leaves, tell the permit, and let it decide
 
 
 @dataclass(slots=True)

@@ -60,6 +60,7 @@ class Limits(CallLimits):
     priority: Choice[Priority] = "normal"
     release: Choice[Release] = "end"
     response_timeout: OptionalDuration = default(None)
+    client_timeout: OptionalDuration = default(None)
     mode: Choice[Mode] = "enforce"
 
     @model_validator(mode="before")

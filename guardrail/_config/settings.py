@@ -51,7 +51,7 @@ _Proxy = Annotated[Proxy, refused_as("address", BeforeValidator(_network))]
 _ORIGIN = Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+)$")
 _AS_BROWSERS_SEND = BeforeValidator(lambda origin: lowercase(origin).removesuffix("/"))
 _Origin = Annotated[str, refused_as("origin", _ORIGIN, _AS_BROWSERS_SEND)]
-_Listeners = Several[Annotated[Listener, AfterValidator(_not_async)]]
+_Plain = Annotated[Listener, AfterValidator(_not_async)]
 
 
 class Settings(Limits):
@@ -70,7 +70,8 @@ class Settings(Limits):
     max_cpu: OrOff[Ratio] = None
     cors_origins: Converted[_Texts, Several[_Origin]] = default(())
     metrics_path: OrOff[Annotated[str, matching(r"/[\w./-]*", "path")]] = None
-    on_event: Converted[Listener | Sequence[Listener] | None, _Listeners] = default(())
+    on_event: Converted[Listener | Sequence[Listener] | None, Several[_Plain]] = default(())
+    route_name: _Plain | None = None
     clock: Clock | None = None
 
     @model_validator(mode="after")

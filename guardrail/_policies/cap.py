@@ -8,10 +8,10 @@ Every method needs the store's lock. That includes `release`: without it, a work
 slot and one that starts to wait could each miss what the other has just written.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable, Set
+from collections.abc import Set
 from ctypes import Structure, c_char, c_double, c_int32, c_uint32
 
+from guardrail._policies.queue import Defer, Waiter, WaitQueue
 from guardrail._state.workers import MOST_WORKERS, Workers
 
 LEVELS = {"high": 0, "normal": 1, "low": 2}
@@ -41,39 +41,20 @@ class CapRecord(Structure):
             self.by_level[index][:] = self.displaced[index][:] = [0] * len(LEVELS)
 
 
-class Waiter:
-    """A request in a queue. `granted` is None while it waits, and False if it was displaced."""
-
-    __slots__ = ("level", "rank", "granted", "wake")
-
-    def __init__(self, level: int, now: float) -> None:
-        self.level = level
-        self.rank = level * _LEVEL_STEP + now
-        self.granted: bool | None = None
-        self.wake: Callable[[], object] | None = None
-
-    def notify(self) -> None:
-        if wake := self.wake:
-            wake()
-
-
 class CapLimiter:
     """One worker's use of a cap: taking and freeing slots, and its own part of the queue."""
 
-    def __init__(
-        self, record: CapRecord, workers: Workers, defer: Callable[[Callable[[], object]], None]
-    ) -> None:
-        """`defer` runs a function once the caller's lock is released."""
-        self.record, self._workers, self._defer = record, workers, defer
+    def __init__(self, record: CapRecord, workers: Workers, defer: Defer) -> None:
+        self.record, self._workers = record, workers
         self._held = record.held
-        self._queues: list[OrderedDict[Waiter, None]] = [OrderedDict() for _ in LEVELS]
+        self._queue = WaitQueue(len(LEVELS), defer)
         self.limit = 0
         self.queue_size: int | None = None
 
     def acquire(self, now: float, level: int) -> bool:
         """Takes a slot, if one is free beyond those that earlier waiters will have."""
         record = self.record
-        if self.take(self._ahead(now, level * _LEVEL_STEP + now) if record.contended else 0):
+        if self.take(self._ahead(now, _rank(level, now)) if record.contended else 0):
             return True
         if record.workers_version == self._workers.table.version:
             return False
@@ -109,19 +90,24 @@ class CapLimiter:
             leaving = sum(sum(record.displaced[i][:]) for i in range(size) if record.waiting[i])
             if waiting - leaving >= room and not self._displace(level):
                 return None
-        waiter = Waiter(level, now)
-        self._queues[level][waiter] = None
+        waiter = self._queue.add(level, now)
         self.dispatch(now)
         return waiter
 
     def leave(self, now: float, waiter: Waiter) -> None:
         """Takes a waiter that is still waiting out of the queue."""
-        del self._queues[waiter.level][waiter]
+        self._queue.remove(waiter)
         self.dispatch(now)
+
+    def looks_full(self) -> bool:
+        """A guess, which needs no lock, at whether a request would have to wait."""
+        return bool(
+            self.record.contended or sum(self._held[: self._workers.table.size]) >= self.limit
+        )
 
     def has_waiters(self) -> bool:
         """Whether any wait in this worker."""
-        return any(self._queues)
+        return bool(self._queue)
 
     def refresh(self, now: float) -> None:
         """Frees what departed workers held, and serves whoever can have a slot now."""
@@ -134,8 +120,10 @@ class CapLimiter:
         record, own, size = self.record, self._workers.index, self._workers.table.size
         self._drop_displaced()
         self._publish()
-        while (first := self._first()) and self.take(self._ahead(now, first.rank, own)):
-            self._end_wait(first, granted=True)
+        while first := self._queue.first():
+            if not self.take(self._ahead(now, _rank(first.level, first.since), own)):
+                break
+            self._queue.end_wait(first, granted=True)
         self._publish()
         record.notified_at[own] = 0
         record.contended = any(record.waiting[:size])
@@ -163,12 +151,6 @@ class CapLimiter:
             if waiting and (record.first_rank[i], i) < (rank, own) and self._is_in_line(now, i)
         )
 
-    def _first(self) -> Waiter | None:
-        for queue in self._queues:
-            if queue:
-                return next(iter(queue))
-        return None
-
     def _displace(self, level: int) -> bool:
         """Asks for the place of a waiter of the lowest priority below `level`, in any worker."""
         record, own = self.record, self._workers.index
@@ -184,20 +166,20 @@ class CapLimiter:
     def _drop_displaced(self) -> None:
         displaced = self.record.displaced[self._workers.index]
         if any(counts := displaced[:]):
-            for queue, count in zip(self._queues, counts, strict=True):
+            for queue, count in zip(self._queue.by_level, counts, strict=True):
                 for _ in range(min(count, len(queue))):
-                    self._end_wait(next(reversed(queue)), granted=False)
+                    self._queue.end_wait(next(reversed(queue)), granted=False)
             displaced[:] = [0] * len(LEVELS)
-
-    def _end_wait(self, waiter: Waiter, granted: bool) -> None:
-        del self._queues[waiter.level][waiter]
-        waiter.granted = granted
-        self._defer(waiter.notify)
 
     def _publish(self) -> None:
         record, own = self.record, self._workers.index
-        if first := self._first():
-            record.first_rank[own] = first.rank
+        if first := self._queue.first():
+            record.first_rank[own] = _rank(first.level, first.since)
             record.contended = True
-        record.by_level[own][:] = counts = list(map(len, self._queues))
+        record.by_level[own][:] = counts = list(map(len, self._queue.by_level))
         record.waiting[own] = sum(counts)
+
+
+def _rank(level: int, now: float) -> float:
+    """A waiter's place in line among all workers' waiters, lowest first."""
+    return level * _LEVEL_STEP + now

@@ -31,6 +31,7 @@ class Policy:
     budgets: tuple[Budget, ...]  # every matching rule, most specific first; the guard last
     settings: Rule  # what is inherited; its own budgets are unset
     is_health_check: bool = False
+    is_catch_all: bool = False  # its paths may lead to any number of handlers
 
     @property
     def is_guarded(self) -> bool:
@@ -82,6 +83,7 @@ class Rulebook:
         self._outermost = Budget(WHOLE_APP, WHOLE_APP, outermost)
         self._rules = [Entry(pattern, rule) for pattern, rule in rules]
         self._table = table
+        self._inherited: dict[tuple[object, ...], Rule] = {}  # many routes match the same rules
         entries = [
             *self._rules,
             *(Entry(pattern, table_order=order) for order, pattern in enumerate(table)),
@@ -89,29 +91,35 @@ class Rulebook:
         ]
         self.matcher = Matcher((entry.pattern, entry) for entry in entries)
 
-    def policy(self, method: str, path: str) -> Policy:
-        return self.policy_at(method, self.matcher.find(path))
+    def with_rules(self, outermost: Limits, rules: Sequence[tuple[Pattern, Rule]]) -> "Rulebook":
+        """The same app's rulebook under those rules: this one, unless they differ."""
+        is_same = outermost is self._outermost.limits and len(rules) == len(self._rules)
+        if is_same and all(
+            a is b.pattern and r is b.rule for (a, r), b in zip(rules, self._rules, strict=True)
+        ):
+            return self
+        return Rulebook(outermost, rules, self._table)
 
-    def policy_at(self, method: str, match: MatchState[Entry]) -> Policy:
+    def policy(self, method: str, path: str, name: str | None = None) -> Policy:
+        return self.policy_at(method, self.matcher.find(path), name)
+
+    def policy_at(self, method: str, match: MatchState[Entry], name: str | None) -> Policy:
+        """`name` is the route's, if `route_name` has given one."""
         entries = [entry for entry in match.values if entry.pattern.takes(method)]
         rules = sorted((e for e in entries if e.rule), key=lambda e: e.pattern.specificity)
         routes = [(e.table_order, e.pattern) for e in entries if e.table_order is not None]
         checks = [e.pattern for e in entries if not e.rule and e.table_order is None]
         route = min(routes, key=lambda each: each[0])[1] if routes else next(iter(checks), None)
 
-        settings = _inheritable(self._outermost.limits)
-        if checks:
-            settings["adaptive"] = False
-        for budget in map(_budget, reversed(rules)):
-            if budget.limits.protects():
-                # A broad exemption must not cancel a narrower rule's limits.
-                settings["exempt"] = False
-            settings |= _inheritable(budget.limits)
+        budgets = (*map(_budget, rules), self._outermost)
+        if (key := (bool(checks), *(each.key for each in budgets))) not in self._inherited:
+            self._inherited[key] = _inherited(budgets, is_health_check=bool(checks))
         return Policy(
-            _route_name(route, [entry.pattern for entry in rules]),
-            (*map(_budget, rules), self._outermost),
-            Rule.model_construct(**settings),
+            name or _route_name(route, [entry.pattern for entry in rules]),
+            budgets,
+            self._inherited[key],
             is_health_check=bool(checks),
+            is_catch_all=not name and (route is None or route.is_open_ended),
         )
 
     def likely_typos(self) -> list[Pattern]:
@@ -136,6 +144,19 @@ class Rulebook:
 def _budget(entry: Entry) -> Budget:
     assert entry.rule is not None
     return Budget(entry.pattern.name, entry.pattern.key, entry.rule)
+
+
+def _inherited(budgets: Sequence[Budget], is_health_check: bool) -> Rule:
+    """The settings of a request that matches these rules, most specific first."""
+    settings = _inheritable(budgets[-1].limits)
+    if is_health_check:
+        settings["adaptive"] = False
+    for budget in reversed(budgets[:-1]):
+        if budget.limits.protects():
+            # A broad exemption must not cancel a narrower rule's limits.
+            settings["exempt"] = False
+        settings |= _inheritable(budget.limits)
+    return Rule.model_construct(**settings)
 
 
 def _inheritable(limits: Limits) -> dict[str, Any]:

@@ -62,6 +62,7 @@ class Background:
             (self._serve_waiters, 0.0),
             (runtime.follow_overrides, _TICK / 2),
             (self._watch_workers, _TICK / 2),
+            (runtime.backlogs.look, _TICK / 2),
             (self._start_redis, 0.0),
             (self._tend_overload, 0.25),
             (self._follow_file, 0.3),
@@ -94,11 +95,12 @@ class Background:
     def _tend_overload(self) -> None:
         state, max_cpu = self._runtime.state, self._runtime.settings.max_cpu
         cpu = self._cpu.sample(time.monotonic()) if max_cpu else 0.0
-        state.overload.cpu = self._own_cpu.sample(time.monotonic())
+        state.overload.holding.cores_used = self._own_cpu.sample(time.monotonic())
         with state.store.thread_lock:
             if cpu is not None:
                 state.overload.watermark.sample(cpu, max_cpu or 1.0)
-            state.overload.rest(state.clock())
+            state.overload.tend(state.clock())
+        state.store.run_deferred()
         state.publish_limits()
         state.note_overload()
 

@@ -5,8 +5,10 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import inf
 
+from guardrail._admission.route_names import RouteNames
 from guardrail._admission.router import Router
 from guardrail._admission.state import GuardState
 from guardrail._config.errors import ConfigError
@@ -23,6 +25,8 @@ from guardrail._runtime.overrides import Overrides
 from guardrail._runtime.redis import RedisClient
 from guardrail._runtime.rules_file import RulesFile
 from guardrail._runtime.sharing import Sharing
+from guardrail._runtime.sight import Sight
+from guardrail._signals.backlog import Backlogs
 from guardrail._state.discovery import Server
 from guardrail._state.status import RouteStatus, server_info
 from guardrail._state.store import Store
@@ -42,23 +46,37 @@ class Runtime:
     It starts on a store of its own, and `sharing` moves it to the server's on the first request.
     """
 
-    state: GuardState
-    overrides: Overrides
-
     def __init__(self, settings: Settings, label: str = "", file: RulesFile | None = None) -> None:
         """`label` tells this guard from the others in a worker, in the same way in every worker."""
         self._rules, self.settings = parse_rules(settings), settings
         self.clock = settings.clock or time.monotonic
         self.reporter = Reporter(settings.on_event)
+        name = settings.route_name
+        self.route_names = RouteNames(name, self.reporter) if name else None
         self.checks: dict[type, Callable[[Settings], None]] = {}  # the adapters' own demands
         self.sharing = Sharing(self, label)
+        self.sight = Sight(self)
         self.background = Background(self, file)
         self.redis = RedisClient(self) if settings.redis else None
         self._apps: dict[RouteTable, GuardedApp] = {}
         self._changing = threading.RLock()
-        self._start_on(Store(), None, ())
+        self._rebuild_at = -inf  # or else when the next override ends
+        self._inherited_overrides: Sequence[Override] = ()
         self._rebuild()
         watch_forks(self)
+
+    @cached_property
+    def state(self) -> GuardState:
+        """It is made on first use, so that a forked child that serves nothing pays nothing."""
+        return self._new_state(Store(), None, self._inherited_overrides)
+
+    @cached_property
+    def overrides(self) -> Overrides:
+        return Overrides(self.state.store)
+
+    @cached_property
+    def backlogs(self) -> Backlogs:
+        return Backlogs(self.state.store)
 
     def app(self, table: RouteTable) -> GuardedApp:
         """The app that has these routes."""
@@ -75,9 +93,11 @@ class Runtime:
         """Moves to another store. Requests in flight finish in the one that admitted them."""
         with self._changing:
             old = self.state
-            self._start_on(store, server, overrides)
+            self.state, self.overrides = self._new_state(store, server, overrides), Overrides(store)
+            self.backlogs = Backlogs(store)
             self.state.overloaded_since = old.overloaded_since
             self.state.status.stale_rules = self.background.has_stale_rules
+            self.sight.publish()
             self._rebuild()
 
     def reconfigure(self, settings: Settings) -> None:
@@ -87,6 +107,7 @@ class Runtime:
             self._rules, self.settings = parse_rules(settings), settings
             self.state.use_settings(settings)
             self._rebuild()
+        self.sight.publish()
         self._after_change()
 
     def override(self, override: Override) -> None:
@@ -109,23 +130,28 @@ class Runtime:
 
     def after_fork(self) -> None:
         """Makes a child count alone. Routes are bound anew only if it serves a request."""
-        overrides = self.sharing.unshared_overrides()
-        self.state.store.after_fork()
+        if "state" in vars(self):
+            self._inherited_overrides = self.sharing.unshared_overrides()
+            vars(self).pop("state").store.after_fork()
+            vars(self).pop("overrides", None)
+            vars(self).pop("backlogs", None)
         self.sharing.after_fork()
+        self.sight = Sight(self)
         if self.redis:
             self.redis.after_fork()
         self._changing = threading.RLock()
-        self._start_on(Store(), None, overrides)
+        self._rebuild_at = -inf
 
-    def _start_on(self, store: Store, server: Server | None, overrides: Sequence[Override]) -> None:
+    def _new_state(
+        self, store: Store, server: Server | None, overrides: Sequence[Override]
+    ) -> GuardState:
         state = GuardState(store, self.settings, self.clock, self.reporter, self.redis)
         info, in_store = server_info(store), Overrides(store)
         with store.lock:
             info.write([self.settings.name, server and server.address])
         for override in overrides:
             in_store.apply(self.clock(), override)
-        self.state, self.overrides = state, in_store
-        self._rebuild_at = -inf  # or else when the next override ends
+        return state
 
     def _rebuild(self) -> None:
         """Gives each app a new router, for the present rules, overrides and store."""
@@ -135,7 +161,7 @@ class Runtime:
         self._rebuild_at = min((each.until or inf for each in overrides), default=inf)
         for app in self._apps.values():
             old = app.router
-            router = Router(Rulebook(outermost, rules, app.table.routes), state)
+            router = Router(old.rulebook.with_rules(outermost, rules), state)
             router.take_over(old)
             app.router = router
             self._retire_routes(old, app)
@@ -156,12 +182,12 @@ class Runtime:
 
     def _retire_routes(self, old: Router, app: GuardedApp) -> None:
         """A route that is gone keeps its counts, but must not show a cap or an open breaker."""
-        if not (examples := list(old.examples)):
+        if old.rulebook is app.router.rulebook:
             return
         named = {OTHER_ROUTES, *(route.name for route in app.table.routes)}
         named |= {pattern.name for pattern, _ in self._rules.values()}
         named |= {override.route for override in self.state.overrides}
-        for example in examples:
+        for example in list(old.examples):
             before, after = old.rulebook.policy(*example), app.router.rulebook.policy(*example)
             name = before.route
             is_gone = not after.is_guarded if after.route == name else name not in named

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _SIGNALS = {
     "header": "waits are read from the proxy's header",
     "socket": "waits are read from each socket's age",
+    "backlog": "waits are read from the queue of connections",
     "loop_lag": "waits are read from the event loop's lag",
     "none": "waits in front of the app cannot be seen; to see them, set request_start_header",
 }

@@ -6,6 +6,7 @@ from types import FunctionType
 from typing import Any
 
 from guardrail._introspection import closure_variables
+from guardrail._signals import libc, tcp
 
 _DEEPEST = 24
 
@@ -21,8 +22,13 @@ def of_wsgi(environ: Mapping[str, Any]) -> int | None:
     return _fileno(found)
 
 
-def of_asgi(receive: object) -> int | None:
-    """The descriptor of an ASGI request's connection, under uvicorn.
+def has_tls(environ: Mapping[str, Any]) -> bool:
+    """Whether the worker itself ends TLS. The scheme does not tell, since a proxy can set it."""
+    return hasattr(environ.get("gunicorn.socket"), "cipher")
+
+
+def transport_of(receive: object) -> Any:
+    """The transport of an ASGI request's connection, under uvicorn.
 
     Its `receive` is a method of an object that has the transport.
     Middleware wraps it in closures and objects, which keep it under a name with "receive" in it.
@@ -33,13 +39,23 @@ def of_asgi(receive: object) -> int | None:
             inner = [value for name, value in variables.items() if "receive" in name]
         else:
             owner = getattr(receive, "__self__", receive)
-            if extra_info := getattr(getattr(owner, "transport", None), "get_extra_info", None):
-                return _fileno(extra_info("socket"))
+            if hasattr(transport := getattr(owner, "transport", None), "get_extra_info"):
+                return transport
             inner = [getattr(owner, name, None) for name in ("from_server", "_receive", "receive")]
         receive = next((each for each in inner if callable(each) and each != receive), None)
         if receive is None:
             break
     return None
+
+
+def of_transport(transport: Any) -> int | None:
+    return _fileno(transport.get_extra_info("socket")) if transport else None
+
+
+def has_left(descriptor: int) -> bool:
+    """Whether the client of a TCP or Unix connection has surely gone."""
+    wait = tcp.wait_of_descriptor(descriptor)
+    return wait.left_after is not None if wait else libc.is_hung_up(descriptor)
 
 
 def _fileno(found: Any) -> int | None:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from contextvars import Context
 
-from guardrail._policies.overload.backlog import Wait
+from guardrail._signals.wait import Wait
 
 _BEAT = 0.005
 _BEATS_WHEN_IDLE = 400  # then the timer stops, and an idle server sleeps

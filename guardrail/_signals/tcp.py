@@ -1,95 +1,50 @@
-"""A connection's age, from Linux's TCP_INFO. It includes the time spent in the accept backlog."""
+"""A request's age, from Linux's TCP_INFO. It includes the time spent in the accept backlog."""
 
-import ctypes
 import socket
 import struct
-import sys
-import threading
-from functools import cache
-from typing import Any
 
-from guardrail._policies.overload.backlog import Wait
-
-AVAILABLE = sys.platform == "linux"
+from guardrail._signals import libc
+from guardrail._signals.wait import Wait
 
 _TCP_INFO = 11
-_INFO = struct.Struct("B51xII")  # the state; ms since the client's last data, and last packet
-_InfoBuffer = ctypes.c_char * _INFO.size
-_RESET, _CLIENT_CLOSED = 7, 8
-# A client may close its sending side with its request and still await the answer. One that
+# The state; ms since our last data, the client's last data and its last packet; segments of data
+# that we have sent.
+_CONNECTION = struct.Struct("=B43xI4xII96xI")
+_LISTENER = struct.Struct("=B23xII")  # the state; the queue's length (tcpi_unacked) and its limit
+_RESET, _CLIENT_CLOSED, _LISTENING = 7, 8, 10
+# A client may close its sending side with its request and still await the response. One that
 # closes it this much later has given up.
 _GAVE_UP_AFTER_MS = 50
-
-
-def _wait(info: bytes | ctypes.Array[ctypes.c_char], offset: int = 0) -> Wait:
-    state, since_data, since_packet = _INFO.unpack_from(info, offset)
-    closed_later = state == _CLIENT_CLOSED and since_data - since_packet >= _GAVE_UP_AFTER_MS
-    return Wait(since_data / 1000, closed_later or state == _RESET)
-
-
-@cache
-def _getsockopt() -> Any:
-    return ctypes.PyDLL(None).getsockopt
+_LATEST_ACK_MS = 250  # a client may delay an acknowledgement by 200 ms
 
 
 def wait_of_descriptor(descriptor: int) -> Wait | None:
-    """None for anything but a TCP socket. uvloop's sockets would duplicate the descriptor."""
-    info, size = _InfoBuffer(), ctypes.c_uint(_INFO.size)
-    failed = _getsockopt()(descriptor, socket.IPPROTO_TCP, _TCP_INFO, info, ctypes.byref(size))
-    return None if failed else _wait(info)
+    """None for anything but a TCP socket."""
+    info = libc.socket_option(descriptor, socket.IPPROTO_TCP, _TCP_INFO, _CONNECTION.size)
+    return wait_from_info(info) if info else None
 
 
-class SocketTable:
-    """Asks the kernel about a connection by its addresses (sock_diag), whatever the server."""
-
-    _NETLINK_SOCK_DIAG, _BY_FAMILY, _REQUEST, _INFO_ATTRIBUTE = 4, 20, 1, 2
-    _QUESTION = struct.Struct("=IHHII BBBxI 2s2s16s16sIQ")
-    _ATTRIBUTE = struct.Struct("=HH")
-    _STATE_AT, _ATTRIBUTES_AT, _LISTENING = 17, 88, 10
-
-    def __init__(self) -> None:
-        self._threads = threading.local()
-        self._last_found: tuple[str, float] = "", 0.0
-
-    def wait_of(self, server: tuple[str, Any], client: tuple[str, Any]) -> Wait | None:
-        try:
-            if not int(client[1]):  # a forwarded address
-                return None
-            wait = self._read(self._ask(server, client))
-        except (OSError, ValueError, TypeError, OverflowError):
-            return None
-        if wait:
-            self._last_found = client[0], wait.seconds
-            return wait
-        # That host is a real peer, so the server has closed this connection behind the request.
-        host, seconds = self._last_found
-        return Wait(seconds, gone=True) if client[0] == host else None
-
-    def _read(self, answer: bytes) -> Wait | None:
-        if len(answer) < self._ATTRIBUTES_AT or answer[self._STATE_AT] == self._LISTENING:
-            return None
-        offset = self._ATTRIBUTES_AT
-        while offset + self._ATTRIBUTE.size + _INFO.size <= len(answer):
-            size, kind = self._ATTRIBUTE.unpack_from(answer, offset)
-            if kind == self._INFO_ATTRIBUTE:
-                return _wait(answer, offset + self._ATTRIBUTE.size)
-            offset += max(4, size + 3 & ~3)
+def wait_from_info(info: bytes) -> Wait | None:
+    """None if the kernel keeps no times: gVisor reports zeros, with or without the state."""
+    if not any(info[1:]):
         return None
+    fields = _CONNECTION.unpack_from(info.ljust(_CONNECTION.size, b"\0"))
+    state, since_sent, since_data, since_packet, segments_sent = fields
+    # If we have sent data since the client's last byte, that byte came with an earlier request,
+    # and its last packet may be a mere acknowledgement. In the same tick, either may be first.
+    seconds = min(since_data, since_sent) / 1000 if segments_sent else since_data / 1000
+    closed_after = since_data - since_packet
+    if not segments_sent or since_sent > since_data:
+        gave_up = closed_after >= _GAVE_UP_AFTER_MS
+    else:
+        gave_up = since_sent == since_data and closed_after >= _LATEST_ACK_MS
+    if gave_up and state in (_CLIENT_CLOSED, _RESET):
+        return Wait(seconds, left_after=closed_after / 1000)
+    return Wait(seconds, left_after=seconds if state == _RESET else None)
 
-    def _ask(self, server: tuple[str, Any], client: tuple[str, Any]) -> bytes:
-        family = socket.AF_INET6 if ":" in client[0] else socket.AF_INET
-        head = self._QUESTION.size, self._BY_FAMILY, self._REQUEST, 0, 0
-        wanted = family, socket.IPPROTO_TCP, 1 << (self._INFO_ATTRIBUTE - 1), 0xFFFFFFFF
-        ports = int(server[1]).to_bytes(2), int(client[1]).to_bytes(2)
-        hosts = socket.inet_pton(family, server[0]), socket.inet_pton(family, client[0])
-        link = getattr(self._threads, "link", None)
-        if link is None:
-            kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
-            link = self._threads.link = _Link(socket.AF_NETLINK, kind, self._NETLINK_SOCK_DIAG)
-        link.send(self._QUESTION.pack(*head, *wanted, *ports, *hosts, 0, 2**64 - 1))
-        return link.recv(2048)
 
-
-class _Link(socket.socket):
-    def __del__(self) -> None:
-        self.close()
+def queue_length(listener: int) -> int | None:
+    """How many connections a listening TCP socket has yet to accept."""
+    info = libc.socket_option(listener, socket.IPPROTO_TCP, _TCP_INFO, _LISTENER.size)
+    state, length, limit = _LISTENER.unpack(info) if info else (0, 0, 0)
+    return length if state == _LISTENING and limit else None

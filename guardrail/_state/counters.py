@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from ctypes import Structure, c_double, c_int32, c_int64, c_uint32
-from itertools import count
+from itertools import chain, count
 
 from guardrail._state.store import Store
 
@@ -57,7 +57,8 @@ def claim_counters(store: Store, route: str) -> Counters:
     """
     table = store.workers.table
     own_id = table.changed_at[store.workers.index]
-    for number in count():
+    likeliest = store.workers.index % (len(table.taken()) or 1)  # each one tried stays mapped
+    for number in chain([likeliest], count()):
         counters = store.record(Counters, f"{number} {route}")
         with store.lock:
             if not counters.owner or counters.owner not in table.changed_at[: table.size]:

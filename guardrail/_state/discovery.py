@@ -76,19 +76,29 @@ def find_server(host: object, port: object, names_itself: bool = False) -> Serve
     `host` and `port` are what the request says, which a proxy fix or a Host header can change.
     `names_itself` is true if the request also names the server's software.
     """
-    listeners = list(_listeners())
-    served = next((each for each in listeners if each.matches(host, port)), None)
+    found = list(listeners().values())
+    served = next((each for each in found if each.matches(host, port)), None)
     # uvicorn, hypercorn and granian start their workers with `multiprocessing`. Where sockets
     # cannot be listed (Windows), that is the only sign.
-    is_worker = multiprocessing.parent_process() and (listeners or not os.path.isdir(_DESCRIPTORS))
+    is_worker = multiprocessing.parent_process() and (found or not os.path.isdir(_DESCRIPTORS))
     if not (served or names_itself or is_worker):
         return None
     binds_several = any(name in sys.modules for name in _BIND_SEVERAL) and supervisor()
-    return Server(served if served and not binds_several else next(iter(listeners), None))
+    return Server(served if served and not binds_several else next(iter(found), None))
 
 
-def _listeners() -> Iterator[ListeningSocket]:
-    """This process's listening sockets, oldest first."""
+def listeners() -> dict[int, ListeningSocket]:
+    """This process's listening sockets by their descriptors, oldest first."""
+    return dict(_listeners())
+
+
+def local_name(descriptor: int) -> tuple[str, int | None]:
+    """The host and port, or the path, at which a connection was accepted."""
+    with _borrowed(descriptor) as found:
+        return _name(found)
+
+
+def _listeners() -> Iterator[tuple[int, ListeningSocket]]:
     try:
         descriptors = sorted(map(int, os.listdir(_DESCRIPTORS)))
     except OSError:
@@ -98,7 +108,7 @@ def _listeners() -> Iterator[ListeningSocket]:
             if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
                 with _borrowed(descriptor) as found:
                     if listener := _listener(found, status.st_ino):
-                        yield listener
+                        yield descriptor, listener
 
 
 def _gunicorns_descriptors() -> list[int]:
@@ -128,11 +138,16 @@ def _borrowed(descriptor: int) -> Iterator[socket.SocketType]:
 def _listener(found: socket.SocketType, inode: int) -> ListeningSocket | None:
     if not _is_listening(found):
         return None
+    host, port = _name(found)
+    own = port is not None and found.getsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT)
+    return ListeningSocket(host, port, 0 if own else inode)
+
+
+def _name(found: socket.SocketType) -> tuple[str, int | None]:
     address = found.getsockname()
-    if not isinstance(address, tuple):
-        return ListeningSocket(os.fsdecode(address).replace("\0", "@"), None, inode)
-    own = found.getsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT)
-    return ListeningSocket(address[0], address[1], 0 if own else inode)
+    if isinstance(address, tuple):
+        return address[0], address[1]
+    return os.fsdecode(address).replace("\0", "@"), None
 
 
 def _is_listening(found: socket.SocketType) -> bool:

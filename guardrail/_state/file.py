@@ -63,7 +63,6 @@ class StateFile:
         self.descriptor = descriptor
         self._mapping = FileMapping(descriptor)
         self.header = Header.from_buffer(self._mapping.view(0, sizeof(Header)))
-        self._is_damaged = False
         self.check()
 
     def check(self) -> None:
@@ -71,35 +70,44 @@ class StateFile:
         header = self.header
         # The size comes first, as a header that was cut off cannot be read.
         used = header.used if os.fstat(self.descriptor).st_size >= sizeof(Header) else 0
-        if (
-            self._is_damaged
-            or not sizeof(Header) <= used <= os.fstat(self.descriptor).st_size
-            or not header.magic == header.end_magic == _MAGIC
-            or not 0 <= header.workers.size <= MOST_WORKERS
-        ):
+        if not sizeof(Header) <= used <= os.fstat(self.descriptor).st_size:
+            raise Damaged
+        self._check_magic()
+        if not 0 <= header.workers.size <= MOST_WORKERS:
             raise Damaged
 
     def detach(self) -> None:
-        self.descriptor, self._is_damaged = -1, True
+        self.descriptor = -1
         self._mapping.detach()
 
-    def find_or_add(
-        self, kind: str, name: str, size: int, lock: AbstractContextManager[object]
-    ) -> memoryview:
-        """The record's bytes. Raises OSError if there is no room for a new one."""
-        key, reserved = f"{kind} {name}".encode(errors="backslashreplace"), 0
-        while True:
-            with lock:
-                if self._is_damaged:
-                    raise Damaged
-                if (found := self._find(key)) is not None:
-                    if len(found) != size:
-                        raise self._damaged()
-                    return found
-                end = _aligned(_aligned(self.header.used + _ENTRY.size + len(key)) + size)
-                if end <= reserved:
-                    return self._add(kind, key, size, end)
-            reserved = _reserve(self.descriptor, end)
+    def find(self, kind: str, name: str, size: int) -> memoryview | None:
+        """A record's bytes, if it exists. Call it under the store's lock."""
+        key = _key(kind, name)
+        self._check_magic()
+        offset = self.header.newest_in_bucket[crc32(key) % _BUCKETS]
+        while offset:
+            found, record, offset, _ = self._read(offset)
+            if found == key and len(record) != size:
+                raise self._damaged()
+            if found == key:
+                return record
+        return None
+
+    def add(self, kind: str, name: str, size: int, lock: AbstractContextManager[object]) -> None:
+        """Adds a record, or raises OSError. Only one worker at a time may be in here."""
+        header, offset, key = self.header, self.header.used, _key(kind, name)
+        end = _aligned(_aligned(offset + _ENTRY.size + len(key)) + size)
+        _reserve(self.descriptor, end)
+        bucket, kind_number = crc32(key) % _BUCKETS, crc32(kind.encode()) % _KINDS
+        with lock:
+            self._check_magic()
+            links = header.newest_in_bucket[bucket], header.newest_of_kind[kind_number]
+            entry = _ENTRY.pack(*links, size, crc32(key), len(key)) + key
+            # In this order, a kill leaves at worst some unused space, or a record that nobody uses.
+            header.used = end
+            self._mapping.view(offset, len(entry))[:] = entry
+            header.newest_of_kind[kind_number] = offset
+            header.newest_in_bucket[bucket] = offset
 
     def records(
         self, kind: str, lock: AbstractContextManager[object]
@@ -112,26 +120,6 @@ class StateFile:
             key, record, _, offset = self._read(offset)
             if key.startswith(prefix):
                 yield key.removeprefix(prefix).decode(), record
-
-    def _find(self, key: bytes) -> memoryview | None:
-        offset = self.header.newest_in_bucket[crc32(key) % _BUCKETS]
-        while offset:
-            found, record, offset, _ = self._read(offset)
-            if found == key:
-                return record
-        return None
-
-    def _add(self, kind: str, key: bytes, size: int, end: int) -> memoryview:
-        header, offset, checksum = self.header, self.header.used, crc32(key)
-        bucket, kind_number = checksum % _BUCKETS, crc32(kind.encode()) % _KINDS
-        links = header.newest_in_bucket[bucket], header.newest_of_kind[kind_number]
-        entry = _ENTRY.pack(*links, size, checksum, len(key)) + key
-        # In this order, a kill leaves at worst some unused space, or a record that nobody uses.
-        header.used = end
-        self._mapping.view(offset, len(entry))[:] = entry
-        header.newest_of_kind[kind_number] = offset
-        header.newest_in_bucket[bucket] = offset
-        return self._read(offset)[1]
 
     def _read(self, offset: int) -> tuple[bytes, memoryview, int, int]:
         """An entry's key and record, and the offsets of the previous in its bucket and kind."""
@@ -147,22 +135,30 @@ class StateFile:
             raise self._damaged()
         return key, view(start, size), in_bucket, of_kind
 
+    def _check_magic(self) -> None:
+        if not self.header.magic == self.header.end_magic == _MAGIC:
+            raise Damaged
+
     def _damaged(self) -> Damaged:
-        self._is_damaged = True
+        """Marks the file, so that every worker leaves it, and the next to join makes a new one."""
+        self.header.magic = b""
         return Damaged()
+
+
+def _key(kind: str, name: str) -> bytes:
+    return f"{kind} {name}".encode(errors="backslashreplace")
 
 
 def _aligned(offset: int) -> int:
     return -(-offset // _ALIGNMENT) * _ALIGNMENT
 
 
-def _reserve(descriptor: int, end: int) -> int:
-    """Grows the file to at least `end`, and returns its size. Several workers may do so at once."""
+def _reserve(descriptor: int, end: int) -> None:
+    """Grows the file to at least `end` bytes."""
     if end > _LARGEST:
         raise OSError("the state file is full")
     while (size := os.fstat(descriptor).st_size) < end:
         _grow(descriptor, size, max(end - size, _GROWTH))
-    return size
 
 
 def _grow(descriptor: int, size: int, more: int) -> None:

@@ -80,6 +80,16 @@ class Folder:
         finally:
             mutex.unlock()
 
+    @contextmanager
+    def locked_file(self, name: str) -> Iterator[bool]:
+        """Tries to lock a file against all other threads and processes, and says whether it did."""
+        mutex = FileMutex(descriptor := self.open(name, os.O_CREAT))
+        try:
+            yield not mutex.try_lock()
+        finally:
+            mutex.unlock()
+            close(descriptor)
+
     def is_removed(self) -> bool:
         """Whether it was swept away after it had been opened."""
         with suppress(FileNotFoundError), _root() as root:

@@ -9,7 +9,7 @@ import mmap
 import weakref
 from ctypes import c_int, c_long, c_size_t, c_void_p
 
-_SEGMENT = 1 << 20
+_FIRST_SEGMENT = 1 << 20  # each later one doubles what is mapped, so that they stay few
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs alike
 _MAP_FAILED = c_void_p(-1).value
@@ -29,8 +29,8 @@ class FileMapping:
 
     def view(self, offset: int, size: int) -> memoryview:
         """Those bytes of the file. Touching any that the file does not have raises SIGBUS."""
-        start = offset - offset % _SEGMENT
-        end = start + _SEGMENT
+        end = max(_FIRST_SEGMENT, 1 << offset.bit_length())
+        start = end // 2 if end > _FIRST_SEGMENT else 0
         if offset + size > end:  # it lies across segments, and so gets a mapping of its own
             start, end = offset - offset % mmap.PAGESIZE, offset + size
         if (part := self._parts.get((start, end))) is None:

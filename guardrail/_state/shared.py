@@ -25,10 +25,11 @@ from guardrail._state.workers import MOST_WORKERS, Workers, WorkerTable
 
 _STATE = "state"
 _OBSERVER = -1
-# For a worker that is making the file. It needs a millisecond, but may be waiting for a core.
+# For a worker that is making the file or adding to it. It may be waiting for a core.
 _LONGEST_WAIT = 2.0
 _WAIT_OF_A_RETRY = 0.01  # under gevent, the background thread holds up requests
 _LIVENESS_EVERY = 0.25
+_STOPPED = "another worker seems to have been stopped while it was changing the state file"
 
 
 class SharedStore(Store):
@@ -67,14 +68,10 @@ class SharedStore(Store):
         """Becomes one of the workers with this identity. Raises OSError if it cannot."""
         name = f"{LAYOUT}-{identity}"
         sweep(but=name)
-        give_up = time.monotonic() + (_WAIT_OF_A_RETRY if is_retry else _LONGEST_WAIT)
-        is_last_try = False
-        while not (store := cls._try_to_join(name, run_id, supervisor)):
-            if is_last_try:
-                raise TimeoutError("another worker holds the folder's lock and seems to be stopped")
-            is_last_try = time.monotonic() > give_up
-            nap()
-        return store
+        for _ in _tries(_WAIT_OF_A_RETRY if is_retry else _LONGEST_WAIT):
+            if store := cls._try_to_join(name, run_id, supervisor):
+                return store
+        raise TimeoutError(_STOPPED)
 
     @classmethod
     def running_servers(cls) -> Iterator["SharedStore"]:
@@ -92,7 +89,7 @@ class SharedStore(Store):
     def buffer(self, kind: str, name: str, size: int) -> memoryview:
         if (kind, name) not in self._private:
             try:
-                return self._file.find_or_add(kind, name, size, self.lock)
+                return self._find_or_add(kind, name, size)
             except OSError as error:
                 self.trouble = self.trouble or error
         return super().buffer(kind, name, size)
@@ -100,7 +97,7 @@ class SharedStore(Store):
     def share_private_records(self) -> None:
         """Makes asking for them again give shared ones. Raises OSError, and then keeps them."""
         for (kind, name), buffer in self._private.copy().items():
-            self._file.find_or_add(kind, name, len(buffer), self.lock)
+            self._find_or_add(kind, name, len(buffer))
         self._private, self.trouble = {}, None
 
     def living_workers(self) -> list[int]:
@@ -142,6 +139,21 @@ class SharedStore(Store):
     def after_fork(self) -> None:
         super().after_fork()
         self.close()  # closing the child's copies leaves the parent's file locks in place
+
+    def _find_or_add(self, kind: str, name: str, size: int) -> memoryview:
+        """Adding has a lock with no spare, as a stopped worker that went on would ruin the file."""
+        for _ in _tries(_WAIT_OF_A_RETRY if self.trouble else _LONGEST_WAIT):
+            with self.lock:
+                found = self._file.find(kind, name, size)
+            if found is not None:
+                return found
+            with self.folder.locked_file("adding") as is_locked:
+                with self.lock:
+                    is_missing = self._file.find(kind, name, size) is None
+                if is_locked and is_missing:
+                    self._file.add(kind, name, size, self.lock)
+                    return self._find_or_add(kind, name, size)
+        raise TimeoutError(_STOPPED)
 
     def _buffers(self, kind: str) -> dict[str, memoryview]:
         found: dict[str, memoryview] = {}
@@ -195,6 +207,15 @@ class SharedStore(Store):
             table.assign(index, os.getpid())
         if self.is_first:
             self.folder.set_supervisor(supervisor)
+
+
+def _tries(seconds: float) -> Iterator[None]:
+    """Yields for so long, and then once more, in case it is this process that stood still."""
+    give_up = time.monotonic() + seconds
+    while time.monotonic() < give_up:
+        yield
+        nap()
+    yield
 
 
 def _is_outdated(folder: Folder, run_id: str) -> bool:

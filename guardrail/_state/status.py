@@ -29,6 +29,7 @@ class WorkerStatus(Structure):
         ("overloaded", c_bool),
         ("stale_rules", c_bool),
         ("redis_down", c_bool),
+        ("blind", c_bool),
     ]
 
 

@@ -6,7 +6,7 @@ from guardrail._adapter.asgi import Message, Receive, Scope, Send, header, send_
 from guardrail._admission.marks import PERMITS, mark_ignored
 from guardrail._admission.permit import Permit
 from guardrail._admission.refusal import RATE_HEADERS, Refusal, Response
-from guardrail._policies.overload.backlog import Wait
+from guardrail._signals.wait import Wait
 from guardrail.asgi._waits import AsgiWaitReader
 
 _LIMIT, _REMAINING, _RESET = (name.lower().encode() for name in RATE_HEADERS)
@@ -23,7 +23,7 @@ class Exchange:
     ) -> None:
         self.permit = permit
         self.scope = scope
-        self.from_server = receive
+        self.from_server = self._from_socket = receive  # the first may come to read ahead
         self.is_uploaded = False
         self._to_server = send
         self._waits = waits
@@ -36,7 +36,10 @@ class Exchange:
         return client[0] if client else None
 
     def wait(self) -> Wait | None:
-        return self._waits.read((self.scope, self.from_server))[1]
+        return self._waits.read((self.scope, self._from_socket))[1]
+
+    def has_left(self) -> bool:
+        return self._waits.has_left((self.scope, self._from_socket))
 
     def may_wait(self) -> bool:
         return True
@@ -57,6 +60,7 @@ class Exchange:
 
     async def send(self, message: Message) -> None:
         permit, kind = self.permit, message["type"]
+        is_last = kind in _BODY and not message.get("more_body")
         if kind == "http.response.start":
             permit.record(status=message["status"])
             if permit.rate_values:
@@ -68,12 +72,16 @@ class Exchange:
                     (_REMAINING, b"%d" % remaining),
                     (_RESET, b"%d" % reset),
                 ]
+        elif is_last or message.get("body"):
+            permit.first_chunk(
+                self, is_empty=kind == "http.response.body" and not message.get("body")
+            )
         try:
             await self._to_server(message)
         except OSError:  # how ASGI 2.4 tells of a disconnect
             permit.client_left = True
             raise
-        if kind in _BODY and not message.get("more_body"):
+        if is_last:
             permit.response_is_complete = True
 
     def refuse(self, refusal: Refusal) -> Awaitable[None]:

@@ -54,11 +54,12 @@ class Guardrail(Middleware):
         if (scraped := self._runtime.settings.metrics_path) and is_same_path(path, scraped):
             await send_response(scope, send, await in_thread(self._metrics))
             return
-        if (route := guarded.router.find(scope["method"], path)) is None:
+        name = names.of(scope) if (names := self._runtime.route_names) else None
+        if (route := guarded.router.find(scope["method"], path, name)) is None:
             await self.app(scope, receive, send)
             return
 
-        permit = Permit(route)
+        permit = Permit(route, path)
         exchange = Exchange(permit, scope, receive, send, self._waits)
         outer_permits = scope.get(PERMITS, ())
         try:

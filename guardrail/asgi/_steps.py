@@ -60,8 +60,9 @@ async def _wait_for_turn(exchange: Exchange, pause: Pause, tasks: TaskGroup) -> 
     step: Refusal | Pause | None = pause
     while isinstance(step, Pause):
         await pause_task(step, reader.interrupt)
-        if reader.client_left:
+        if reader.client_left and not step.outlasts_client:
             return False
+        exchange.permit.client_left = reader.client_left
         reader.interrupt = anyio.Event()
         step = await take_steps(exchange, exchange.permit.admit(exchange, step))
     reader.stop()

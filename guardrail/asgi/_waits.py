@@ -1,19 +1,29 @@
 """How long an ASGI request waited, by the best means that its server allows."""
 
+import time
+from typing import Any
+
 from guardrail._adapter.asgi import Receive, Scope, header
 from guardrail._adapter.waits import Reading, WaitReader
-from guardrail._policies.overload.backlog import Wait
 from guardrail._runtime.runtime import Runtime
-from guardrail._signals import descriptors, tcp
+from guardrail._signals import descriptors, libc, tcp
+from guardrail._signals.idle import LoopIdleness
 from guardrail._signals.lag import LoopLag
+from guardrail._signals.servers import ServerCounts
+from guardrail._signals.socket_table import CLOSED, SocketTable
+from guardrail._signals.wait import Wait, longest
+
+_RECENT = 0.1  # requests that arrive this close together have waited about as long
 
 
 class AsgiWaitReader(WaitReader[tuple[Scope, Receive]]):
-    """Reads the socket's age or, failing that, the event loop's lag."""
+    """Reads the socket's age or, where that says too little, the backlog and the loop's lag."""
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
-        self._sockets, self._lag = tcp.SocketTable(), LoopLag()
+        self._sockets, self._lag = SocketTable(), LoopLag()
+        self._idleness = LoopIdleness(lambda: runtime.backlogs.are_empty())
+        self._last_signal, self._last_seconds, self._last_at = "socket", 0.0, 0.0
 
     def _header(self, request: tuple[Scope, Receive], name: str) -> str | None:
         return header(request[0], name)
@@ -21,15 +31,62 @@ class AsgiWaitReader(WaitReader[tuple[Scope, Receive]]):
     def _ask_server(self, request: tuple[Scope, Receive]) -> Reading:
         if not self._runtime.sharing.server:
             return "none", None
-        if tcp.AVAILABLE and (wait := self._of_socket(*request)):
-            return "socket", wait
-        wait = self._lag.wait()
-        return "loop_lag" if wait else "none", wait
+        scope, transport = request[0], descriptors.transport_of(request[1])
+        if transport and transport.is_closing():  # its descriptor may be another's by now
+            return self._of_closed()
+        descriptor = age = None
+        if libc.AVAILABLE:
+            # Asking by address needs nothing private, but forwarded headers replace the address.
+            descriptor = descriptors.of_transport(transport)
+            if descriptor is None:
+                age = self._sockets.wait_of(scope)
+            else:
+                age = tcp.wait_of_descriptor(descriptor)
+        if age is CLOSED:
+            return self._of_closed()
+        if age and (seconds := self._idleness.cap(age.seconds)) < age.seconds:
+            age = age._replace(seconds=seconds)
+        wait: Wait | None
+        if age and not _has_tls(scope, transport):
+            signal, wait = "socket", age
+        else:
+            signal, wait = self._of_queues(scope, descriptor, age)
+        if wait:
+            self._last_signal, self._last_seconds = signal, wait.seconds
+            self._last_at = time.monotonic()
+        return signal, wait
 
-    def _of_socket(self, scope: Scope, receive: Receive) -> Wait | None:
-        # Asking by address needs nothing private, but forwarded headers replace the address.
-        if (descriptor := descriptors.of_asgi(receive)) is not None:
-            return tcp.wait_of_descriptor(descriptor)
-        server, client = scope.get("server"), scope.get("client")
-        is_tcp = server and client and scope.get("http_version") != "3"
-        return self._sockets.wait_of(scope["server"], scope["client"]) if is_tcp else None
+    def _of_queues(self, scope: Scope, descriptor: int | None, age: Wait | None) -> Reading:
+        lag, backlogs = self._lag.wait(), self._runtime.backlogs
+        if not lag:  # trio accepts at once, so its backlog shows nothing either
+            return "socket" if age else "none", age
+        queued = None
+        if descriptor is not None:
+            queued = backlogs.wait_of_descriptor(descriptor, ServerCounts())
+        elif libc.AVAILABLE:
+            host, port = scope.get("server") or ("", None)
+            queued = backlogs.wait_at(host, port or None)
+        has_left = descriptor is not None and libc.is_hung_up(descriptor)
+        return "backlog" if queued else "loop_lag", longest(age, queued, lag, has_left=has_left)
+
+    def _of_closed(self) -> Reading:
+        """A closed connection has no age, so the request before it stands in."""
+        seconds = self._last_seconds if time.monotonic() - self._last_at < _RECENT else 0.0
+        return self._last_signal, Wait(seconds, left_after=seconds, needs_next=True)
+
+    def _has_left(self, request: tuple[Scope, Receive]) -> bool:
+        transport = descriptors.transport_of(request[1])
+        if transport and transport.is_closing():
+            return True
+        if not (libc.AVAILABLE and self._runtime.sharing.server):
+            return False
+        if (descriptor := descriptors.of_transport(transport)) is not None:
+            return descriptors.has_left(descriptor)
+        wait = self._sockets.wait_of(request[0])
+        return wait is not None and wait.left_after is not None
+
+
+def _has_tls(scope: Scope, transport: Any) -> bool:
+    if transport:  # uvicorn takes the scheme from a proxy's header too
+        return transport.get_extra_info("sslcontext") is not None
+    return scope.get("scheme") == "https"

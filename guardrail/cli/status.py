@@ -34,6 +34,10 @@ from guardrail.snapshot import RouteSnapshot, Snapshot
 
 STATE_STYLES = {"closed": "green", "half_open": "bold yellow", "forced_closed": "magenta"}
 _TRANSITIONS_SHOWN = 5
+_BLIND = (
+    "cannot see how long requests wait, so overload may go unnoticed. "
+    "Have the proxy send X-Request-Start, and set request_start_header."
+)
 
 
 @click.command()
@@ -99,7 +103,10 @@ def _report(servers: list[RunningServer], before: dict[str, Snapshot]) -> Group:
     parts: list[RenderableType] = []
     for server in servers:
         snapshot, earlier = server.snapshot, before.get(server.id)
-        parts += ["", _heading(server, earlier), "", _route_table(snapshot, earlier)]
+        parts += ["", _heading(server, earlier)]
+        if blind := sum(worker.blind for worker in snapshot.workers):
+            parts.append(text(f"{counted(blind, 'worker')} {_BLIND}", "bold yellow"))
+        parts += ["", _route_table(snapshot, earlier)]
         for title, rows in _detail_sections(snapshot, earlier).items():
             if rows:
                 section = grid()

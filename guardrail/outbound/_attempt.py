@@ -44,6 +44,9 @@ class Attempt:
     def wait(self) -> None:
         return None
 
+    def has_left(self) -> bool:
+        return False
+
     def may_wait(self) -> bool:
         """Blocking an event loop would stop the very tasks that hold the slots."""
         return not (self.blocks_a_thread and _is_on_an_event_loop())

@@ -12,19 +12,21 @@ from guardrail.wsgi._exchange import Exchange
 def watched_body(result: Iterable[bytes], exchange: Exchange, on_a_server: bool) -> Iterable[bytes]:
     """What to give the server for the app's result, so that its end releases the permit."""
     if type(result) in (list, tuple):  # nothing is left to run
-        _end(exchange)
+        _end(exchange, is_empty=False)
         exchange.close()
         return result
     wrapper = exchange.environ.get("wsgi.file_wrapper")
     if wrapper and _is_file(result, wrapper):
+        exchange.permit.first_chunk(exchange)
         _release_on_close(result, exchange)
         return result
     return (SizedBody if hasattr(result, "__len__") else Body)(result, exchange, on_a_server)
 
 
-def _end(exchange: Exchange) -> None:
+def _end(exchange: Exchange, is_empty: bool) -> None:
     if exchange.permit.outcome is None:
         exchange.permit.record(FAILURE)  # it never started a response
+    exchange.permit.first_chunk(exchange, is_empty)
     exchange.permit.response_is_complete = True
 
 
@@ -61,6 +63,8 @@ class Body:
             return next(self._chunks)
         if self._length is None and self._exchange.permit.outcome is not None:
             self._length = _content_length(self._exchange.headers)
+        if chunk and not self._sent:
+            self._exchange.permit.first_chunk(self._exchange)
         self._sent += len(chunk)
         if self._length is not None and self._sent >= self._length:
             # Before the client has it, so that its next request finds the slot free.
@@ -86,7 +90,7 @@ class Body:
     def _delivered(self) -> None:
         exchange = self._exchange
         if not exchange.permit.response_is_complete:
-            _end(exchange)
+            _end(exchange, is_empty=True)
             closes_later = self._on_a_server and _has_work_on_close(self._result)
             if not (exchange.permit.slots and closes_later):
                 exchange.close()

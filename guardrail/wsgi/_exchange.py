@@ -11,7 +11,7 @@ from guardrail._admission.marks import PERMITS, mark_ignored
 from guardrail._admission.permit import Permit
 from guardrail._admission.refusal import RATE_HEADERS, Headers, Refusal
 from guardrail._admission.steps import CallFunctions, Pause, Step
-from guardrail._policies.overload.backlog import Wait
+from guardrail._signals.wait import Wait
 from guardrail._state.counters import FAILURE
 from guardrail._state.workers import Workers
 from guardrail.wsgi._protocol import header, send_response
@@ -47,6 +47,9 @@ class Exchange:
 
     def wait(self) -> Wait | None:
         return self._waits.read(self.environ)[1]
+
+    def has_left(self) -> bool:
+        return self._waits.has_left(self.environ)
 
     def may_wait(self) -> bool:
         return not self._occupied or self.permit.route.state.another_worker_is_free()

@@ -53,11 +53,12 @@ class WSGIGuardrail(Middleware):
             path = path.encode("latin-1", "replace").decode(errors="replace")
         if (scraped := self._runtime.settings.metrics_path) and is_same_path(path, scraped):
             return send_response(environ, start_response, self._metrics())
-        if (route := guarded.router.find(environ.get("REQUEST_METHOD", "GET"), path)) is None:
+        name = names.of(environ) if (names := self._runtime.route_names) else None
+        if (route := guarded.router.find(environ.get("REQUEST_METHOD", "GET"), path, name)) is None:
             result: Iterable[bytes] = self.app(environ, start_response)
             return result
 
-        permit = Permit(route)
+        permit = Permit(route, path)
         exchange = Exchange(permit, environ, start_response, self._waits)
         try:
             if (step := permit.admit(exchange)) and (refusal := exchange.take_steps(step)):

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from guardrail import Guard, RateLimit
+from guardrail import Guard, RateLimit, Rule
 from guardrail._admission.permit import Permit
 from guardrail._admission.refusal import Refusal
 from guardrail._policies.cap import CapLimiter
 from guardrail._routing.tables import RouteTable
+from guardrail._state.counters import REASONS
 from guardrail.testing import ManualClock
 from tests.support.service import Service
 
@@ -52,3 +53,18 @@ def test_a_slot_is_freed_under_the_lock_that_a_new_waiter_takes(join, monkeypatc
         service.guard._runtime.use(join(), None)
         assert service.call().status == 200
     assert is_held == [True]
+
+
+def test_a_paced_request_that_then_finds_the_cap_full_is_not_over_its_rate():
+    paced = RateLimit("2/second", per="all", burst=1, max_wait="2s")
+    rule = Rule(rate_limit=[paced, RateLimit("2/day", per="all")])
+    guard = Guard(max_concurrency=1, rules={"/a": rule}, clock=ManualClock())
+    request = SimpleNamespace(wait=lambda: None, peer=lambda: None, may_wait=lambda: True)
+    request.blocks_a_thread = False
+    router = guard._runtime.app(RouteTable()).router
+    first, second, other = (Permit(router.find("GET", path)) for path in ("/a", "/a", "/b"))
+    assert first.admit(request) is None
+    first.release()
+    pause = second.admit(request)
+    assert other.admit(request) is None
+    assert REASONS[second.admit(request, pause).reason] == "concurrency"

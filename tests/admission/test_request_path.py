@@ -32,7 +32,8 @@ def test_a_cap_a_breaker_and_a_rate_take_at_most_40_calls_in_15_files(join):
     runtime.sharing.server = Server(ListeningSocket("127.0.0.1", 8000, 1))
     runtime.background.start = lambda: None
     runtime.use(join(), None)
-    asyncio.run(request())
+    for _ in range(20):  # a route is watched more closely until its latency is known
+        asyncio.run(request())
     sys.setprofile(note)
     try:
         asyncio.run(request())

@@ -19,7 +19,7 @@ from tests.cli.support import (
     trip_breaker,
     workers_answering,
 )
-from tests.support.servers import UVICORN, serve
+from tests.support.servers import GRANIAN_WSGI, UVICORN, serve
 from tests.support.waiting import eventually
 
 
@@ -170,6 +170,15 @@ def test_an_incident_can_be_seen_and_handled_in_a_browser(shop):
             )
             annex.process.terminate()
             annex.process.wait()
+
+        assert not page.find("#blind").is_displayed()
+        with serve(GRANIAN_WSGI, "tests.signals.apps:wsgi", {"ADAPTIVE": "1"}) as blind:
+            blind.get("/")
+            page.shows("#server", str(blind.port))
+            choice = Select(page.find("#server"))
+            next(each for each in choice.options if str(blind.port) in each.text).click()
+            page.shows("#blind", "1 worker cannot see how long requests wait")
+            page.shows("#blind", "set request_start_header")
 
         interrupt(dashboard)
         page.shows("#problem", "these figures are old")

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardrail._policies.cap import LEVELS, CapLimiter, CapRecord
-from guardrail._state.counters import ABANDONED, claim_counters
+from guardrail._state.counters import ABANDONED, claim_counters, read_counters
 from guardrail._state.workers import Workers, WorkerTable
 from guardrail.snapshot import take_snapshot
 
@@ -210,4 +210,4 @@ def test_a_reaper_that_is_stopped_does_not_hold_up_the_next(join):
         assert is_vacant
         assert cap_of(running).acquire(2, NORMAL)
         assert join().workers.index == 3
-    assert claim_counters(running, "/a").outcomes[ABANDONED] == 1
+    assert [each.outcomes[ABANDONED] for each in read_counters(running)["/a"]] == [1]

@@ -5,7 +5,8 @@ import time
 import pytest
 
 from guardrail._policies.cap import LEVELS
-from guardrail._policies.overload.controller import Overload
+from guardrail._policies.overload.holding import Holding
+from guardrail._policies.overload.load import Load
 from guardrail._policies.overload.watermark import Watermark
 from guardrail._signals.cpu import CpuMeter, ProcessMeter
 from tests.support.waiting import eventually
@@ -91,15 +92,15 @@ def test_a_guard_refuses_while_the_real_cpu_is_above_its_watermark(guarded):
 @pytest.mark.parametrize(("cpu", "is_limited"), [(1.0, True), (0.3, False)])
 def test_threads_that_swamp_the_gil_are_limited_at_once(cpu, is_limited):
     """The same answers from a process with CPU to spare are those of a slower dependency."""
-    overload = Overload()
-    route = overload.route("work", LEVELS["normal"])
+    holding, load = Holding(defer=print), Load()
     for step in range(100):
-        route.in_flight += 1
-        overload.answered(step / 50, route, 0.01)
-    overload.cpu, route.in_flight = cpu, 150
+        holding.count(load, +1)
+        holding.note_end(step / 50, load, 0.01)
+    holding.cores_used = cpu
+    holding.count(load, +150)
     for step in range(10):
-        overload.answered(2.5 + step / 20, route, 0.5)
-    assert bool(overload.limits()) == is_limited
+        holding.note_end(2.5 + step / 20, load, 0.5)
+    assert bool(holding.limit) == is_limited
 
 
 def test_a_processs_own_use_is_measured():

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from guardrail._signals import tcp
 from guardrail._signals.header import wait_from_stamp
 from guardrail._signals.lag import LoopLag
+from guardrail._signals.socket_table import SocketTable
 
 NOW = 1_700_000_002.5
 
@@ -48,11 +49,11 @@ def test_a_sockets_age_includes_the_backlog_and_is_found_by_address_too():
         time.sleep(0.06)
         accepted, peer = listener.accept()
         with accepted:
-            table, address = tcp.SocketTable(), listener.getsockname()
+            table, scope = SocketTable(), {"server": listener.getsockname()}
             assert tcp.wait_of_descriptor(accepted.fileno()).seconds >= 0.04
-            assert table.wait_of(address, peer).seconds >= 0.04
+            assert table.wait_of(scope | {"client": peer}).seconds >= 0.04
             for stranger in (("127.0.0.1", 0), ("testclient", 1), ("::1", 1), ("127.0.0.1", None)):
-                assert table.wait_of(address, stranger) is None
+                assert table.wait_of(scope | {"client": stranger}) is None
 
 
 def test_a_blocked_loop_shows_as_lag():

@@ -120,3 +120,14 @@ def test_a_damaged_file_that_no_worker_holds_is_replaced(join, root, content):
     (root / f"{LAYOUT}-shop" / "state").write_bytes(content)
     state(join()).generation = 7
     assert state(join()).generation == 7
+
+
+def test_one_workers_finding_of_a_damaged_name_is_every_workers(join, root):
+    finder, other = join(), join()
+    state(other)
+    with open(root / f"{LAYOUT}-shop" / "state", "r+b") as file:
+        file.seek(file.read().rindex(b"/a"))
+        file.write(b"/b")
+    state(finder)
+    with pytest.raises(Damaged):
+        other.file.check()

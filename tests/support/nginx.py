@@ -22,7 +22,7 @@ http {{
     server {{
         listen 127.0.0.1:{port};
         location / {{
-            proxy_set_header X-Request-Start "t=${{msec}}";
+            {stamp}
             proxy_pass http://unix:{socket_path};
         }}
     }}
@@ -31,7 +31,8 @@ http {{
 
 
 @contextlib.contextmanager
-def nginx_before(socket_path):
+def nginx_before(socket_path, stamps=True):
+    stamp = 'proxy_set_header X-Request-Start "t=${msec}";' if stamps else ""
     port = free_port()
 
     def is_listening():
@@ -39,7 +40,9 @@ def nginx_before(socket_path):
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "nginx.conf").write_text(_CONFIG.format(port=port, socket_path=socket_path))
+        Path(folder, "nginx.conf").write_text(
+            _CONFIG.format(port=port, socket_path=socket_path, stamp=stamp)
+        )
         process = subprocess.Popen(
             [require_tool("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "log"]
         )

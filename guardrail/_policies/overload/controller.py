@@ -1,167 +1,196 @@
-"""One worker's overload control: the queue in front of it, the queues inside it, and the CPU."""
+"""One worker's overload control. Every method needs the thread lock."""
 
+from dataclasses import dataclass, field
 from math import inf
+from random import expovariate
 
-from guardrail._policies.overload.backlog import LEAST_PATIENCE, LIGHT_ROUTE, Backlog, Wait
-from guardrail._policies.overload.limit import ConcurrencyLimit
-from guardrail._policies.overload.load import QUICK, RouteLoad
-from guardrail._policies.overload.samples import SampleWindow
+from guardrail._policies.overload.harm import Departures, StandingWait
+from guardrail._policies.overload.holding import Holding
+from guardrail._policies.overload.load import Load
+from guardrail._policies.overload.offset import WaitOffset
+from guardrail._policies.overload.ranking import Ranking
+from guardrail._policies.overload.shedding import QUIET, OverloadRecord, Shedder
 from guardrail._policies.overload.watermark import Watermark
+from guardrail._policies.queue import Defer, Waiter
+from guardrail._signals.wait import Wait
 
-_SAMPLE_WAIT_EVERY = 0.01  # while waits are short: none can grow by more than the time that passes
-_SAMPLE_WAIT_WHEN_CALM = (
-    0.05  # beside quick answers a look is dear, and patience is 20 times as long
-)
-_SAMPLE_EVERY = 0.025  # of the quickest answers
-_CPU_BOUND = 0.85  # of the one core that the GIL allows
-_MANY = 6  # routes; simulated: fewer than that show their queue by themselves
+# While all is calm, one request in so many seconds is sampled. No wait can grow by more meanwhile.
+_SAMPLE_EVERY = 0.025
+# Without `client_timeout`: in seconds, or in the route's own latencies if that is longer.
+_TIMEOUT, _TIMEOUT_IN_LATENCIES = 10.0, 20
+_ASSUMED, _ASSUMED_IN_LATENCIES = 1.0, 5  # the patience, once the wait has passed that unseen
+_HOLD_AT_ONCE = 0.5  # seconds; then a held request is judged again
+
+
+def _jitter() -> float:
+    """A request's part of the allowance, where threads or workers take turns at one queue.
+
+    At a sharp edge they fall into step, and then all refuse at once, with no work under way.
+    """
+    return min(1.6, 0.5 + 0.3 * expovariate(1))
+
+
+@dataclass(slots=True, eq=False)
+class Arrival:
+    """A request that is sampled, as every one is while any wait."""
+
+    load: Load
+    level: int
+    client: object
+    is_write: bool
+    is_shadow: bool
+    blocks_a_thread: bool
+    client_timeout: float | None
+    jitter: float = field(default_factory=_jitter)
+    rank: int = 0
+    in_front: float = 0.0  # its wait before the guard
+    held: float = 0.0  # and under the limit
+    has_left: bool = False
+    waiter: Waiter | None = None
+    concurrency: int = 0  # as it started
+
+    def may_have_left(self) -> bool:
+        """Whether it has waited enough for its socket to be worth a look."""
+        return self.in_front + self.held + self.load.delay() > QUIET
 
 
 class Overload:
-    def __init__(self) -> None:
-        self.backlog = Backlog()
-        self.watermark = Watermark()
-        self.routes: dict[str, RouteLoad] = {}
-        self.cause: str | None = None  # why anything may be shed now
+    """Samples waits, holds requests back under the limit, and refuses them while overloaded."""
+
+    def __init__(self, record: OverloadRecord, defer: Defer) -> None:
         self.next_sample = -inf
-        self.cpu = 0.0  # the cores that this process has lately used
-        self._limits: dict[RouteLoad, ConcurrencyLimit] = {}
-        # A queue that is spread over many routes shows in none of them, only in all together.
-        self._all_routes = RouteLoad(level=0)
-        self._common_limit: ConcurrencyLimit | None = None
+        self.holding, self.watermark, self.offset = Holding(defer), Watermark(), WaitOffset()
+        self._shedder, self._ranking = Shedder(record), Ranking()
+        self._departures, self._standing = Departures(), StandingWait()
 
-    def route(self, name: str, level: int) -> RouteLoad:
-        if (load := self.routes.get(name)) is None:
-            load = self.routes.setdefault(name, RouteLoad(level))
-            self._share_common_limit(load)
-        load.level = level
-        return load
+    def cause(self, now: float) -> str | None:
+        """Why requests are being refused, if they are."""
+        if self._shedder.is_overloaded(now):
+            return "concurrency" if self.holding.is_confirmed else "queue"
+        return "cpu" if self.watermark.share < 1 else None
 
-    def limits(self) -> dict[str, int]:
-        """The concurrency limit of each route that has one."""
-        limited = self._limits.copy()
-        routes = self.routes.copy().items() if limited else ()
-        return {name: limited[load].limit for name, load in routes if load in limited}
-
-    def sheds(self, now: float, route: RouteLoad, wait: Wait | None) -> bool:
-        """Needs asking only from `next_sample` on."""
-        backlog = self.backlog
-        shed = wait is not None and backlog.sheds(now, wait, route.demand, route.level)
-        if not shed and self.cause and (shed := self._sheds_inside(now, route)):
-            backlog.learn_no_cost()  # it does not run
-        if self.cause or backlog.strict:
-            self._name_cause()
-        elif wait and backlog.needs_next_wait:
+    def tend(self, now: float) -> None:
+        """Keeps up while no request arrives, and with what the CPU and other workers show."""
+        self.holding.tend(now)
+        if self.cause(now):
             self.next_sample = now
-        elif route.last_latency < QUICK and backlog.is_calm(now):
-            backlog.learn_no_cost()  # many requests may pass before the next is seen
-            self.next_sample = now + _SAMPLE_WAIT_WHEN_CALM
-        else:
-            self.next_sample = now + _SAMPLE_WAIT_EVERY
-        return shed
 
-    def answered(self, now: float, route: RouteLoad, latency: float) -> bool:
-        """Takes in a response's latency, and says whether `cause` has changed."""
-        if route.passes_over(now, latency):
-            return False
-        route.in_flight -= 1
-        if route.unsampled:
-            count, route.unsampled = route.unsampled, 0
-            self.backlog.answered(typical := min(latency, QUICK), count)
-            route.span.add(now, typical, count)
-        self.backlog.answered(latency)
-        if limit := self._limits.get(route):
-            limit.answered(now, latency)
-        route.sample_at = now if limit else now + _SAMPLE_EVERY
-        route.last_latency, before = latency, self.cause
-        if route.span.add(now, latency):
-            self._review_route(now, route)
-        if (
-            latency >= QUICK
-            and len(self.routes) >= _MANY
-            and self._all_routes.span.add(now, latency)
-        ):
-            self._review_all_routes(now)
-        return self.cause != before
+    def refuses_on_arrival(self, now: float, arrival: Arrival, wait: Wait | None) -> bool:
+        """Needs asking only from `next_sample` on."""
+        wait, holding = wait or Wait(0.0), self.holding
+        arrival.in_front = self.offset.queued(wait)
+        arrival.rank = self._ranking.rank(arrival.level, arrival.load, arrival.client)
+        holding.tend(now)
+        longest = max(self._waited(arrival), holding.queue.longest_wait(now))
+        self._shedder.note_arrival(now, longest)
+        own_timeout = max(_TIMEOUT, _TIMEOUT_IN_LATENCIES * arrival.load.baseline)
+        timeout, inside = arrival.client_timeout or own_timeout, holding.unmoved_wait(arrival.load)
+        if self._standing.stands(now, longest + inside, timeout) and not self.cause(now):
+            self._meet_harm(now, arrival, arrival.client_timeout or _ASSUMED, timeout / 2)
+        is_calm = longest < QUIET and not (holding.limit or wait.needs_next or self.cause(now))
+        self.next_sample = now + _SAMPLE_EVERY if is_calm else now
+        if wait.trusted and self._shedder.is_overloaded(now):
+            self._shedder.note_starving(now, arrival.in_front, self._patience(arrival))
+        is_refused = self._refuses(now, arrival, wait.left_after)
+        self.offset.note_decision(now, wait, is_refused and not arrival.has_left)
+        return is_refused or (self.watermark.share < 1 and self.watermark.refuses(arrival.level))
 
-    def rest(self, now: float) -> None:
-        """Ends what no request is left to end."""
-        self.backlog.rest(now)
-        for limit in self._limits.values():
-            limit.rest(now)
-        self._name_cause()
+    def hold(self, now: float, arrival: Arrival) -> float | None:
+        """How long to hold the request before `refuses_held`, or None if it may run."""
+        if not (arrival.waiter or arrival.is_shadow):
+            arrival.waiter = self.holding.enqueue(now, arrival.load, arrival.rank)
+        if arrival.waiter is None or arrival.waiter.granted:
+            return None
+        if not (self._shedder.is_overloaded(now) and self.holding.is_confirmed):
+            return _HOLD_AT_ONCE
+        return min(_HOLD_AT_ONCE, max(QUIET, self._allowance(now, arrival) - self._waited(arrival)))
 
-    def _sheds_inside(self, now: float, route: RouteLoad) -> bool:
-        if (limit := self._limits.get(route)) and limit.refuses(now, route):
-            return True
-        return self.watermark.share < 1 and self.watermark.refuses(route.level)
+    def refuses_held(self, now: float, arrival: Arrival, has_left: bool) -> bool:
+        """Judges a held request again, when it is woken or its time is up."""
+        assert arrival.waiter
+        arrival.held = now - arrival.waiter.since
+        self.holding.tend(now)
+        return self._refuses(now, arrival, arrival.in_front + arrival.held if has_left else None)
 
-    def _review_route(self, now: float, route: RouteLoad) -> None:
-        is_limited = route in self._limits
-        queue = route.close_span(now, is_limited, self.backlog.strict, self.cpu > _CPU_BOUND)
-        if self._common_limit and not is_limited and route.is_delayed(now):
-            self._share_common_limit(route)
-        elif queue or (self._limits and not is_limited and route.is_delayed(now)):
-            self._limit_queue(now, route, queue)
-        self._name_cause()
+    def note_start(self, now: float, arrival: Arrival) -> None:
+        """Takes in that a sampled request runs, once `holding` has counted it."""
+        arrival.concurrency = self.holding.concurrency
+        self._shedder.note_admission(now, arrival.in_front + arrival.held)
+        self.stop_holding(now, arrival)
 
-    def _review_all_routes(self, now: float) -> None:
-        routes, together = list(self.routes.values()), self._all_routes
-        waiting = [route.in_flight for route in routes if route.in_flight]
-        together.in_flight = sum(waiting)
-        queue = together.close_span(now, bool(self._common_limit))
-        if queue and len(waiting) >= _MANY and 2 * max(waiting) < together.in_flight:
-            # One that is known to answer on time, and lately, stays out of it.
-            members = [r for r in routes if r.is_delayed(now) is not False or _is_late(r)]
-            self._common_limit = ConcurrencyLimit(now, members, {together: queue})
-            self._limits = dict.fromkeys(members, self._common_limit)
-            self._name_cause()
+    def stop_holding(self, now: float, arrival: Arrival) -> None:
+        if waiter := arrival.waiter:
+            arrival.waiter = None
+            self.holding.leave(now, waiter)
 
-    def _share_common_limit(self, route: RouteLoad) -> None:
-        if self._common_limit:
-            self._common_limit.add(route)
-            self._limits = self._limits | {route: self._common_limit}
+    def note_end(self, now: float, arrival: Arrival, latency: float | None, has_left: bool) -> None:
+        """Counts a sampled request out. `latency` is the time to its first chunk, if it had one."""
+        load = arrival.load
+        if latency is not None:
+            # A route that is merely slow asks for little, so a long latency is cut short.
+            self._ranking.note_work(load, arrival.client, min(latency, _ASSUMED / 4))
+        if not arrival.has_left:
+            elapsed = arrival.in_front + arrival.held + (latency or 0.0)
+            if has_left:
+                self._note_departure(now, arrival, elapsed, self.holding.unmoved_wait(load))
+            else:
+                self._departures.stayed(elapsed)
+        self.holding.note_end(now, load, latency, arrival.concurrency)
 
-    def _limit_queue(self, now: float, route: RouteLoad, queue: SampleWindow | None) -> None:
-        """Routes that are delayed at the same time are taken to wait in the same queue."""
-        delayed = [each for each in list(self.routes.values()) if each.is_delayed(now)]
-        if self._common_limit:  # its routes stay with it
-            delayed = [each for each in delayed if self._limits.get(each) is not self._common_limit]
-        limited = [each for each in delayed if each in self._limits]
-        if not (queue or limited):
-            return
-        delayed += [other for each in limited for other in self._limits[each].routes]
-        queues = {each: span for each in delayed if (span := each.recent(3))}
-        if queue:
-            queues[route] = queue
-        # Refusing a cheap or rare route would not shorten the queue: it is a victim.
-        work = {each: span.throughput * each.baseline for each, span in queues.items()}
-        heaviest = max(work, key=work.__getitem__)
-        causes = {
-            each: span
-            for each, span in queues.items()
-            if work[each] * LIGHT_ROUTE >= work[heaviest]
-            or each.level > heaviest.level
-            or each in self._limits
-        }
-        if not causes.keys() <= self._limits.keys():
-            self._limits |= dict.fromkeys(causes, ConcurrencyLimit(now, causes, causes))
+    def _refuses(self, now: float, arrival: Arrival, left_after: float | None) -> bool:
+        """The one rule."""
+        if left_after is not None and not arrival.has_left:
+            arrival.has_left = True
+            self._note_departure(now, arrival, left_after)
+        if not self._shedder.is_overloaded(now):
+            # Nobody will see a read's response, but a write may matter without one.
+            has_waited = arrival.in_front + arrival.held > QUIET
+            return arrival.has_left and has_waited and not arrival.is_write
+        if is_late := self._waited(arrival) > self._allowance(now, arrival):
+            self._shedder.note_refusal(now, arrival.rank)
+        return is_late or arrival.has_left
 
-    def _name_cause(self) -> None:
-        if any(limit.is_lifted for limit in set(self._limits.values())):
-            self._limits = {key: each for key, each in self._limits.items() if not each.is_lifted}
-        if self._common_limit and self._common_limit.is_lifted:
-            self._common_limit = None
-        if self.backlog.strict:
-            self.cause = "queue"
-        elif self._limits:
-            self.cause = "concurrency"
-        else:
-            self.cause = "cpu" if self.watermark.share < 1 else None
-        if self.cause:
-            self.next_sample = -inf
+    def _waited(self, arrival: Arrival) -> float:
+        """Its wait in all, without the delay of a limit that may yet prove needless."""
+        if self.holding.limit and arrival.is_shadow:  # none is held, so the queue stays inside
+            return arrival.in_front + arrival.load.delay()
+        return arrival.in_front + (arrival.held if self.holding.is_confirmed else 0.0)
 
+    def _allowance(self, now: float, arrival: Arrival) -> float:
+        """How long it may wait, less what it will yet wait inside the app."""
+        limit = self.holding.limit if arrival.waiter else None
+        jitter = arrival.jitter if arrival.blocks_a_thread else 1.0
+        allowance = self._shedder.allowance(now, arrival.rank, self._patience(arrival), jitter)
+        return max(allowance / 2, allowance - limit.added_wait()) if limit else allowance
 
-def _is_late(route: RouteLoad) -> bool:
-    """A rare route's latest span can be older than the queue."""
-    return route.last_latency > route.baseline + LEAST_PATIENCE / 5
+    def _patience(self, arrival: Arrival) -> float:
+        """How long its client waits: as configured, as seen, or as assumed."""
+        record = self._shedder.record
+        was_seen = record.patience == record.longest_fit
+        least = arrival.load.baseline * (1 if was_seen else _ASSUMED_IN_LATENCIES)
+        return arrival.client_timeout or float(max(record.patience, least))
+
+    def _note_departure(
+        self, now: float, arrival: Arrival, after: float, inside: float = 0
+    ) -> None:
+        """Takes in a client that left `after` so long, of which it waited `inside` the app."""
+        held = arrival.held if self.holding.limit else 0.0  # a limit that was lifted was wrong
+        queued = max(arrival.in_front + held + inside, self._waited(arrival))
+        self.holding.note_departure()
+        if patience := self._departures.left(now, queued, after):
+            if self._shedder.is_overloaded(now):
+                self.offset.forget()
+            self._meet_harm(now, arrival, patience, patience)
+            if self.holding.limit:
+                self.holding.limit.cut_to_fit(now, patience)
+
+    def _meet_harm(self, now: float, arrival: Arrival, patience: float, longest_fit: float) -> None:
+        """Starts refusing, unless the wait may be a limit's own doing, or be no queue at all."""
+        holding = self.holding
+        holding.meet_harm(now, arrival.load)
+        # Where each held request occupies a thread, holding also causes a wait in front.
+        is_in_front = arrival.in_front > patience / 2 and not (
+            arrival.blocks_a_thread and holding.queue
+        )
+        if is_in_front or holding.is_confirmed or not holding.limit or arrival.is_shadow:
+            self._shedder.declare(now, patience, longest_fit)

@@ -1,167 +1,170 @@
-"""The adaptive concurrency limit of one route, or of several that wait in the same queue.
+"""The adaptive concurrency limit. It only holds requests back, so a wrong guess refuses nobody.
 
-Routes that share a pool win throughput from each other by queueing more. With a limit each they
-would bid each other up, so they get one, and each is sure of an equal part of it.
+It alternates between a low value and twice that, and compares the latencies. In a queue, latency
+doubles with the requests in flight; with no queue it stays the same. That one comparison shows
+whether there is a queue at all, and steers the limit to where the queue begins.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from math import inf
-from operator import attrgetter
+from dataclasses import dataclass, field
+from math import exp, log
 
-from guardrail._policies.overload.backlog import LIGHT_ROUTE
-from guardrail._policies.overload.congestion import patience
-from guardrail._policies.overload.estimator import LimitEstimator
-from guardrail._policies.overload.load import RouteLoad
-from guardrail._policies.overload.samples import OpenWindow, SampleWindow
+from guardrail._policies.overload.load import Latencies, Queue
 
-_SPAN_ANSWERS, _SPAN_SECONDS = 30, 0.25
-_UNUSED_FOR = 100  # answers; a limit that refuses nothing for so long is lifted
-_MARGIN = 1.1  # capacity is an estimate, and lifting the limit too soon brings the queue back
-_FAVOUR = 2  # times the limit, for a route that outranks another
-_IN_FLIGHT = attrgetter("in_flight")
+_LEAST_SAMPLES = 12  # in a phase; enough to see a doubling, unless latencies are very uneven
+# The slope is that of log latency over log concurrency: 1 in a queue, and 0 without one.
+_WANTED_SLOPE = 0.92  # the low value is then just short of where the queue begins
+_GAIN = 0.6  # steps of about 5% there, which cost no throughput to speak of
+_SURE = 0.05  # the variance of a slope at which it moves the limit half as far
+# The evidence is a log-likelihood ratio: for a queue, against none. No one comparison decides, as
+# a latency that rises for another reason would pass one from low to high.
+_MOST_AT_ONCE, _CONFIRMED, _MOST_EVIDENCE = 4.0, 6.0, 20.0
+_EXPECTED = 20  # responses; chance alone rarely halves so many
+_HELPED = 1.5  # a doubled limit that was the bottleneck raises throughput by more
+_UNUSED_FOR = 2.0  # seconds, or latencies if those are longer
 
 
-class _Stuck:
-    """Requests that outlast the whole queue are not in it: they hang, or wait for something else.
+@dataclass(slots=True)
+class _Phase:
+    """The requests that were admitted under one value."""
 
-    Counted against the limit, enough of them would keep everything else out for good.
-    """
-
-    def __init__(self, now: float, in_flight: int, patience: float, capacity: float) -> None:
-        self.known, self._known_began = 0, -inf
-        self._watched, self._watched_began = 0, -inf
-        self._watch(now, in_flight, patience, capacity)
-
-    def count(self, now: float, in_flight: int, patience: float, capacity: float) -> int:
-        if now >= self._due:
-            self.known, self._known_began = self._watched, self._watched_began
-            self._watch(now, in_flight, patience, capacity)
-        self.known = min(self.known, in_flight)
-        return self.known
-
-    def answered(self, began: float) -> None:
-        self._watched = max(0, self._watched - (began <= self._watched_began))
-        self.known = max(0, self.known - (began <= self._known_began))
-
-    def _watch(self, now: float, in_flight: int, patience: float, capacity: float) -> None:
-        self._watched, self._watched_began = in_flight, now
-        self._due = now + patience + 2 * max(0, in_flight - self.known) / capacity
+    began: float
+    value: int
+    is_high: bool
+    latencies: Latencies = field(default_factory=Latencies)
+    concurrency: float = 0.0  # their mean, as they started
+    cancelled: int = 0
+    joined: int = 0
 
 
 class ConcurrencyLimit:
-    _span: OpenWindow
-    _is_settling: bool
-    _changed_at: float
+    """How many requests may wait for a response at once, among the routes that are delayed."""
 
-    def __init__(
-        self, now: float, routes: Iterable[RouteLoad], queues: Mapping[RouteLoad, SampleWindow]
-    ) -> None:
-        """`queues` is the evidence: each route's own, or that of all of them together."""
-        self.routes = list(routes)
-        self.is_lifted = False
-        self.limit = self._refused = 0
-        self._levels = Counter(route.level for route in self.routes)
-        self._estimator = estimator = _estimator(queues)
-        # The queue that there would be without the limit. Once it is empty, the overload is over.
-        self._surplus, self._last_arrival = self._patience(), now
-        self._stuck = _Stuck(now, self._all_in_flight(), self._patience(), estimator.capacity)
-        self._follow_estimator(now)
+    def __init__(self, now: float, queue: Queue, share: float) -> None:
+        """`share` is the part of that queue's requests that the limit covers so far."""
+        self.queue, self.latency = queue, queue.latency  # the latter at the low value
+        self.was_confirmed = self._was_cut = False
+        self._throughput = share * queue.throughput
+        self._low = max(1.0, 2 * queue.throughput * queue.latency)  # twice what Little's law asks
+        # The cut is the first comparison: unless throughput changes, there was a queue.
+        self._evidence = _MOST_AT_ONCE if share * queue.in_flight > 2 * self._low else 0.0
+        self._falls = self._responses = 0
+        self._short_rate = 0.0  # the last throughput, if it fell short
+        self._last_needed = self._counted_since = now
+        self._before: _Phase | None = None
+        self._phase = _Phase(now, round(self._low), is_high=False)
 
-    def add(self, route: RouteLoad) -> None:
-        self.routes.append(route)
-        self._levels[route.level] += 1
+    @property
+    def value(self) -> int:
+        return self._phase.value
 
-    def refuses(self, now: float, route: RouteLoad) -> bool:
-        estimator, bound, in_flight = self._estimator, self._patience(), self._all_in_flight()
-        self._surplus = min(bound, self._surplus + _MARGIN / estimator.capacity)
-        self.rest(now)
-        self._surplus, self._last_arrival = self._surplus - (now - self._last_arrival), now
-        in_flight -= self._stuck.count(now, in_flight, bound, estimator.capacity)
-        if self.is_lifted or in_flight < self.limit or self._spares(route, in_flight):
-            return False
-        self._refused += 1
-        return True
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether there really is a queue. Until then, the limit's own delay is no evidence."""
+        return self._evidence >= _CONFIRMED
 
-    def rest(self, now: float) -> None:
-        if now - self._last_arrival >= self._surplus:
-            self._lift()
+    @property
+    def is_wrong(self) -> bool:
+        return self._evidence <= -_MOST_AT_ONCE
 
-    def answered(self, now: float, latency: float) -> None:
-        self._stuck.answered(began=now - latency)
-        # A straggler's wait under an earlier limit says nothing of this one.
-        if not self._span.add(now, min(latency, now - self._changed_at)):
+    def is_over(self, now: float) -> bool:
+        """Whether it has proved wrong, or has long held nobody back."""
+        is_unused = now - self._last_needed > _UNUSED_FOR * max(1.0, self.latency)
+        return is_unused or self.is_wrong
+
+    def added_wait(self) -> float:
+        """How much longer a request will wait inside the app than it would at the low value."""
+        return self.latency if self._phase.is_high else 0.0
+
+    def note_end(self, now: float, latency: float | None, concurrency: int) -> None:
+        """Takes in a request that has responded or, with no `latency`, was cancelled."""
+        self._responses += 1
+        phase, sample = self._phase, self._phase.latencies
+        phase.cancelled += latency is None
+        if phase.cancelled > _LEAST_SAMPLES / 2 + sample.count:  # they shorten the others' waits
+            self._begin_phase(now, phase.is_high)
+        if latency is None or now - latency < phase.began or concurrency < 0.85 * phase.value:
+            return  # it says nothing of this value
+        sample.add(latency)
+        phase.concurrency += (concurrency - phase.concurrency) / sample.count
+        if self._is_complete(phase):
+            self.latency = self.latency if phase.is_high else sample.mean
+            if self._before:
+                self._compare(self._before, phase)
+            self._before = phase
+            if is_doubling := phase.is_high and self._evidence <= 0:  # no sign of a queue yet
+                self._low = phase.value
+            self._begin_phase(now, is_high=is_doubling or not phase.is_high)
+
+    def cut_to_fit(self, now: float, patience: float) -> None:
+        """For when clients are leaving. A limit that keeps them too long has nothing to lose."""
+        latency = max(patience / 4, self.queue.baseline if self.queue.baseline < patience else 0)
+        fitting = max(1.0, self._throughput * latency)
+        if self._low > 2 * fitting and self.latency > patience / 2 and not self._was_cut:
+            self._low, self._was_cut = fitting, True
+            self._evidence = max(self._evidence, _MOST_AT_ONCE)
+            self._begin_phase(now, is_high=False)
+
+    def note_joined(self, now: float, in_flight: int) -> None:
+        """Takes in a route's requests that were in the queue, but not yet under the limit."""
+        phase = self._phase
+        phase.joined += in_flight
+        if phase.joined > phase.value / 4:
+            self._before = None
+            self._begin_phase(now, phase.is_high)
+
+    def check_throughput(self, now: float, has_cpu_to_spare: bool) -> None:
+        """Gives way at once if it is costing throughput. Call it while requests are held."""
+        seconds, self._last_needed = now - self._counted_since, now
+        expected = seconds * self._throughput
+        if max(expected, self._responses) < _EXPECTED or seconds < self.latency:
             return
-        span = self._span.so_far(now, self._in_flight())
-        if self._is_settling:
-            if self._span.began_with > 1.5 * self.limit:
-                self._estimator.drained(span)
-                self._changed_at = now
-            else:
-                self._is_settling = False
-            self._begin_span(now)
-        elif not self._refused and span.answers >= _UNUSED_FOR * self._estimator.spread:
-            self._lift()
-        elif self._refused and self._estimator.judge(span, self._refused):
-            self._follow_estimator(now)
-        else:
-            self._span.extend(_SPAN_ANSWERS)
+        rate, short_rate = self._responses / seconds, self._short_rate
+        is_short = self._responses < expected / 2
+        is_over = self._responses > max(2 * _EXPECTED, 3 * seconds * self.queue.throughput)
+        if not has_cpu_to_spare:
+            pass  # then more requests at once could not bring more responses
+        elif is_over and not self.was_confirmed:  # a queue's throughput is steady
+            self._evidence = -_MOST_AT_ONCE
+        elif is_short and self.was_confirmed and 0 < rate < _HELPED * short_rate:
+            self._throughput = rate  # doubling brought nothing, so it is the capacity that fell
+        elif is_short:
+            self._low, self._throughput = 2 * self._low, 0.8 * self._throughput
+            self._evidence, self._before = self._evidence - _MOST_AT_ONCE, None
+            self._begin_phase(now, is_high=False)
+        elif self.was_confirmed:
+            self._throughput += (rate - self._throughput) / 8
+        elif expected < _EXPECTED:
+            return
+        self._counted_since, self._responses, self._short_rate = now, 0, rate * is_short
 
-    def _patience(self) -> float:
-        return patience(self._estimator.capacity, self._estimator.baseline, self._estimator.spread)
+    def _is_complete(self, phase: _Phase) -> bool:
+        sample, needed = phase.latencies, _LEAST_SAMPLES
+        if self.is_confirmed:  # once settled it stays high for longer, as low may lose throughput
+            needed = max(needed, phase.value) * (2 if phase.is_high and self._falls < 2 else 1)
+        # Quick responses come first, so the sample is whole only once Little's law fits it.
+        fits = 1.5 * sample.mean * self._throughput > phase.value
+        return sample.count >= needed and (fits or sample.count > 2 * phase.value)
 
-    def _all_in_flight(self) -> int:
-        return sum(map(_IN_FLIGHT, self.routes))
+    def _compare(self, first: _Phase, second: _Phase) -> None:
+        if abs(contrast := log(second.concurrency / first.concurrency)) < log(2) / 2:
+            return
+        one, other = first.latencies, second.latencies
+        slope = min(2.0, max(-0.25, log(other.mean / one.mean) / contrast))
+        variance = (one.relative_variance + other.relative_variance) / contrast**2
+        gained = min(_MOST_AT_ONCE, max(-_MOST_AT_ONCE, (slope - 0.5) / max(variance, _SURE)))
+        self._evidence = min(_MOST_EVIDENCE, self._evidence + gained)
+        # A slope of 1 says that the value is too high, but not by how much, so the steps grow.
+        self._falls = self._falls + 1 if slope > _WANTED_SLOPE else 0
+        if self.is_confirmed and not self.was_confirmed:  # now a deep cut is safe
+            high = second if contrast > 0 else first
+            self.was_confirmed, self._throughput = True, high.concurrency / high.latencies.mean
+            enough = 1.25 * self._throughput * self.queue.baseline
+            self._low = max(1.0, self._low / 4, min(self._low, enough))
+        elif self._evidence > 0:
+            step = (
+                _GAIN * (_WANTED_SLOPE - slope) * max(1, self._falls - 1) / (1 + variance / _SURE)
+            )
+            self._low = max(1.0, self._low * exp(max(step, -log(2) / 2)))
 
-    def _in_flight(self) -> int:
-        return max(0, self._all_in_flight() - self._stuck.known)
-
-    def _spares(self, route: RouteLoad, in_flight: int) -> bool:
-        """Whether a route may go on although the limit is reached."""
-        if len(self.routes) == 1:
-            return False
-        if route.last_latency * LIGHT_ROUTE < self._estimator.baseline:
-            return True  # it does not wait in this queue
-        if route.level < max(self._levels):
-            own_part = _FAVOUR * self.limit // self._levels[route.level]
-            return route.in_flight < own_part or in_flight < _FAVOUR * self.limit
-        return len(self._levels) == 1 and route.in_flight < self.limit // len(self.routes)
-
-    def _follow_estimator(self, now: float) -> None:
-        limit = self._estimator.limit
-        self._is_settling = abs(limit - self.limit) > self.limit / 5
-        if self._is_settling:
-            self._changed_at = now
-        self.limit = limit
-        self._begin_span(now)
-
-    def _begin_span(self, now: float) -> None:
-        in_flight, self._refused = self._in_flight(), 0
-        if self._is_settling:  # until those admitted under the earlier limit have answered
-            answers = max(self.limit, in_flight - self.limit)
-            self._span = OpenWindow(now, in_flight, answers, 0)
-        else:
-            seconds = max(_SPAN_SECONDS, 2 * self._estimator.baseline)
-            self._span = OpenWindow(now, in_flight, _SPAN_ANSWERS, seconds)
-
-    def _lift(self) -> None:
-        self.is_lifted = True
-        if len(self.routes) == 1:
-            self.routes[0].baseline = self._estimator.baseline
-
-
-def _estimator(queues: Mapping[RouteLoad, SampleWindow]) -> LimitEstimator:
-    throughput = sum(span.throughput for span in queues.values())
-    answers = sum(span.answers for span in queues.values())
-    seconds = answers / throughput
-    growth = round(seconds * sum(span.growth / span.seconds for span in queues.values()))
-    baseline = spread = 0.0
-    is_proven = True
-    for route, span in queues.items():
-        own, proven = route.baseline_under(span)
-        baseline += own * span.throughput / throughput
-        spread += route.spread * span.throughput / throughput
-        is_proven &= proven
-    return LimitEstimator(
-        SampleWindow(seconds, answers, 0, 0, 0, 0, growth), baseline, spread, is_proven
-    )
+    def _begin_phase(self, now: float, is_high: bool) -> None:
+        self._phase = _Phase(now, round(self._low * (2 if is_high else 1)), is_high)

@@ -1,107 +1,120 @@
-"""What one route's answers show in one worker: its baseline latency, and any queue inside it."""
+"""What responses show of the app's inside: each route's latency, and any queue that is growing."""
 
-from collections import deque
-from itertools import islice
-from math import inf
+from math import sqrt
+from typing import NamedTuple
 
-from guardrail._policies.overload.backlog import LEAST_PATIENCE, Demand
-from guardrail._policies.overload.congestion import HISTORY, find_queue
-from guardrail._policies.overload.samples import OpenWindow, SampleWindow, merged
+_LEAST_SAMPLES = 10  # for any judgement; the mean of fewer is mostly chance
+_LATENCY_MEMORY = 12  # responses; so one slow response cannot make a route late
+_BASELINE_RISE = 0.05  # for each round of the requests in flight
+_JITTER = 0.01  # seconds by which any latency varies
 
-# A span is also at least one latency long, since a pool's answers can come in waves.
-_SPAN_ANSWERS, _SPAN_SECONDS = 10, 0.1
-# The guard's own cost shows only beside the quickest answers, so those are counted and sampled.
-QUICK = 0.0005
-_MEMORY = 50  # spans
-_CALM = 0.7  # of capacity: below it, latency holds little waiting
-_CROWDED = 3.0  # times the baseline: most of the latency is waiting
+_GROWTH = 1.5  # of the requests in flight, from one stretch to the next
+_FLAT = 1.35  # throughput grows by less, beyond doubt. With no queue it would keep pace
+_ALIKE = 0.3  # latencies that vary by less, as a share of their mean, have shared a deep queue
+_ROUGHLY_FLAT = 1.7  # and then throughput need be only this flat
+_CLIMB = 1.2  # latency grows by more
+_LEAST_QUEUE = 40  # requests, in flight or a second; fewer would take a limit too long to judge
+_WORTH_MOVING = 0.2  # seconds of waiting; a shorter queue harms nobody where it is
 
 
-class RouteLoad:
-    def __init__(self, level: int) -> None:
-        self.level = level  # 0 is high priority
-        self.in_flight = 0
-        self.unsampled, self.sample_at = 0, -inf
-        self.demand = Demand()
-        self.span = OpenWindow(-inf, 0, _SPAN_ANSWERS, 0)
-        self.baseline = 0.0
-        self.spread = 1.0
-        self.last_latency = inf
-        self.latest: SampleWindow | None = None
-        self._history: deque[SampleWindow] = deque(maxlen=HISTORY)
-        self._fastest_ever = inf
-        self._usual_answers = self._usual_seconds = 0.0  # of the spans without a queue
+class Latencies:
+    """A sample of latencies: their number, their mean, and how unsure that mean is."""
 
-    def passes_over(self, now: float, latency: float) -> bool:
-        """Counts a quick answer between two samples. Any other goes to `Overload.answered`."""
-        if latency < QUICK and now < self.sample_at:
-            self.in_flight -= 1
-            self.unsampled += 1
-            return True
-        return False
+    def __init__(self) -> None:
+        self.count, self._sum, self._squares = 0, 0.0, 0.0
 
-    def close_span(
-        self, now: float, is_limited: bool, is_suspect: bool = False, is_cpu_bound: bool = False
-    ) -> SampleWindow | None:
-        """Returns the stretch over which a queue has built up, if one has.
-
-        Less evidence is needed if the worker is overloaded already, or has no CPU left.
-        """
-        span, is_first = self.span.so_far(now, self.in_flight), self.span.began == -inf
-        self._fastest_ever = min(self._fastest_ever, span.fastest)
-        if is_first:
-            self.baseline = span.latency
-        self.span = OpenWindow(
-            now, self.in_flight, _SPAN_ANSWERS, max(_SPAN_SECONDS, self.baseline)
-        )
-        if is_first:
-            return None
-        self.latest = span
-        if is_limited:
-            self._history.clear()
-            return None
-        self._history.append(span)
-        is_crowded = span.latency > _CROWDED * self.baseline
-        # Hundreds of threads on the GIL answer too erratically for any trend to show.
-        is_swamped = span.growth > 0 and self.in_flight * self.baseline > LEAST_PATIENCE
-        if is_cpu_bound and is_swamped and span.latency > _CROWDED**2 * self.baseline:
-            return self.recent(3)
-        if is_suspect:
-            all_wait = is_crowded and span.fastest > self.baseline  # not just a long tail
-            return self.recent(3) if all_wait and self.in_flight > 2 else None
-        self._learn(span, is_crowded)
-        return find_queue(self._history, self.baseline, self.spread, self._usual_throughput)
-
-    def is_delayed(self, now: float) -> bool | None:
-        """Whether its answers are much later than usual. None if too few are recent to tell."""
-        latest = self.latest
-        if latest is None or now - self.span.began > 3 * latest.seconds + LEAST_PATIENCE:
-            return None
-        return latest.latency > max(2 * self.baseline, self.baseline + LEAST_PATIENCE / 5)
-
-    def recent(self, spans: int) -> SampleWindow | None:
-        latest = [*islice(reversed(self._history), spans)]
-        return merged(latest[::-1]) if latest else self.latest
-
-    def baseline_under(self, queue: SampleWindow) -> tuple[float, bool]:
-        """The best guess, and whether it is proven. Too low a one is the quicker to put right."""
-        if 0 < self._usual_throughput < _CALM * queue.throughput:
-            return self.baseline, True
-        # It may be mostly waiting, as after a cold start.
-        return max(self._fastest_ever, self.baseline / 4), self._fastest_ever > self.baseline / 4
+    def add(self, latency: float) -> None:
+        self.count += 1
+        self._sum += latency
+        self._squares += latency * latency
 
     @property
-    def _usual_throughput(self) -> float:
-        return self._usual_answers / self._usual_seconds if self._usual_seconds else 0.0
+    def mean(self) -> float:
+        return self._sum / self.count
 
-    def _learn(self, span: SampleWindow, is_crowded: bool) -> None:
-        if not is_crowded and span.growth < span.answers:
-            self._usual_answers += span.answers - self._usual_answers / _MEMORY
-            self._usual_seconds += span.seconds - self._usual_seconds / _MEMORY
-        if span.growth > 0:
-            return
-        # The baseline falls as fast as noise allows, and rises by at most 2% a span.
-        over = min(_MEMORY, 2 * self.spread**2) if span.latency < self.baseline else _MEMORY
-        self.baseline += min(span.latency - self.baseline, self.baseline or inf) / over
-        if not is_crowded and (recent := self.recent(5)):
-            self.spread += (recent.variability - self.spread) / 4
+    @property
+    def relative_variance(self) -> float:
+        """The mean's variance, as a share of its square."""
+        return max(0.0, self._squares / self._sum**2 - 1 / self.count)
+
+
+class Queue(NamedTuple):
+    """A queue that was found: its requests, how fast it is served, and the earlier latency."""
+
+    in_flight: int
+    throughput: float
+    latency: float
+    baseline: float
+
+
+class Load:
+    """Requests that wait for a response in the app: one route's, or those of all routes."""
+
+    def __init__(self) -> None:
+        self.in_flight = 0
+        self.latency = self.baseline = 0.0  # lately, and when nothing delays it
+        self.is_on_time = False  # if so, it waits in no queue, and no limit holds it back
+        self._responses, self._is_known = 0, False
+        self._before: tuple[float, Latencies] | None = None
+        self._begin(0.0)
+
+    def note_latency(self, latency: float) -> None:
+        self._responses += 1
+        self.latency += (latency - self.latency) / min(self._responses, _LATENCY_MEMORY)
+        # It falls at once and rises slowly, so that a growing queue does not pass for the norm.
+        risen = self.baseline + (self.baseline + _JITTER) * _BASELINE_RISE / (self.in_flight + 1)
+        self.baseline = min(self.latency, risen) if self._is_known else self.latency
+        # The quickest respond first, so it takes a whole round to know.
+        self._is_known |= self._responses > max(_LEAST_SAMPLES, self.in_flight)
+
+    def delay(self) -> float:
+        """How much later than it can it has been responding, if that is more than chance."""
+        return self.latency - self.baseline if self.is_late(self.latency) else 0.0
+
+    def is_late(self, latency: float) -> bool:
+        """Whether that is much later than it can respond, or too little is known to say."""
+        return self._responses < _LEAST_SAMPLES or latency > 2 * self.baseline + _JITTER
+
+    def suspected_queue(self, now: float, is_of_the_cpu: bool = False) -> Queue | None:
+        """The queue that would explain its delay. Only a limit can show whether there is one."""
+        if self.delay() < _WORTH_MOVING or self.in_flight < 2:
+            return None
+        seconds = now - self._began
+        is_measured = self._sample.count >= _LEAST_SAMPLES and seconds
+        throughput = self._sample.count / seconds if is_measured else self.in_flight / self.latency
+        earlier = self.baseline if is_of_the_cpu else max(self.baseline, self.latency / 4)
+        return Queue(self.in_flight, throughput, earlier, self.baseline)
+
+    def find_queue(self, now: float, latency: float) -> Queue | None:
+        """Looks for requests in flight and latency that climb together, at a flat throughput."""
+        sample, seconds = self._sample, now - self._began
+        sample.add(latency)
+        if sample.count < _LEAST_SAMPLES:
+            return None
+        if self.in_flight <= self._began_with:
+            self._begin(now)
+        if self.in_flight < _GROWTH * max(1, self._began_with):
+            return None
+        before, throughput = self._before, sample.count / max(seconds, 1e-6)
+        self._before = throughput, sample
+        self._begin(now)
+        if before is None:
+            return None
+        noise = sqrt(sample.relative_variance + before[1].relative_variance)
+        # A deep queue makes latencies alike, however uneven the work, and so its throughput.
+        are_alike = sample.relative_variance * sample.count < _ALIKE**2
+        is_flat = (
+            1 / 2 < throughput / before[0] < (_ROUGHLY_FLAT if are_alike else _FLAT - 2 * noise)
+        )
+        is_long = self.in_flight / throughput - before[1].mean > _WORTH_MOVING
+        if (
+            is_flat
+            and is_long
+            and max(self.in_flight, throughput) >= _LEAST_QUEUE
+            and sample.mean > _CLIMB * before[1].mean
+        ):
+            return Queue(self.in_flight, throughput, before[1].mean, self.baseline)
+        return None
+
+    def _begin(self, now: float) -> None:
+        self._began, self._began_with, self._sample = now, self.in_flight, Latencies()

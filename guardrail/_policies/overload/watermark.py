@@ -8,6 +8,8 @@ _LEAST_SHARE = 0.05  # the CPU may be another program's, and then refusing more 
 
 
 class Watermark:
+    """The share of requests that the CPU allows."""
+
     def __init__(self) -> None:
         self.share = 1.0
         self._credit = [0.0, 0.0, 0.0]
@@ -19,7 +21,7 @@ class Watermark:
             self.share = min(1.0, self.share + _RISE)
 
     def refuses(self, level: int) -> bool:
-        """Low priority is gone at half, and high priority untouched down to a quarter."""
+        """Refuses all of low priority at a share of a half, and none of high above a quarter."""
         share = self.share
         self._credit[level] += (min(1.0, 4 * share), share, max(0.0, 2 * share - 1))[level]
         if self._credit[level] < 1:

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from typing import Any, NamedTuple
 
-from guardrail._routing.rulebook import OTHER_ROUTES
+from guardrail._routing.overrides import DEPENDENCY
 from guardrail.cli.formatting import describe_cause, describe_override, printable
 from guardrail.cli.overrides import caps_covering
 from guardrail.cli.route_metrics import RouteMetrics, breaker_state, metrics_since
@@ -93,6 +93,7 @@ class MetricsHistory:
             "label": server.label,
             "workers": len(snapshot.workers),
             "overloaded": sum(worker.overloaded for worker in snapshot.workers),
+            "blind": sum(worker.blind for worker in snapshot.workers),
             "staleRules": any(worker.stale_rules for worker in snapshot.workers),
             "redisDown": any(worker.redis_down for worker in snapshot.workers),
             "inFlight": snapshot.in_flight,
@@ -137,7 +138,7 @@ def _route_json(
         "name": printable(name),
         "pattern": name,
         "capOwner": next(owners, name) if route.max_concurrency else name,
-        "canOverride": name != OTHER_ROUTES,
+        "canOverride": "/" in name or name.startswith(DEPENDENCY),  # overrides go by patterns
         "state": breaker_state(route),
         "retryIn": route.breaker.retry_in if route.breaker else 0,
         "inFlight": route.in_flight,

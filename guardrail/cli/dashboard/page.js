@@ -101,6 +101,8 @@ function drawSummary() {
   for (const outcome of OUTCOMES) byId(outcome).textContent = formatRate(total(outcome));
   byId("in-flight").textContent = server.inFlight;
   byId("stale-rules").hidden = !server.staleRules;
+  byId("blind").hidden = !server.blind;
+  byId("blind").firstChild.textContent = counted(server.blind, "worker");
   byId("redis-down").hidden = !server.redisDown;
   byId("queued").textContent = server.queued;
 }

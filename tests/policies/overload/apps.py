@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 import time
 
 from fastapi import FastAPI
@@ -50,7 +51,7 @@ async def hold_the_loop():
     return hold(os.environ["HOLD"])
 
 
-@asgi.get("/note/{name}")
+@asgi.api_route("/note/{name}", methods=["GET", "POST"])
 async def note(name: str):
     ran.append(name)
 
@@ -69,9 +70,20 @@ if os.environ.get("OUTER"):
         return await call_next(request)
 
 
+connection = threading.Semaphore(1)
+
+
+def pooled():
+    with connection:
+        return time.sleep(0.02) or ""
+
+
 wsgi = Flask(__name__)
+wsgi.add_url_rule("/pooled", "pooled", pooled)
 wsgi.add_url_rule("/work", "work", lambda: time.sleep(0.02) or "")
 wsgi.add_url_rule("/hold", "hold", lambda: hold(os.environ["HOLD"]))
-wsgi.add_url_rule("/note/<name>", "note", lambda name: ran.append(name) or "")
+wsgi.add_url_rule(
+    "/note/<name>", "note", lambda name: ran.append(name) or "", methods=["GET", "POST"]
+)
 wsgi.add_url_rule("/healthz", "health", report)
 wsgi.wsgi_app = WSGIGuardrail(wsgi.wsgi_app, guard=guard)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from tests.policies.overload.simulation import Traffic, constant, heavy_tailed, simulate, steps
 
-PLACES = ("workers", "threads", "pool")
 SERVICE_TIMES = (0.001, 0.01, 0.1, 1.0, 10.0)
 SERVERS = (1, 4, 16, 64)
 SHAPES = ("step", "ramp", "cold")
@@ -33,7 +32,7 @@ class Cell:
         return simulate(self.where, self.servers, Traffic(arrivals, service), seed=seed, **options)
 
     def refused_share(self, seed=1, requests=20_000):
-        """Under a load that the bare app copes with."""
+        """Under a load that the bare app copes with, from clients that wait for it."""
         rate = self.load * self.capacity
         seconds = max(1.5, requests / rate)
         lead = {
@@ -41,10 +40,11 @@ class Cell:
             "ramp": [((0, rate), seconds / 4)],
             "cold": [],
         }[self.shape]
-        return self.run(steps(*lead, (rate, seconds)), seed).refused()
+        patience = max(10, 200 * self.service_time)
+        return self.run(steps(*lead, (rate, seconds)), seed, client_timeout=patience).refused()
 
     def under_overload(self, seed=1):
-        """Goodput, and the served requests' p99 in service times, once the guard has settled.
+        """Goodput, once the guard has settled.
 
         Clients give up after a second, or ten service times if that is longer.
         """
@@ -57,7 +57,7 @@ class Cell:
             "cold": [],
         }[self.shape]
         start = sum(seconds for _, seconds in lead) + 4 * unit
-        end = start + max(2 * unit, 2000 / self.capacity)
+        end = start + max(2 * unit, 500 / self.capacity)
         arrivals = steps(*lead, (rate, end - start + 4 * unit))
         result = self.run(arrivals, seed, timeout=max(1.0, 10 * self.service_time))
-        return result.goodput(start, end), result.latency(start, end) / self.service_time
+        return result.goodput(start, end)

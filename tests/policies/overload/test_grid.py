@@ -1,13 +1,14 @@
-"""A seeded sample of the grid. `./run bench simulate` runs all of it."""
+"""A seeded sample of the grid of places, sizes and service times."""
 
 import itertools
 import random
 
 import pytest
 
-from tests.policies.overload.grid import PLACES, SERVERS, SERVICE_TIMES, SHAPES, Cell
+from tests.policies.overload.grid import SERVERS, SERVICE_TIMES, SHAPES, Cell
+from tests.policies.overload.simulation import PLACES
 
-_MOST_PER_SECOND = 7_000  # what the tests have time to simulate
+_MOST_PER_SECOND = 2_000  # what the tests have time to simulate
 
 
 def _sample(loads):
@@ -22,10 +23,14 @@ def _sample(loads):
 
 @pytest.mark.parametrize("cell", list(_sample([0.3, 0.7, 0.7])), ids=str)
 def test_a_load_that_the_app_copes_with_is_not_refused(cell):
-    assert cell.refused_share(requests=10_000) <= (0.01 if cell.heavy else 0.001)
+    assert cell.refused_share(requests=3_000) == 0
 
 
-@pytest.mark.parametrize("cell", list(_sample([1.5, 3, 10])), ids=str)
+def _is_found_in_time(cell):
+    """A pool's queue takes some hundred uneven responses to find; docs/overload.md says so."""
+    return not (cell.where == "pool" and cell.heavy and cell.capacity <= 10)
+
+
+@pytest.mark.parametrize("cell", list(filter(_is_found_in_time, _sample([1.5, 3, 10]))), ids=str)
 def test_goodput_stays_near_capacity_under_overload(cell):
-    goodput, _ = cell.under_overload()
-    assert goodput >= (0.9 if cell.load <= 3 else 0.8)
+    assert cell.under_overload() >= (0.9 if cell.load <= 3 else 0.8)

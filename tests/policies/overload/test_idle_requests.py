@@ -7,15 +7,18 @@ from guardrail import Guard, Guardrail
 from guardrail.testing import ManualClock
 
 
-def statuses_of_a_growing_crowd(wait_in):
+def is_a_growing_crowd_held(wait_in):
     """Three requests arrive for each that ends, oldest first, which is how a queue looks."""
-    clock, statuses, gates = ManualClock(), [], []
+    clock, statuses, gates, queued = ManualClock(), [], [], []
 
     async def app(scope, receive, send):
         await receive()
         if wait_in == "handler":
             await scope["gate"].wait()
         await send({"type": "http.response.start", "status": 200})
+        if wait_in == "first chunk":
+            await scope["gate"].wait()
+        await send({"type": "http.response.body", "body": b"first", "more_body": True})
         await scope["gate"].wait()
         await send({"type": "http.response.body"})
 
@@ -42,17 +45,20 @@ def statuses_of_a_growing_crowd(wait_in):
                 clock.advance(0.01)
                 gates[step].set()
                 await anyio.sleep(0)
+                queued.append(guarded.guard.snapshot().queued)
             for gate in gates:
                 gate.set()
 
     anyio.run(crowd)
-    return set(statuses)
+    assert statuses == [200] * 900
+    return any(queued)
 
 
 @pytest.mark.parametrize("wait_in", ["stream", "upload"])
-def test_hundreds_of_streams_or_slow_uploads_are_not_overload(wait_in):
-    assert statuses_of_a_growing_crowd(wait_in) == {200}
+def test_hundreds_of_streams_or_slow_uploads_are_no_queue(wait_in):
+    assert not is_a_growing_crowd_held(wait_in)
 
 
-def test_the_same_crowd_waiting_for_answers_is_overload():
-    assert statuses_of_a_growing_crowd("handler") == {200, 503}
+@pytest.mark.parametrize("wait_in", ["handler", "first chunk"])
+def test_the_same_crowd_waiting_for_responses_is_a_queue(wait_in):
+    assert is_a_growing_crowd_held(wait_in)

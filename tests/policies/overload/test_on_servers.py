@@ -2,6 +2,7 @@
 
 import socket
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,7 +14,6 @@ from guardrail.cli.load_generator import send_traffic
 from tests.support.nginx import nginx_before
 from tests.support.servers import (
     GRANIAN,
-    GRANIAN_WSGI,
     GUNICORN,
     HYPERCORN,
     UVICORN,
@@ -41,9 +41,9 @@ def held(server, path):
         assert holder.result().status_code == 200
 
 
-def ask(server, path):
+def ask(server, path, method="GET"):
     connection = server.connect()
-    head = f"GET {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n"
+    head = f"{method} {path} HTTP/1.1\r\nHost: test\r\nContent-Length: 0\r\nConnection: close\r\n"
     connection.sendall(f"{head}X-Forwarded-For: 192.0.2.1\r\n\r\n".encode())
     return connection
 
@@ -63,7 +63,9 @@ def test_the_wait_is_seen_and_a_client_that_gave_up_is_not_served(command, app, 
     with serve(command, app, {"HOLD": str(tmp_path / "hold"), **env}) as server:
         server.get("/healthz")
         with held(server, tmp_path / "hold"):
-            patient, quitter = ask(server, "/note/patient"), ask(server, "/note/quitter")
+            patient = ask(server, "/note/patient")
+            time.sleep(0.05)  # granian's threads would hand the two over in either order
+            quitter = ask(server, "/note/quitter")
             time.sleep(0.3)  # real time must pass for the kernel to count it
             quitter.close()
         with patient:
@@ -73,6 +75,16 @@ def test_the_wait_is_seen_and_a_client_that_gave_up_is_not_served(command, app, 
         assert report["waited"] >= 0.25
         assert report["ran"] == ["patient"]
         assert "each socket's age" in server.log()
+
+
+@pytest.mark.parametrize(("command", "app"), [(GUNICORN, WSGI), (UVICORN, ASGI)])
+def test_a_write_runs_though_its_client_gave_up(command, app, tmp_path):
+    with serve(command, app, {"HOLD": str(tmp_path / "hold")}) as server:
+        with held(server, tmp_path / "hold"):
+            with ask(server, "/note/beacon", "POST"):
+                time.sleep(0.1)
+            time.sleep(0.2)
+        eventually(lambda: server.get("/healthz").json()["ran"] == ["beacon"])
 
 
 def test_a_client_that_closes_only_its_sending_side_is_served(tmp_path):
@@ -88,20 +100,18 @@ def test_a_client_that_closes_only_its_sending_side_is_served(tmp_path):
             assert client.recv(12).endswith(b" 200")
 
 
-@pytest.mark.parametrize(
-    ("command", "app", "signal"),
-    [("uvicorn {app} --uds {socket}", ASGI, "loop_lag"), (GRANIAN_WSGI, WSGI, "none")],
-)
-def test_the_signal_is_named_where_sockets_tell_nothing(command, app, signal):
-    with serve(command, app) as server:
-        assert server.get("/work").status_code == 200
-        assert server.get("/healthz").json()["signals"] == [signal]
-
-
 def flood_is_shed_and_then_forgotten(url, path):
+    stop = threading.Event()
+
+    def stop_once_shed(seconds, results):
+        if sum(bool(result.reason) for result in results) > 200:
+            stop.set()
+
     with httpx.Client(base_url=url, timeout=60) as client, ThreadPoolExecutor() as pool:
         client.get("/healthz")
-        flood = pool.submit(send_traffic, url + path, [(400, 3)], timeout=20)
+        flood = pool.submit(
+            send_traffic, url + path, [(300, 30)], timeout=1, on_progress=stop_once_shed, stop=stop
+        )
         checks = []
         while not flood.done():
             checks.append(client.get("/healthz").status_code)
@@ -116,20 +126,22 @@ def flood_is_shed_and_then_forgotten(url, path):
 
 
 @pytest.mark.parametrize(
-    ("command", "env", "path"),
+    ("command", "app", "env", "path"),
     [
-        pytest.param(f"{UVICORN} --workers 2", {"OUTER": "1"}, "/work", id="workers"),
-        pytest.param(UVICORN, {}, "/pooled", id="pool"),
+        pytest.param(f"{UVICORN} --workers 2", ASGI, {"OUTER": "1"}, "/work", id="workers"),
+        pytest.param(UVICORN, ASGI, {}, "/pooled", id="pool"),
+        pytest.param(f"{GUNICORN} -k gevent", WSGI, {}, "/pooled", id="gevent"),
     ],
 )
-def test_a_flood_is_shed_while_health_checks_pass(command, env, path):
-    with serve(command, ASGI, env) as server:
+def test_a_flood_is_shed_while_health_checks_pass(command, app, env, path):
+    with serve(command, app, env) as server:
         flood_is_shed_and_then_forgotten(server.url, path)
         assert "is overloaded" in server.log()
 
 
-def test_nginx_tells_a_server_on_a_unix_socket_how_long_requests_waited():
-    env = {"STAMP": "X-Request-Start"}
+@pytest.mark.parametrize("signal", ["header", "backlog"])
+def test_a_flood_is_shed_behind_nginx_on_a_unix_socket(signal):
+    env = {"STAMP": "X-Request-Start"} if signal == "header" else {}
     command = "gunicorn {app} -b unix:{socket}"
-    with serve(command, WSGI, env) as server, nginx_before(server.socket_path) as url:
-        assert flood_is_shed_and_then_forgotten(url, "/work")["signals"] == ["header"]
+    with serve(command, WSGI, env) as server, nginx_before(server.socket_path, bool(env)) as url:
+        assert flood_is_shed_and_then_forgotten(url, "/work")["signals"] == [signal]

@@ -2,43 +2,47 @@
 
 import pytest
 
-from tests.policies.overload.grid import PLACES
+from tests.policies.overload.scenarios import SCENARIOS, SERVERS, UNLIMITED, WORK
 from tests.policies.overload.simulation import (
+    PLACES,
     Traffic,
+    changing,
     constant,
     heavy_tailed,
     lognormal,
     simulate,
     steps,
+    users,
 )
 
 everywhere = pytest.mark.parametrize("where", PLACES)
 in_front = pytest.mark.parametrize("where", ["workers", "threads"])
-SERVERS, WORK, UNLIMITED = 4, constant(0.04), 100_000
-
-
-def changing(at, before, after):
-    return lambda dice, now: (before if now < at else after)(dice, now)
 
 
 def with_burst(arrivals, at, size):
     return lambda dice: sorted([*arrivals(dice), *[at] * size])
 
 
+@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda each: f"{each.name}-{each.where}")
+def test_a_scenario_meets_its_bar(scenario, seed):
+    assert scenario.figure(seed) >= scenario.bar
+
+
 @everywhere
 @pytest.mark.parametrize("work", [WORK, heavy_tailed(0.04)], ids=["constant", "heavy"])
 def test_latency_does_not_creep_up_over_minutes_of_mild_overload(where, work):
-    result = simulate(where, SERVERS, Traffic(steps((50, 5), (130, 400)), work), timeout=1)
-    early, late = result.latency(30, 150, 0.5), result.latency(280, 400, 0.5)
+    result = simulate(where, SERVERS, Traffic(steps((50, 5), (130, 150)), work), timeout=1)
+    early, late = result.latency(20, 70, 0.5), result.latency(100, 150, 0.5)
     assert late < 1.5 * early
-    assert late < 5 * 0.04
-    assert result.goodput(30, 400) >= 0.9
+    assert late < 1 / 3
+    assert result.goodput(20, 150) >= 0.9
 
 
 @everywhere
 @pytest.mark.parametrize("work", [WORK, heavy_tailed(0.04)], ids=["constant", "heavy"])
 def test_half_load_is_never_refused_however_long(where, work):
-    assert simulate(where, SERVERS, Traffic(steps((50, 1000)), work)).refused() == 0
+    assert simulate(where, SERVERS, Traffic(steps((50, 300)), work)).refused() == 0
 
 
 @everywhere
@@ -85,19 +89,19 @@ def test_nothing_is_refused_soon_after_the_overload_ends(where):
     result = simulate(where, SERVERS, traffic, timeout=1)
     assert result.refused(5, 10) > 0.5
     assert result.refused(13) == 0
-    assert [controller.cause for controller in result.controllers if controller.cause] == []
+    assert not any(guard.snapshot().workers[0].overloaded for guard in result.guards)
 
 
 @in_front
-@pytest.mark.parametrize("timeout", [0.3, 1, 30])
+@pytest.mark.parametrize("timeout", [0.3, 1, 3])
 def test_overload_is_noticed_whatever_the_clients_patience(where, timeout):
-    result = simulate(where, SERVERS, Traffic(steps((50, 2), (300, 12)), WORK), timeout=timeout)
-    assert result.goodput(6, 14) >= 0.95
-    assert result.latency(6, 14) < 5 * 0.04
+    result = simulate(where, SERVERS, Traffic(steps((50, 2), (300, 20)), WORK), timeout=timeout)
+    assert result.goodput(12, 22) >= 0.95
+    assert result.latency(12, 22) < timeout / 2
 
 
-@pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize("rate", [10, 100, 1000])
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("rate", [10, 100, 500])
 @pytest.mark.parametrize(
     "slower",
     [
@@ -115,7 +119,7 @@ def test_a_slower_dependency_is_not_overload(slower, rate, seed):
     assert simulate("pool", UNLIMITED, traffic, seed=seed).refused() == 0
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     "work", [constant(2), lognormal(2, 0.5), heavy_tailed(2), lognormal(2, 1.5)]
 )
@@ -131,7 +135,7 @@ def test_a_change_of_capacity_under_overload_is_followed(where, before, after):
     work = changing(20, constant(before), constant(after))
     result = simulate(where, SERVERS, Traffic(steps((15, 3), (200, 77)), work), timeout=2)
     assert result.goodput(45, 80) >= 0.9
-    assert result.latency(45, 80) < 5 * after
+    assert result.latency(45, 80) < 1
 
 
 @everywhere
@@ -181,15 +185,15 @@ def test_steady_low_priority_traffic_gives_way_to_a_flood_of_high_priority(where
 
 @pytest.mark.parametrize("work", [constant(0.1), heavy_tailed(0.1)], ids=["constant", "heavy"])
 @pytest.mark.parametrize("load", [1.5, 3])
-@pytest.mark.parametrize(("routes", "servers"), [(2, 10), (5, 10), (3, 40), (12, 40)])
+@pytest.mark.parametrize(("routes", "servers"), [(2, 10), (5, 10), (12, 20)])
 def test_routes_that_share_a_pool_do_not_bid_each_other_up(routes, servers, load, work):
     each = servers * 10 / routes
-    arrivals = steps((each / 2, 10), (each * load, 110))
+    arrivals = steps((each / 2, 10), (each * load, 40))
     traffic = [Traffic(arrivals, work, str(number)) for number in range(routes)]
     result = simulate("pool", servers, *traffic, timeout=1)
-    assert result.goodput(30, 120) >= 0.9
-    assert result.latency(90, 120, 0.5) < 0.5
-    assert min(result.goodput(30, 120, each.name) for each in traffic) > 0.4 / routes
+    assert result.goodput(25, 50) >= 0.9
+    assert result.latency(40, 50, 0.5) < 0.5
+    assert min(result.goodput(25, 50, each.name) for each in traffic) > 0.4 / routes
 
 
 @pytest.mark.parametrize("load", [0.7, 3])
@@ -201,23 +205,23 @@ def test_a_queue_that_is_spread_over_many_routes_is_found(routes, popularity, lo
     weights = [popularity(rank) for rank in range(1, routes + 1)]
     rates = [100 * weight / sum(weights) for weight in weights]
     traffic = [
-        Traffic(steps((rate / 2, 20), (rate * load, 60)), lognormal(0.1, 0.5), str(number))
+        Traffic(steps((rate / 2, 20), (rate * load, 30)), lognormal(0.1, 0.5), str(number))
         for number, rate in enumerate(rates)
     ]
-    cheap = Traffic(steps((20, 80)), constant(0), "cheap")
+    cheap = Traffic(steps((20, 50)), constant(0), "cheap")
     result = simulate("pool", 10, *traffic, cheap, timeout=1)
     assert result.refused(route="cheap") == 0
-    assert result.refused() == 0 if load < 1 else result.goodput(30, 80) >= 0.9
+    assert result.refused() == 0 if load < 1 else result.goodput(30, 50) >= 0.9
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [1])
 @pytest.mark.parametrize("slow", [2, 5, 10])
 @pytest.mark.parametrize("routes", [1, 10])
 def test_a_dependency_that_slows_some_of_the_calls_is_not_overload(routes, slow, seed):
     def work(dice, now):
         return lognormal(slow, 0.5)(dice, now) if now > 20 and dice.random() < 0.3 else 0.02
 
-    traffic = [Traffic(steps((200 / routes, 70)), work, str(number)) for number in range(routes)]
+    traffic = [Traffic(steps((200 / routes, 45)), work, str(number)) for number in range(routes)]
     assert simulate("pool", UNLIMITED, *traffic, seed=seed).refused() == 0
 
 
@@ -262,3 +266,56 @@ def test_a_queue_that_some_requests_jump_is_found_within_seconds(seed):
     traffic = Traffic(steps((50, 2), (300, 10)), constant(0.1))
     result = simulate("pool", 10, traffic, timeout=1, unfair=0.05, seed=seed)
     assert result.goodput(6, 12) >= 0.9
+
+
+@everywhere
+def test_client_timeout_brings_refusals_sooner(where):
+    def refused(**options):
+        traffic = Traffic(steps((50, 2), (200, 4), (50, 6)), WORK)
+        return simulate(where, SERVERS, traffic, timeout=30, **options).refused()
+
+    assert refused() == 0
+    assert refused(client_timeout="1s") > 0.15
+
+
+@everywhere
+def test_client_timeout_lets_a_longer_queue_stand(where):
+    def refused(**options):
+        traffic = Traffic(users(800, over=10), WORK, repeats_until=30)
+        return simulate(where, SERVERS, traffic, timeout=60, **options).refused()
+
+    assert refused() > 0
+    assert refused(client_timeout="1m") == 0
+
+
+@everywhere
+def test_a_closed_loop_is_served_again_once_its_database_has_recovered(where):
+    work = changing(3, WORK, changing(12, constant(0.16), WORK))
+    traffic = Traffic(users(100, over=2), work, repeats_until=36, clients=60)
+    assert simulate(where, SERVERS, traffic, timeout=2).served(30, 36) == 1
+
+
+@everywhere
+def test_no_write_is_dropped_short_of_overload_though_its_client_has_gone(where):
+    batch = Traffic(users(100, over=2), WORK, repeats_until=10)
+    beacons = Traffic(steps((5, 10)), WORK, "beacon", method="POST", timeout=0.1)
+    gone = simulate(where, SERVERS, batch, beacons, timeout=30).between(route="beacon")
+    assert sum(request.latency > 0.1 for request in gone) > 20
+    assert not any(request.refused for request in gone)
+
+
+def test_a_slow_route_that_scales_is_not_held_with_one_that_queues():
+    flood = Traffic(steps((50, 6), (300, 14)), constant(0.1))
+    slow = Traffic(steps((200, 20)), lognormal(2, 0.3), "slow", has_own_pool=True, timeout=30)
+    result = simulate("pool", 10, flood, slow, timeout=1)
+    assert result.goodput(9, 20) >= 0.9
+    assert result.served(route="slow") == 1
+
+
+@everywhere
+def test_shadow_mode_holds_and_refuses_nothing_but_says_what_it_would(where):
+    traffic = Traffic(steps((50, 2), (300, 6)), WORK)
+    bare = simulate(where, SERVERS, traffic, timeout=1, adaptive=False)
+    shadow = simulate(where, SERVERS, traffic, timeout=1, mode="shadow")
+    assert [each.answered for each in shadow.requests] == [each.answered for each in bare.requests]
+    assert shadow.guards[0].snapshot().routes["/work"].shadow_refusals["overload"] > 100

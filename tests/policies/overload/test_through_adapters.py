@@ -7,7 +7,7 @@ import pytest
 from guardrail import Rule
 from guardrail.events import OverloadEnded, OverloadStarted
 
-STAMPED = {"request_start_header": "X-Request-Start"}
+STAMPED = {"request_start_header": "X-Request-Start", "client_timeout": "1s"}
 
 
 def waited(seconds):
@@ -90,8 +90,27 @@ def test_forged_stamps_get_no_other_clients_request_shed(guarded):
 
 
 def test_time_in_the_servers_queue_shortens_the_wait_for_a_slot(guarded):
-    service = guarded(**STAMPED, max_concurrency=1, max_queueing_time=5)
-    assert service.call(**waited(6)).status == 200
+    service = guarded(**STAMPED | {"client_timeout": "1h"}, max_concurrency=1, max_queueing_time=50)
+    service.call(**waited(0))
+    assert service.call(**waited(60)).status == 200
     service.start()
     service.clock.advance(1)
-    assert service.call(**waited(6)).reason == "queue_timeout"
+    assert service.start(**waited(60)).reason == "queue_timeout"
+
+
+def test_a_proxys_slow_clock_does_not_use_up_the_wait_for_a_slot(guarded):
+    service = guarded(**STAMPED, max_concurrency=1, max_queueing_time="25s")
+    first, second = service.start(**waited(30)), service.start(**waited(30))
+    first.finish()
+    assert second.finish().status == 200
+
+
+def test_by_default_a_wait_of_seconds_is_no_overload(guarded):
+    assert build_a_queue(guarded(request_start_header="X-Request-Start")).status == 200
+
+
+def test_a_rule_can_be_less_patient_than_its_guard(guarded):
+    rules = {"/work": Rule(client_timeout="1s")}
+    service = guarded(**STAMPED | {"client_timeout": "1m"}, rules=rules)
+    assert build_a_queue(service).reason == "overload"
+    assert service.call("/export", **waited(2)).status == 200

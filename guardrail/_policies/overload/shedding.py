@@ -1,0 +1,143 @@
+"""The one rule that refuses: while overloaded, a request that has waited past its allowance.
+
+The allowance is about a quarter of the time that clients wait, which leaves the rest for the work
+and the network. Overload lasts until the offered load fits again.
+"""
+
+from ctypes import Structure, c_double, c_int32
+from math import inf
+
+from guardrail._policies.overload.ranking import RANKS
+
+QUIET = 0.02  # a shorter wait is no queue: the kernel counts a socket's age in ticks of up to 10 ms
+
+_ALLOWANCE = 1 / 4
+# The rank that is being cut into holds the queue at the allowance. These are for the others.
+_SPARED, _SHED_FIRST = 2.5, 1 / 4
+_LEAST_IN_COSTS = 2  # so that a worker always has a request to go on with
+_COST_MEMORY = 32  # requests; enough to even out a heavy tail
+_LASTS = 2  # patiences after the last refusal, or seconds: it must outlast clients' retries
+_STARVED, _FLUSH = 2, 0.002  # allowances, and seconds; see `note_starving`
+# In each cycle, the allowance dips for a moment; see `_test_for_a_closed_loop`. In allowances:
+_CYCLE, _DIP, _DIPS_TO = 10, 2, 1 / 4
+_LEAST_IN_A_DIP = 20  # refusals; chance alone can double fewer
+
+
+class OverloadRecord(Structure):
+    """A server's overload. Its workers share a queue, so what one of them learns holds for all."""
+
+    _fields_ = [
+        ("since", c_double),
+        ("until", c_double),
+        ("patience", c_double),  # how long clients wait
+        ("longest_fit", c_double),  # the longest wait that would do no harm
+        ("cycle", c_double),  # the present one, in which the next two are counted
+        ("admitted", c_int32),  # outside its dip
+        ("refused", c_int32 * 2),  # outside its dip, and inside
+    ]
+
+
+class Shedder:
+    """One worker's refusals. Workers write the record with no lock: a lost count does no harm."""
+
+    def __init__(self, record: OverloadRecord) -> None:
+        self.record = record
+        self._cost = 0.0  # the time between two admissions while requests wait: 1 / capacity
+        self._surplus = 0.0  # the work that refusals have kept from the queue, less time to spare
+        self._refused_at = [-inf] * RANKS
+        self._since = self._last_admitted = self._last_seen = self._starved_at = -inf
+
+    def is_overloaded(self, now: float) -> bool:
+        record = self.record
+        if now < record.until and record.since != self._since:  # another worker may have said so
+            self._since, self._surplus = record.since, self._memory()
+        return bool(now < record.until)
+
+    def declare(self, now: float, patience: float, longest_fit: float) -> None:
+        """Starts an overload on all workers, or corrects what is known of its clients."""
+        record = self.record
+        record.patience, record.longest_fit = patience, longest_fit
+        if now >= record.until:
+            record.since, record.cycle, record.admitted, record.refused[:] = now, 0, 0, (0, 0)
+        self._surplus, record.until = self._memory(), now + self._memory()
+
+    def note_arrival(self, now: float, waited: float) -> None:
+        if waited < QUIET:  # there was no queue, so the worker has had time to spare
+            self._surplus = max(0.0, self._surplus - max(0.0, now - self._last_seen - self._cost))
+        self._last_seen = now
+
+    def note_starving(self, now: float, by_socket: float, patience: float) -> None:
+        """Shortens an event loop's turns for a while, if this request was far past its allowance.
+
+        A loop accepts few connections in each turn, uvloop only one. So while turns are long, new
+        connections starve behind kept-alive ones.
+        """
+        if by_socket > _STARVED * _ALLOWANCE * patience:
+            self._starved_at = now
+
+    def note_admission(self, now: float, waited: float) -> None:
+        if waited > QUIET:
+            cost = min(now - self._last_admitted, 4 * waited)  # a longer gap was mostly idle
+            self._cost += (cost - self._cost) / _COST_MEMORY if self._cost else cost
+            self._last_admitted = now
+            self.record.admitted += now < self.record.until and not self._is_in_a_dip(now)
+
+    def allowance(self, now: float, rank: int, patience: float, jitter: float) -> float:
+        """How long a request of that rank may wait."""
+        full, lately = _ALLOWANCE * patience, now - self._memory() / _LASTS
+        cut = next((each for each, at in enumerate(self._refused_at) if at > lately), rank)
+        if rank < cut:
+            return _SPARED * full
+        if now < self._starved_at + _FLUSH:
+            return -inf
+        share = 0 if now < self._starved_at + full else _DIPS_TO if self._is_in_a_dip(now) else 1
+        allowance = min(full, max(share * full, _LEAST_IN_COSTS * self._cost))
+        if rank > cut:
+            return max(QUIET / 2, allowance * _SHED_FIRST)
+        return max(QUIET / 2, allowance * (1 if self._is_worse_refused(now, rank) else jitter))
+
+    def note_refusal(self, now: float, rank: int) -> None:
+        record = self.record
+        is_starving = now <= self._starved_at + _ALLOWANCE * record.patience
+        was_shortened = is_starving or self._is_in_a_dip(now)  # so it may not be this rank's turn
+        if not (was_shortened and self._is_worse_refused(now, rank)):
+            self._refused_at[rank] = now
+        if self._surplus > 0:
+            record.until = now + self._memory()
+        self._surplus = min(self._memory(), self._surplus + self._cost)
+        if not is_starving:
+            self._test_for_a_closed_loop(now)
+
+    def _is_worse_refused(self, now: float, rank: int) -> bool:
+        return max(self._refused_at[rank + 1 :], default=-inf) > now - self._memory() / _LASTS
+
+    def _test_for_a_closed_loop(self, now: float) -> None:
+        """Ends an overload that only the refusals keep up.
+
+        A fixed number of clients that ask again at once look like a flood for as long as they are
+        refused. But they come more often when the allowance dips, which a real flood does not.
+        """
+        record, allowance = self.record, _ALLOWANCE * self.record.patience
+        if (cycle := (now - record.since) // (_CYCLE * allowance)) != record.cycle:
+            usual, in_dip = self._offered(False, _CYCLE - _DIP), self._offered(True, _DIP)
+            is_whole = self._starved_at < now - _CYCLE * allowance
+            if in_dip > 2 * usual and record.refused[True] >= _LEAST_IN_A_DIP and is_whole:
+                record.until = now
+            record.cycle, record.admitted, record.refused[:] = cycle, 0, (0, 0)
+        record.refused[self._is_in_a_dip(now)] += 1
+
+    def _is_in_a_dip(self, now: float) -> bool:
+        """There is none if the clients are too many to fit, were they a closed loop."""
+        allowance = _ALLOWANCE * self.record.patience
+        is_due = (now - self.record.since) / allowance % _CYCLE >= _CYCLE - _DIP
+        return bool(
+            is_due and self._offered(False, _CYCLE - _DIP) * allowance < self.record.longest_fit
+        )
+
+    def _offered(self, in_dip: bool, allowances: int) -> float:
+        """The load in a part of this cycle, as a multiple of what is served."""
+        served = max(1, self.record.admitted) / (_CYCLE - _DIP)
+        return float(1 + self.record.refused[in_dip] / allowances / served)
+
+    def _memory(self) -> float:
+        return float(_LASTS * max(1.0, self.record.patience))
