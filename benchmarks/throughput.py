@@ -14,7 +14,7 @@ SERVERS = {
 }
 GUARDS = ("none", "defaults", "cap and breaker", "everything")
 # Two starts of the same server differ by a few percent, however long each is measured.
-STARTS, ROUNDS = 7, 3
+STARTS, ROUNDS = 5, 3
 
 
 def requests_a_second(server):

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from guardrail._policies.breaker.circuit import CircuitRecord
+from guardrail._state.file import Damaged
 from guardrail._state.folder import LAYOUT
 from guardrail._state.shared import SharedStore
 
@@ -130,4 +131,4 @@ def test_one_workers_finding_of_a_damaged_name_is_every_workers(join, root):
         file.write(b"/b")
     state(finder)
     with pytest.raises(Damaged):
-        other.file.check()
+        other.check()
