@@ -3,10 +3,15 @@
 import argparse
 import statistics
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import groupby
 
 from tests.policies.overload.scenarios import SCENARIOS
 from tests.policies.overload.simulation import PLACES
+
+
+def figure_of(number, seed):
+    return SCENARIOS[number].figure(seed)
 
 
 def main():
@@ -22,7 +27,7 @@ def main():
         for name, scenarios in groupby(SCENARIOS, key=lambda each: each.name):
             cells = dict.fromkeys(PLACES, "")
             for scenario in scenarios:
-                figures = list(pool.map(scenario.figure, seeds))
+                figures = list(pool.map(partial(figure_of, SCENARIOS.index(scenario)), seeds))
                 cells[scenario.where] = f"{min(figures):.1%} ({statistics.median(figures):.0%})"
             print(f"| {name} | {' | '.join(cells.values())} |", flush=True)
 

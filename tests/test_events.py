@@ -72,7 +72,7 @@ def test_overload_is_told_once_as_it_starts_and_once_as_it_ends():
     guard = Guard(on_event=events.append, clock=clock)
     overloaded = []
     for cause in "queue", "concurrency", None, None:
-        guard._runtime.state.overload.cause = lambda now, cause=cause: cause
+        guard._runtime.state.overloads["enforce"].cause = lambda now, cause=cause: cause
         guard._runtime.state.note_overload()
         overloaded.append(guard.snapshot().workers[0].overloaded)
         clock.advance(2)

@@ -41,8 +41,8 @@ class Permit:
     def __init__(self, route: Route, path: str = "") -> None:
         self.route = route
         self._load = route.load  # until its first chunk
-        if route.has_loads_by_path:
-            self._load = route.state.loads.by_path(path[:LONGEST_PATH])
+        if route.load_by_path:
+            self._load = route.load_by_path(path[:LONGEST_PATH])
         self._arrival: Arrival | None = None  # if overload control has sampled it
         self.outcome: int | None = None  # once it is recorded
         self.rate_values: RateValues | None = None  # for the response's headers
@@ -166,7 +166,7 @@ class Permit:
                 self._paused_at = self.route.state.clock()
                 self._stop_watching()
                 if self._load:
-                    self.route.state.overload.holding.count(self._load, -1)
+                    self.route.overload.holding.count(self._load, -1)
 
     def resume(self) -> None:
         with self.route.lock:
@@ -184,12 +184,12 @@ class Permit:
             is_preflight = request.header("access-control-request-method")
             self.route = route = route.preflight if is_preflight else route
             self._load = self._load if route.load else None
-        is_due = self._arrived >= route.state.overload.next_sample
+        is_due = self._arrived >= route.overload.next_sample
         if self._load and is_due and self._is_shed(request, self._load):
             return route.refusal(OVERLOAD)
         if route.caps and route.settings.max_queueing_time and self._waited is None:
             wait = request.wait() if any(cap.looks_full() for cap in route.caps) else None
-            self._waited = route.state.overload.offset.queued(wait) if wait else None
+            self._waited = route.overload.offset.queued(wait) if wait else None
         if route.rate_limiter:
             if route.rate_limiter.functions:
                 return CallFunctions(route.rate_limiter.functions)
@@ -200,24 +200,14 @@ class Permit:
         route, state, settings = self.route, self.route.state, self.route.settings
         try:
             wait, client = request.wait(), state.clients.identify(request, is_for_a_limit=False)
-            level, is_shadow = LEVELS[settings.priority], settings.mode == "shadow"
-            arrival = Arrival(
-                load,
-                level,
-                client,
-                route.is_write,
-                is_shadow,
-                request.blocks_a_thread,
-                settings.client_timeout,
-            )
+            level, timeout = LEVELS[settings.priority], settings.client_timeout
+            arrival = Arrival(load, level, client, route.is_write, request.blocks_a_thread, timeout)
             with state.store.thread_lock:
                 # Read here: among busy threads, the wait for the lock would put times out of order.
-                is_shed = state.overload.refuses_on_arrival(now := state.clock(), arrival, wait)
-                has_changed = bool(state.overload.cause(now)) != (
-                    state.overloaded_since is not None
-                )
+                is_shed = route.overload.refuses_on_arrival(now := state.clock(), arrival, wait)
+                is_overloaded = bool(route.overload.cause(now))
             self._arrival, self._waited = arrival, arrival.in_front
-            if has_changed:
+            if is_overloaded != (state.overloaded_since is not None):
                 state.note_overload()
             return is_shed
         except Exception as error:
@@ -248,7 +238,7 @@ class Permit:
     def _hold(self, now: float, arrival: Arrival) -> Pause | None:
         """Keeps the request back while the adaptive limit has no room for it."""
         route, was_held = self.route, arrival.waiter is not None
-        seconds = route.state.overload.hold(now, arrival)
+        seconds = route.overload.hold(now, arrival)
         if arrival.waiter and not was_held:
             route.counters.queued += 1
             route.state.held_routes.add(route.name)
@@ -311,12 +301,14 @@ class Permit:
             assert route.rate_limiter
             self._rate_check = route.rate_limiter.check_for(request, done.results)
             return None
-        if self._arrival and self._arrival.waiter:
+        if isinstance(done, Pause) and (arrival := self._arrival) and arrival.waiter:
             has_left = self.client_left or request.has_left()
+            arrival.must_run = done.must_end
             with route.lock:
-                is_shed = route.state.overload.refuses_held(
-                    route.state.clock(), self._arrival, has_left
-                )
+                now = route.state.clock()
+                if forced := route.opened_since():
+                    return route.open_refusal(now, forced)
+                is_shed = route.overload.refuses_held(now, arrival, has_left)
             return route.refusal(OVERLOAD) if is_shed else None
         with route.lock:
             now = route.state.clock()
@@ -348,10 +340,10 @@ class Permit:
         if self._waited is not None:
             route.counters.add_queueing_time(self._waited + now - self._arrived)
         if self._load:
-            route.state.overload.holding.count(self._load, +1)
+            route.overload.holding.count(self._load, +1)
         if self._arrival:
             route.counters.queued -= self._arrival.waiter is not None
-            route.state.overload.note_start(now, self._arrival)
+            route.overload.note_start(now, self._arrival)
         if route.circuit and route.circuit.config.slow_call_duration and self.ticket:
             self._tracked = route.circuit.track(now, self.ticket, now)
 
@@ -387,7 +379,7 @@ class Permit:
                 route.counters.slow_calls += 1
 
     def _leave_app(self, now: float, latency: float | None) -> None:
-        overload, load, self._load = self.route.state.overload, self._load, None
+        overload, load, self._load = self.route.overload, self._load, None
         if load and self._arrival:
             overload.note_end(now, self._arrival, latency, self.client_left)
         elif load:
@@ -404,7 +396,7 @@ class Permit:
         if self._started is not None and self._paused_at is not None:
             self._started, self._paused_at = self._started + now - self._paused_at, None
             if self._load:
-                route.state.overload.holding.count(self._load, +1)
+                route.overload.holding.count(self._load, +1)
             if route.circuit and self.ticket:
                 self._tracked = route.circuit.track(now, self.ticket, self._started)
 
@@ -432,7 +424,7 @@ class Permit:
             self._leave_queue(now)
         if self._arrival and self._arrival.waiter:
             route.counters.queued -= 1
-            state.overload.stop_holding(now, self._arrival)
+            route.overload.stop_holding(now, self._arrival)
         self._free_slots(now)
         if route.circuit and self.ticket:
             route.circuit.withdraw(self.ticket)

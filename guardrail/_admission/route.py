@@ -36,8 +36,10 @@ class Route:
         self._overrides = state.overrides
         forced = _forcing(state.overrides, policy) if can_be_forced else None
         self.forced_open = forced if forced and forced.action == "open" else None
-        self.load = state.loads.by_route[name] if settings.adaptive else None
-        self.has_loads_by_path = settings.adaptive and policy.is_catch_all
+        mode = "shadow" if settings.mode == "shadow" else "enforce"
+        self.overload, loads = state.overloads[mode], state.loads[mode]
+        self.load = loads.by_route[name] if settings.adaptive else None
+        self.load_by_path = loads.by_path if settings.adaptive and policy.is_catch_all else None
         self.is_write = method not in _SAFE_METHODS
         self.caps = tuple(state.cap(each) for each in policy.budgets if each.limits.max_concurrency)
         with_rates = tuple(each for each in policy.budgets if each.limits.rate_limit)

@@ -56,7 +56,13 @@ class GuardState:
         self.store, self.clock, self.reporter, self.redis = store, clock, reporter, redis
         self.status = store.record(WorkerStatus, str(store.workers.index))
         self.status.overloaded = self.status.redis_down = False  # they may be an earlier worker's
-        self.overload = Overload(store.record(OverloadRecord, ""), store.deferred.append)
+        # Shadow routes are never held, so they would fill a limit that they shared with the others.
+        self.overloads = {
+            mode: Overload(
+                store.record(OverloadRecord, mode), store.deferred.append, mode == "shadow"
+            )
+            for mode in ("enforce", "shadow")
+        }
         self.overloaded_since: float | None = None
         self.caps: dict[str, CapLimiter] = {}
         self.caps_with_waiters: set[CapLimiter] = set()
@@ -65,7 +71,7 @@ class GuardState:
         self.recent_refusals = Counter[tuple[str, int, bool]]()  # by route, reason and shadow
         self._counters: dict[str, Counters] = {}
         self.held_routes: set[str] = set()  # those that the adaptive limit has held back
-        self.loads = Loads()
+        self.loads = {mode: Loads() for mode in self.overloads}
         self._table_size = settings.rate_table_size
         # What `configure` sets.
         self.config_version = 0
@@ -142,7 +148,8 @@ class GuardState:
     def note_overload(self) -> None:
         """Reports that overload has started or ended, if it has."""
         with self.store.thread_lock:
-            cause = self.overload.cause(now := self.clock())
+            now = self.clock()
+            cause = self.overloads["enforce"].cause(now) or self.overloads["shadow"].cause(now)
             since = self.overloaded_since
             self.overloaded_since = (now if since is None else since) if cause else None
             self.status.overloaded = bool(cause)
@@ -172,7 +179,7 @@ class GuardState:
     def publish_limits(self) -> None:
         """Shows each route's adaptive limit in snapshots."""
         with self.store.thread_lock:
-            limit = self.overload.holding.limit
+            limit = self.overloads["enforce"].holding.limit
             for route in self.held_routes:
                 self._counters[route].adaptive_limit = limit.value if limit else 0
             if not limit:

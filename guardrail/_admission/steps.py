@@ -36,6 +36,7 @@ class Pause:
     seconds: float
     waiter: Waiter | None = None
     outlasts_client: bool = False  # if the client leaves, tell the permit, and let it decide
+    must_end: bool = False  # set by the adapter: waiting on could lose part of the request's body
 
 
 @dataclass(slots=True)

@@ -95,11 +95,13 @@ class Background:
     def _tend_overload(self) -> None:
         state, max_cpu = self._runtime.state, self._runtime.settings.max_cpu
         cpu = self._cpu.sample(time.monotonic()) if max_cpu else 0.0
-        state.overload.holding.cores_used = self._own_cpu.sample(time.monotonic())
+        cores_used = self._own_cpu.sample(time.monotonic())
         with state.store.thread_lock:
-            if cpu is not None:
-                state.overload.watermark.sample(cpu, max_cpu or 1.0)
-            state.overload.tend(state.clock())
+            for overload in state.overloads.values():
+                overload.holding.cores_used = cores_used
+                if cpu is not None:
+                    overload.watermark.sample(cpu, max_cpu or 1.0)
+                overload.tend(state.clock())
         state.store.run_deferred()
         state.publish_limits()
         state.note_overload()

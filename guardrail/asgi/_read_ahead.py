@@ -9,6 +9,7 @@ from guardrail._adapter.asgi import Message, Receive
 
 _MOST_BYTES = 65_536  # beyond this the body stays with the server, and the client goes unwatched
 _MOST_MESSAGES = 64
+_WHOLE_BODY = 128  # times those two: 8 MiB
 
 
 class ReadAhead:
@@ -18,11 +19,12 @@ class ReadAhead:
     middleware could drop the message that it was about to deliver. The app gets its result.
     """
 
-    def __init__(self, receive: Receive, tasks: TaskGroup) -> None:
-        self._receive = receive
+    def __init__(self, receive: Receive, tasks: TaskGroup, outlasts_client: bool) -> None:
+        """`outlasts_client` reads more, as a server drops the rest when the client leaves."""
+        self._receive, self._scale = receive, _WHOLE_BODY if outlasts_client else 1
         self._read_ahead: deque[Message | Exception] = deque()
         self._stopping, self._stopped = False, anyio.Event()
-        self.client_left = False
+        self.client_left = self.is_full = False
         self.interrupt = anyio.Event()
         tasks.start_soon(self._read)
 
@@ -41,7 +43,7 @@ class ReadAhead:
     async def _read(self) -> None:
         size, uploaded = 0, False
         try:
-            while not self._stopping and len(self._read_ahead) < _MOST_MESSAGES:
+            while not self._stopping:
                 self._read_ahead.append(message := await self._receive())
                 if message["type"] == "http.disconnect":
                     self.client_left = True
@@ -49,7 +51,9 @@ class ReadAhead:
                     break
                 size += len(message.get("body", b""))
                 more = message.get("more_body")
-                if uploaded or (more and size >= _MOST_BYTES):
+                used = max(size / _MOST_BYTES, len(self._read_ahead) / _MOST_MESSAGES)
+                self.is_full = bool(more and used >= self._scale)
+                if uploaded or self.is_full:
                     break
                 uploaded = not more
         except Exception as error:  # the app's to see, when it reads this far

@@ -56,13 +56,14 @@ async def in_thread(function: Callable[[], T]) -> T:
 
 async def _wait_for_turn(exchange: Exchange, pause: Pause, tasks: TaskGroup) -> bool:
     """Says whether the request may run."""
-    reader = ReadAhead(exchange.from_server, tasks)
+    reader = ReadAhead(exchange.from_server, tasks, pause.outlasts_client)
     step: Refusal | Pause | None = pause
     while isinstance(step, Pause):
         await pause_task(step, reader.interrupt)
         if reader.client_left and not step.outlasts_client:
             return False
         exchange.permit.client_left = reader.client_left
+        step.must_end = reader.is_full
         reader.interrupt = anyio.Event()
         step = await take_steps(exchange, exchange.permit.admit(exchange, step))
     reader.stop()

@@ -1,5 +1,6 @@
 """One worker's overload control. Every method needs the thread lock."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from math import inf
 from random import expovariate
@@ -38,7 +39,6 @@ class Arrival:
     level: int
     client: object
     is_write: bool
-    is_shadow: bool
     blocks_a_thread: bool
     client_timeout: float | None
     jitter: float = field(default_factory=_jitter)
@@ -46,6 +46,8 @@ class Arrival:
     in_front: float = 0.0  # its wait before the guard
     held: float = 0.0  # and under the limit
     has_left: bool = False
+    must_run: bool = False  # it can be held no longer
+    is_unheld: bool = False  # see `Holding.lets_pass`
     waiter: Waiter | None = None
     concurrency: int = 0  # as it started
 
@@ -57,11 +59,12 @@ class Arrival:
 class Overload:
     """Samples waits, holds requests back under the limit, and refuses them while overloaded."""
 
-    def __init__(self, record: OverloadRecord, defer: Defer) -> None:
-        self.next_sample = -inf
+    def __init__(self, record: OverloadRecord, defer: Defer, is_shadow: bool) -> None:
+        self.next_sample, self._is_shadow = -inf, is_shadow
         self.holding, self.watermark, self.offset = Holding(defer), Watermark(), WaitOffset()
         self._shedder, self._ranking = Shedder(record), Ranking()
-        self._departures, self._standing = Departures(), StandingWait()
+        self._departures = Departures()
+        self._standing = defaultdict[float | None, StandingWait](StandingWait)  # by time-out
 
     def cause(self, now: float) -> str | None:
         """Why requests are being refused, if they are."""
@@ -85,11 +88,12 @@ class Overload:
         self._shedder.note_arrival(now, longest)
         own_timeout = max(_TIMEOUT, _TIMEOUT_IN_LATENCIES * arrival.load.baseline)
         timeout, inside = arrival.client_timeout or own_timeout, holding.unmoved_wait(arrival.load)
-        if self._standing.stands(now, longest + inside, timeout) and not self.cause(now):
+        standing = self._standing[arrival.client_timeout]
+        if standing.stands(now, longest + inside, timeout) and not self._is_strict(now, arrival):
             self._meet_harm(now, arrival, arrival.client_timeout or _ASSUMED, timeout / 2)
         is_calm = longest < QUIET and not (holding.limit or wait.needs_next or self.cause(now))
         self.next_sample = now + _SAMPLE_EVERY if is_calm else now
-        if wait.trusted and self._shedder.is_overloaded(now):
+        if wait.trusted and self._is_strict(now, arrival):
             self._shedder.note_starving(now, arrival.in_front, self._patience(arrival))
         is_refused = self._refuses(now, arrival, wait.left_after)
         self.offset.note_decision(now, wait, is_refused and not arrival.has_left)
@@ -97,11 +101,14 @@ class Overload:
 
     def hold(self, now: float, arrival: Arrival) -> float | None:
         """How long to hold the request before `refuses_held`, or None if it may run."""
-        if not (arrival.waiter or arrival.is_shadow):
+        if not (arrival.waiter or self._is_shadow):
             arrival.waiter = self.holding.enqueue(now, arrival.load, arrival.rank)
-        if arrival.waiter is None or arrival.waiter.granted:
+        if arrival.waiter is None or arrival.waiter.granted or arrival.must_run:
             return None
-        if not (self._shedder.is_overloaded(now) and self.holding.is_confirmed):
+        arrival.is_unheld = self.holding.lets_pass(arrival.load)
+        if arrival.is_unheld:
+            return None
+        if not (self._is_strict(now, arrival) and self.holding.is_confirmed):
             return _HOLD_AT_ONCE
         return min(_HOLD_AT_ONCE, max(QUIET, self._allowance(now, arrival) - self._waited(arrival)))
 
@@ -115,6 +122,7 @@ class Overload:
     def note_start(self, now: float, arrival: Arrival) -> None:
         """Takes in that a sampled request runs, once `holding` has counted it."""
         arrival.concurrency = self.holding.concurrency
+        self.holding.unheld += arrival.is_unheld
         self._shedder.note_admission(now, arrival.in_front + arrival.held)
         self.stop_holding(now, arrival)
 
@@ -126,6 +134,7 @@ class Overload:
     def note_end(self, now: float, arrival: Arrival, latency: float | None, has_left: bool) -> None:
         """Counts a sampled request out. `latency` is the time to its first chunk, if it had one."""
         load = arrival.load
+        self.holding.unheld -= arrival.is_unheld
         if latency is not None:
             # A route that is merely slow asks for little, so a long latency is cut short.
             self._ranking.note_work(load, arrival.client, min(latency, _ASSUMED / 4))
@@ -142,7 +151,7 @@ class Overload:
         if left_after is not None and not arrival.has_left:
             arrival.has_left = True
             self._note_departure(now, arrival, left_after)
-        if not self._shedder.is_overloaded(now):
+        if not self._is_strict(now, arrival):
             # Nobody will see a read's response, but a write may matter without one.
             has_waited = arrival.in_front + arrival.held > QUIET
             return arrival.has_left and has_waited and not arrival.is_write
@@ -150,9 +159,14 @@ class Overload:
             self._shedder.note_refusal(now, arrival.rank)
         return is_late or arrival.has_left
 
+    def _is_strict(self, now: float, arrival: Arrival) -> bool:
+        """Whether it is overloaded for this request. Harm to less patient routes does not count."""
+        timeout = arrival.client_timeout or _TIMEOUT
+        return self._shedder.is_overloaded(now) and timeout <= self._shedder.record.longest_timeout
+
     def _waited(self, arrival: Arrival) -> float:
         """Its wait in all, without the delay of a limit that may yet prove needless."""
-        if self.holding.limit and arrival.is_shadow:  # none is held, so the queue stays inside
+        if self.holding.limit and self._is_shadow:  # none is held, so the queue stays inside
             return arrival.in_front + arrival.load.delay()
         return arrival.in_front + (arrival.held if self.holding.is_confirmed else 0.0)
 
@@ -192,5 +206,5 @@ class Overload:
         is_in_front = arrival.in_front > patience / 2 and not (
             arrival.blocks_a_thread and holding.queue
         )
-        if is_in_front or holding.is_confirmed or not holding.limit or arrival.is_shadow:
-            self._shedder.declare(now, patience, longest_fit)
+        if is_in_front or holding.is_confirmed or not holding.limit or self._is_shadow:
+            self._shedder.declare(now, patience, longest_fit, arrival.client_timeout or _TIMEOUT)

@@ -10,6 +10,7 @@ from guardrail._policies.queue import Defer, Waiter, WaitQueue
 
 _QUICK = 0.001  # seconds; such a response waited in no queue
 _CPU_BOUND = 0.85  # of the one core that the GIL allows
+_MOST_UNHELD = 2  # or a flood of new paths would all pass the limit
 _ALIKE = 4  # a route that is so many times quicker or slower does not wait in the same queue
 
 
@@ -24,6 +25,7 @@ class Holding:
         self.limit: ConcurrencyLimit | None = None
         self.queue = WaitQueue(RANKS, defer)
         self.in_flight = 0  # on the routes that are not on time
+        self.unheld = 0  # of those, the ones that `lets_pass` let run
         self.cores_used = 0.0  # by this process, lately
         self._woken = 0  # requests that have been given room, and are yet to start
         self._has_lost_clients = False
@@ -50,6 +52,10 @@ class Holding:
             return None
         has_room = self.concurrency + self._woken < self.limit.value
         return None if has_room and not self.queue else self.queue.add(rank, now)
+
+    def lets_pass(self, load: Load) -> bool:
+        """Whether a request may run with no room, as nothing shows that its idle route queues."""
+        return not (load.in_flight or self.is_confirmed) and self.unheld < _MOST_UNHELD
 
     def leave(self, now: float, waiter: Waiter) -> None:
         if waiter.granted:

@@ -31,6 +31,7 @@ class OverloadRecord(Structure):
         ("until", c_double),
         ("patience", c_double),  # how long clients wait
         ("longest_fit", c_double),  # the longest wait that would do no harm
+        ("longest_timeout", c_double),  # of those harmed; requests with a longer one are spared
         ("cycle", c_double),  # the present one, in which the next two are counted
         ("admitted", c_int32),  # outside its dip
         ("refused", c_int32 * 2),  # outside its dip, and inside
@@ -53,10 +54,11 @@ class Shedder:
             self._since, self._surplus = record.since, self._memory()
         return bool(now < record.until)
 
-    def declare(self, now: float, patience: float, longest_fit: float) -> None:
+    def declare(self, now: float, patience: float, longest_fit: float, timeout: float) -> None:
         """Starts an overload on all workers, or corrects what is known of its clients."""
         record = self.record
         record.patience, record.longest_fit = patience, longest_fit
+        record.longest_timeout = max(timeout, record.longest_timeout if now < record.until else 0)
         if now >= record.until:
             record.since, record.cycle, record.admitted, record.refused[:] = now, 0, 0, (0, 0)
         self._surplus, record.until = self._memory(), now + self._memory()

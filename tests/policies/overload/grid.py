@@ -57,7 +57,7 @@ class Cell:
             "cold": [],
         }[self.shape]
         start = sum(seconds for _, seconds in lead) + 4 * unit
-        end = start + max(2 * unit, 500 / self.capacity)
+        end = start + max(2 * unit, 2000 / self.capacity)
         arrivals = steps(*lead, (rate, end - start + 4 * unit))
         result = self.run(arrivals, seed, timeout=max(1.0, 10 * self.service_time))
         return result.goodput(start, end)

@@ -81,6 +81,7 @@ class Traffic:
     retries: int = 0  # at once, after a refusal or a time-out
     repeats_until: float = 0.0  # a closed loop: each asks again when it has its response
     has_own_pool: bool = False  # it waits for nothing inside the app
+    settings: dict = field(default_factory=dict)  # of its rule
 
 
 @dataclass(slots=True)
@@ -175,7 +176,7 @@ class _Model:
         self.unfair, self.hang_up = unfair, hang_up
         self.dice, self.now, self.requests = random.Random(seed), 0.0, []
         self._events, self._order, self._queue = [], itertools.count(), deque()
-        rules = {f"/{t.name}": Rule(priority=t.priority) for t in traffic if t.priority != "normal"}
+        rules = {f"/{t.name}": Rule(priority=t.priority, **t.settings) for t in traffic}
         table = RouteTable(tuple(parse_pattern(f"/{t.name}") for t in traffic if not t.path))
         count, store = servers if where == "workers" else 1, Store()
         self.guards = [Guard(rules=rules, clock=lambda: self.now, **guard) for _ in range(count)]

@@ -1,10 +1,13 @@
 """Requests under an adaptive limit of one, through both adapters."""
 
+import asyncio
+
 import pytest
 
-from guardrail import Rule
+from guardrail import Guardrail, Rule
 from guardrail._policies.overload.limit import ConcurrencyLimit
 from guardrail._policies.overload.load import Queue
+from guardrail.testing import ManualClock
 from tests.support.waiting import eventually
 
 
@@ -12,7 +15,8 @@ from tests.support.waiting import eventually
 def limited(guarded):
     service = guarded(rules={"/pay": Rule(priority="high")})
     service.call("/healthz")
-    service.holding = service.guard._runtime.state.overload.holding
+    service.holding = service.guard._runtime.state.overloads["enforce"].holding
+    service.holding.unheld = 2  # or idle routes would pass the limit
     service.holding.limit = ConcurrencyLimit(service.clock(), Queue(9, 1, 0.5, 0.5), share=1)
     return service
 
@@ -43,3 +47,52 @@ def test_all_run_once_the_limit_is_lifted(limited):
 def test_the_snapshot_shows_the_limit(limited):
     limited.start("/a"), limited.start("/a")
     assert limited.guard.snapshot().routes["(other)"].adaptive_limit == 1
+
+
+def test_an_idle_route_passes_a_limit_that_is_not_yet_confirmed(limited):
+    limited.holding.unheld = 0
+    entered = [limited.start(path).entered for path in ("/a", "/a", "/b", "/b", "/c", "/d")]
+    assert entered == [True, False, True, False, True, False]
+
+
+def test_an_override_that_opens_their_route_refuses_them(limited):
+    limited.start("/a")
+    held = limited.start("POST /a")
+    limited.guard.open("*")
+    assert (held.result().reason, held.entered) == ("circuit_open", False)
+    assert limited.guard.snapshot().queued == 0
+
+
+@pytest.mark.parametrize("chunks", [3, 200])
+def test_a_held_write_keeps_its_whole_body_though_its_client_leaves(chunks):
+    """uvicorn drops what is unread when the client goes, so all must be read while it is held."""
+    unread, bodies = [b"x" * 65_536] * chunks, []
+
+    async def app(scope, receive, send):
+        body = b""
+        while (message := await receive())["type"] == "http.request":
+            body += message["body"]
+            if not message["more_body"]:
+                break
+        bodies.append(len(body))
+
+    async def receive():
+        if not unread:
+            return {"type": "http.disconnect"}
+        return {"type": "http.request", "body": unread.pop(), "more_body": bool(unread)}
+
+    async def request():
+        guarded = Guardrail(app, clock=ManualClock())
+        holding = guarded.guard._runtime.state.overloads["enforce"].holding
+        holding.limit = ConcurrencyLimit(guarded.guard._runtime.clock(), Queue(9, 1, 0.5, 0.5), 1)
+        holding.in_flight = holding.unheld = 2
+        scope = {"type": "http", "method": "POST", "path": "/"}
+        running = asyncio.create_task(guarded(scope, receive, None))
+        async with asyncio.timeout(10):
+            while unread:
+                await asyncio.sleep(0)
+        holding.limit = None
+        await running
+
+    asyncio.run(request())
+    assert bodies == [65_536 * chunks]

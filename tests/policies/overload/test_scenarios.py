@@ -319,3 +319,18 @@ def test_shadow_mode_holds_and_refuses_nothing_but_says_what_it_would(where):
     shadow = simulate(where, SERVERS, traffic, timeout=1, mode="shadow")
     assert [each.answered for each in shadow.requests] == [each.answered for each in bare.requests]
     assert shadow.guards[0].snapshot().routes["/work"].shadow_refusals["overload"] > 100
+
+
+def test_a_flood_in_shadow_mode_gets_no_other_route_refused():
+    flood = Traffic(steps((50, 2), (200, 20)), WORK, settings={"mode": "shadow"})
+    other = Traffic(steps((1, 22)), WORK, "other", has_own_pool=True)
+    assert simulate("pool", SERVERS, flood, other, timeout=1).served(route="other") == 1
+
+
+@in_front
+def test_a_rules_short_client_timeout_holds_for_its_route_alone(where):
+    batch = Traffic(users(150, over=4), WORK, repeats_until=16)
+    hurried = Traffic(steps((6, 16)), WORK, "hurried", settings={"client_timeout": "0.5s"})
+    result = simulate(where, SERVERS, batch, hurried, timeout=30)
+    assert result.served(route="work") == 1
+    assert result.refused(6, 16, "hurried") > 0.5
