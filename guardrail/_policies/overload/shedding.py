@@ -17,6 +17,7 @@ _SPARED, _SHED_FIRST = 2.5, 1 / 4
 _LEAST_IN_COSTS = 2  # so that a worker always has a request to go on with
 _COST_MEMORY = 32  # requests; enough to even out a heavy tail
 _LASTS = 2  # patiences after the last refusal, or seconds: it must outlast clients' retries
+_ODD_SHARE = 0.05  # chance alone takes so many past the allowance of a queue that stands near it
 _STARVED, _FLUSH = 2, 0.002  # allowances, and seconds; see `note_starving`
 # In each cycle, the allowance dips for a moment; see `_test_for_a_closed_loop`. In allowances:
 _CYCLE, _DIP, _DIPS_TO = 10, 2, 1 / 4
@@ -109,6 +110,15 @@ class Shedder:
         self._surplus = min(self._memory(), self._surplus + self._cost)
         if not is_starving:
             self._test_for_a_closed_loop(now)
+            if self._load_fits(now):
+                record.until = now
+
+    def _load_fits(self, now: float) -> bool:
+        """Whether, for a whole patience, only the odd request has been refused."""
+        record = self.record
+        began = record.since + record.cycle * _CYCLE * _ALLOWANCE * record.patience
+        is_long_enough = now - max(began, self._starved_at) > record.patience
+        return bool(is_long_enough and record.refused[False] < _ODD_SHARE * record.admitted)
 
     def _is_worse_refused(self, now: float, rank: int) -> bool:
         return max(self._refused_at[rank + 1 :], default=-inf) > now - self._memory() / _LASTS

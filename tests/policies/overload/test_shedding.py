@@ -1,0 +1,18 @@
+"""When an overload ends, on a worker whose queue never empties."""
+
+import pytest
+
+from guardrail._policies.overload.shedding import OverloadRecord, Shedder
+
+
+@pytest.mark.parametrize(("one_refusal_in", "lasts"), [(50, False), (5, True)])
+def test_the_odd_refusal_does_not_keep_an_overload_going(one_refusal_in, lasts):
+    shedder = Shedder(OverloadRecord())
+    shedder.declare(0, patience=1, longest_fit=1, timeout=10)
+    for step in range(1000):
+        now = step / 100
+        shedder.note_arrival(now, waited=0.2)
+        shedder.note_admission(now, waited=0.2)
+        if step % one_refusal_in == 0 and shedder.is_overloaded(now):
+            shedder.note_refusal(now, rank=3)
+    assert shedder.is_overloaded(10) == lasts
