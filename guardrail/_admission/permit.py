@@ -301,7 +301,7 @@ class Permit:
             assert route.rate_limiter
             self._rate_check = route.rate_limiter.check_for(request, done.results)
             return None
-        if isinstance(done, Pause) and (arrival := self._arrival) and arrival.waiter:
+        if (arrival := self._arrival) and arrival.waiter and isinstance(done, Pause):
             has_left = self.client_left or request.has_left()
             arrival.must_run = done.must_end
             with route.lock:
