@@ -94,10 +94,10 @@ class Backlogs:
         for backlog in list(self._by_listener.values()):
             backlog.look()
 
-    def are_empty(self) -> bool:
-        """Whether it is known that no connection waits to be accepted."""
-        lengths = {_queue_length(*each) for each in self._listening().items()}
-        return lengths - {None} == {0}
+    def longest(self) -> int | None:
+        """How many connections wait to be accepted at the busiest listener, if that is known."""
+        lengths = (_queue_length(*each) for each in self._listening().items())
+        return max((length for length in lengths if length is not None), default=None)
 
     def _listening(self) -> dict[int, ListeningSocket]:
         if self._listeners is None:

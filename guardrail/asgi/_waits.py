@@ -5,6 +5,7 @@ from typing import Any
 
 from guardrail._adapter.asgi import Receive, Scope, header
 from guardrail._adapter.waits import Reading, WaitReader
+from guardrail._policies.overload.shedding import QUIET
 from guardrail._runtime.runtime import Runtime
 from guardrail._signals import descriptors, libc, tcp
 from guardrail._signals.idle import LoopIdleness
@@ -22,8 +23,8 @@ class AsgiWaitReader(WaitReader[tuple[Scope, Receive]]):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         self._sockets, self._lag = SocketTable(), LoopLag()
-        self._idleness = LoopIdleness(lambda: runtime.backlogs.are_empty())
-        self._last_signal, self._last_seconds, self._last_at = "socket", 0.0, 0.0
+        self._idleness = LoopIdleness(lambda: runtime.backlogs.longest() == 0)
+        self._last_signal, self._stand_in, self._last_at = "socket", 0.0, 0.0
 
     def _header(self, request: tuple[Scope, Receive], name: str) -> str | None:
         return header(request[0], name)
@@ -52,8 +53,7 @@ class AsgiWaitReader(WaitReader[tuple[Scope, Receive]]):
         else:
             signal, wait = self._of_queues(scope, descriptor, age)
         if wait:
-            self._last_signal, self._last_seconds = signal, wait.seconds
-            self._last_at = time.monotonic()
+            self._note(signal, wait.seconds)
         return signal, wait
 
     def _of_queues(self, scope: Scope, descriptor: int | None, age: Wait | None) -> Reading:
@@ -69,9 +69,20 @@ class AsgiWaitReader(WaitReader[tuple[Scope, Receive]]):
         has_left = descriptor is not None and libc.is_hung_up(descriptor)
         return "backlog" if queued else "loop_lag", longest(age, queued, lag, has_left=has_left)
 
+    def _note(self, signal: str, seconds: float) -> None:
+        """Keeps the wait that stands in for a closed connection's.
+
+        While connections wait to be accepted it is the longest: kept-alive ones pass that queue by.
+        """
+        if self._stand_in < max(seconds, QUIET) or not self._runtime.backlogs.longest():
+            self._stand_in = seconds
+        self._last_signal, self._last_at = signal, time.monotonic()
+
     def _of_closed(self) -> Reading:
-        """A closed connection has no age, so the request before it stands in."""
-        seconds = self._last_seconds if time.monotonic() - self._last_at < _RECENT else 0.0
+        """A closed connection has no age, so that of the requests before it stands in."""
+        if time.monotonic() - self._last_at > _RECENT and not self._runtime.backlogs.longest():
+            self._stand_in = 0.0
+        seconds = self._stand_in
         return self._last_signal, Wait(seconds, left_after=seconds, needs_next=True)
 
     def _has_left(self, request: tuple[Scope, Receive]) -> bool:

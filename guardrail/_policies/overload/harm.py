@@ -5,7 +5,8 @@ from math import inf
 # Clients leave.
 _LEAVING_SHARE = 1 / 3  # of those that took as long; some always leave, however quick the server
 _LEAST_LEAVERS = 3  # in a window, so that no single client decides
-_WINDOW = 1 / 6  # of their patience. It takes two: after a stall all leavers are found at once
+_WINDOW = 1 / 6  # of their patience
+_WINDOWS = 3  # in a row: after a stall all leavers are found at once, and then their retries
 _LEAST_PATIENCE = 0.2  # seconds; whoever leaves sooner did not want the response
 
 # The wait stands above half of the time-out.
@@ -18,7 +19,7 @@ class Departures:
 
     def __init__(self) -> None:
         self._harmful_windows = self._leavers = self._stayers = self._outlasters = 0
-        self._began, self._patience = inf, 0.0
+        self._began, self._patience = -inf, 0.0
 
     def left(self, now: float, queued: float, patience: float) -> float | None:
         """Takes in a client that left. Returns the clients' patience, if that is now evidence."""
@@ -39,7 +40,7 @@ class Departures:
         self._harmful_windows = self._harmful_windows + 1 if is_harmful else 0
         patience = self._patience
         self._begin(now, patience)
-        return max(_LEAST_PATIENCE, patience) if self._harmful_windows >= 2 else None
+        return max(_LEAST_PATIENCE, patience) if self._harmful_windows >= _WINDOWS else None
 
     def stayed(self, elapsed: float) -> None:
         """Takes in a client that was there for its response. A quick one says nothing."""

@@ -19,8 +19,9 @@ _COST_MEMORY = 32  # requests; enough to even out a heavy tail
 _LASTS = 2  # patiences after the last refusal, or seconds: it must outlast clients' retries
 _ODD_SHARE = 0.05  # chance alone takes so many past the allowance of a queue that stands near it
 _STARVED, _FLUSH = 2, 0.002  # allowances, and seconds; see `note_starving`
-# In each cycle, the allowance dips for a moment; see `_test_for_a_closed_loop`. In allowances:
-_CYCLE, _DIP, _DIPS_TO = 10, 2, 1 / 4
+# In each cycle the queue settles, the usual load is measured, and the allowance dips for a moment;
+# see `_test_whether_the_load_fits`. In allowances:
+_SETTLE, _USUAL, _DIP, _DIPS_TO = 4, 4, 2, 1 / 4
 _LEAST_IN_A_DIP = 20  # refusals; chance alone can double fewer
 
 
@@ -34,8 +35,8 @@ class OverloadRecord(Structure):
         ("longest_fit", c_double),  # the longest wait that would do no harm
         ("longest_timeout", c_double),  # of those harmed; requests with a longer one are spared
         ("cycle", c_double),  # the present one, in which the next two are counted
-        ("admitted", c_int32),  # outside its dip
-        ("refused", c_int32 * 2),  # outside its dip, and inside
+        ("admitted", c_int32),  # as usual
+        ("refused", c_int32 * 2),  # as usual, and in its dip
     ]
 
 
@@ -68,6 +69,8 @@ class Shedder:
         if waited < QUIET:  # there was no queue, so the worker has had time to spare
             self._surplus = max(0.0, self._surplus - max(0.0, now - self._last_seen - self._cost))
         self._last_seen = now
+        if now < self.record.until:
+            self._test_whether_the_load_fits(now)
 
     def note_starving(self, now: float, by_socket: float, patience: float) -> None:
         """Shortens an event loop's turns for a while, if this request was far past its allowance.
@@ -83,7 +86,7 @@ class Shedder:
             cost = min(now - self._last_admitted, 4 * waited)  # a longer gap was mostly idle
             self._cost += (cost - self._cost) / _COST_MEMORY if self._cost else cost
             self._last_admitted = now
-            self.record.admitted += now < self.record.until and not self._is_in_a_dip(now)
+            self.record.admitted += now < self.record.until and self._is_usual(now)
 
     def allowance(self, now: float, rank: int, patience: float, jitter: float) -> float:
         """How long a request of that rank may wait."""
@@ -108,47 +111,50 @@ class Shedder:
         if self._surplus > 0:
             record.until = now + self._memory()
         self._surplus = min(self._memory(), self._surplus + self._cost)
-        if not is_starving:
-            self._test_for_a_closed_loop(now)
-            if self._load_fits(now):
-                record.until = now
-
-    def _load_fits(self, now: float) -> bool:
-        """Whether, for a whole patience, only the odd request has been refused."""
-        record = self.record
-        began = record.since + record.cycle * _CYCLE * _ALLOWANCE * record.patience
-        is_long_enough = now - max(began, self._starved_at) > record.patience
-        return bool(is_long_enough and record.refused[False] < _ODD_SHARE * record.admitted)
+        if self._is_usual(now):
+            record.refused[False] += 1
+        elif self._is_in_a_dip(now):
+            record.refused[True] += 1
 
     def _is_worse_refused(self, now: float, rank: int) -> bool:
         return max(self._refused_at[rank + 1 :], default=-inf) > now - self._memory() / _LASTS
 
-    def _test_for_a_closed_loop(self, now: float) -> None:
-        """Ends an overload that only the refusals keep up.
+    def _test_whether_the_load_fits(self, now: float) -> None:
+        """Ends an overload that only chance, or the refusals themselves, keep up.
 
         A fixed number of clients that ask again at once look like a flood for as long as they are
         refused. But they come more often when the allowance dips, which a real flood does not.
         """
-        record, allowance = self.record, _ALLOWANCE * self.record.patience
-        if (cycle := (now - record.since) // (_CYCLE * allowance)) != record.cycle:
-            usual, in_dip = self._offered(False, _CYCLE - _DIP), self._offered(True, _DIP)
-            is_whole = self._starved_at < now - _CYCLE * allowance
+        record, (cycle, part) = self.record, self._time_in_cycle(now)
+        if part >= _SETTLE + _USUAL and record.refused[False] + 1 < _ODD_SHARE * record.admitted:
+            record.until = now
+        if cycle != record.cycle:
+            usual, in_dip = self._offered(False, _USUAL), self._offered(True, _DIP)
+            is_whole = self._starved_at < now - (_USUAL + _DIP) * _ALLOWANCE * record.patience
             if in_dip > 2 * usual and record.refused[True] >= _LEAST_IN_A_DIP and is_whole:
                 record.until = now
             record.cycle, record.admitted, record.refused[:] = cycle, 0, (0, 0)
-        record.refused[self._is_in_a_dip(now)] += 1
+
+    def _time_in_cycle(self, now: float) -> tuple[float, float]:
+        """The cycle's number, and how many allowances of it have passed."""
+        allowances = (now - self.record.since) / (_ALLOWANCE * self.record.patience)
+        return divmod(float(allowances), _SETTLE + _USUAL + _DIP)
+
+    def _is_usual(self, now: float) -> bool:
+        return _SETTLE <= self._time_in_cycle(now)[1] < _SETTLE + _USUAL
 
     def _is_in_a_dip(self, now: float) -> bool:
-        """There is none if the clients are too many to fit, were they a closed loop."""
-        allowance = _ALLOWANCE * self.record.patience
-        is_due = (now - self.record.since) / allowance % _CYCLE >= _CYCLE - _DIP
+        """There is none if nobody is refused, or if a closed loop of so many would not fit."""
+        record = self.record
         return bool(
-            is_due and self._offered(False, _CYCLE - _DIP) * allowance < self.record.longest_fit
+            self._time_in_cycle(now)[1] >= _SETTLE + _USUAL
+            and record.refused[False]
+            and self._offered(False, _USUAL) * _ALLOWANCE * record.patience < record.longest_fit
         )
 
     def _offered(self, in_dip: bool, allowances: int) -> float:
         """The load in a part of this cycle, as a multiple of what is served."""
-        served = max(1, self.record.admitted) / (_CYCLE - _DIP)
+        served = max(1, self.record.admitted) / _USUAL
         return float(1 + self.record.refused[in_dip] / allowances / served)
 
     def _memory(self) -> float:
