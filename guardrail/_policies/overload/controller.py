@@ -122,7 +122,7 @@ class Overload:
     def note_start(self, now: float, arrival: Arrival) -> None:
         """Takes in that a sampled request runs, once `holding` has counted it."""
         arrival.concurrency = self.holding.concurrency
-        self.holding.unheld += arrival.is_unheld
+        self.holding.note_unheld(+arrival.is_unheld)
         self._shedder.note_admission(now, arrival.in_front + arrival.held)
         self.stop_holding(now, arrival)
 
@@ -134,14 +134,16 @@ class Overload:
     def note_end(self, now: float, arrival: Arrival, latency: float | None, has_left: bool) -> None:
         """Counts a sampled request out. `latency` is the time to its first chunk, if it had one."""
         load = arrival.load
-        self.holding.unheld -= arrival.is_unheld
+        self.holding.note_unheld(-arrival.is_unheld)
         if latency is not None:
             # A route that is merely slow asks for little, so a long latency is cut short.
             self._ranking.note_work(load, arrival.client, min(latency, _ASSUMED / 4))
         if not arrival.has_left:
             elapsed = arrival.in_front + arrival.held + (latency or 0.0)
             if has_left:
-                self._note_departure(now, arrival, elapsed, self.holding.unmoved_wait(load))
+                # A limit is a sign of a queue, which a baseline learnt in that queue would hide.
+                inside = (latency or 0.0) if self.holding.limit else load.delay()
+                self._note_departure(now, arrival, elapsed, inside)
             else:
                 self._departures.stayed(elapsed)
         self.holding.note_end(now, load, latency, arrival.concurrency)

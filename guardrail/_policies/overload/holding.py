@@ -25,7 +25,7 @@ class Holding:
         self.limit: ConcurrencyLimit | None = None
         self.queue = WaitQueue(RANKS, defer)
         self.in_flight = 0  # on the routes that are not on time
-        self.unheld = 0  # of those, the ones that `lets_pass` let run
+        self._unheld = 0  # of those, the ones that `lets_pass` let run
         self.cores_used = 0.0  # by this process, lately
         self._woken = 0  # requests that have been given room, and are yet to start
         self._has_lost_clients = False
@@ -55,7 +55,11 @@ class Holding:
 
     def lets_pass(self, load: Load) -> bool:
         """Whether a request may run with no room, as nothing shows that its idle route queues."""
-        return not (load.in_flight or self.is_confirmed) and self.unheld < _MOST_UNHELD
+        return not (load.in_flight or self.is_confirmed) and self._unheld < _MOST_UNHELD
+
+    def note_unheld(self, change: int) -> None:
+        """Counts a request that `lets_pass` let run into the app, or out of it."""
+        self._unheld += change
 
     def leave(self, now: float, waiter: Waiter) -> None:
         if waiter.granted:
@@ -112,7 +116,8 @@ class Holding:
         if limit := self.limit:
             # Its routes are quick again under it, and must stay under it all the same.
             least, most = sorted((limit.latency, limit.queue.latency))
-            is_alike = load.latency > least / _ALIKE and load.baseline < most * _ALIKE
+            is_slower = load.baseline >= max(most * _ALIKE, load.latency / _ALIKE)  # by itself
+            is_alike = load.latency > least / _ALIKE and not is_slower
             is_on_time = (is_on_time and load.is_on_time) or not (is_alike or load is self._suspect)
             if load.is_on_time and not is_on_time:
                 limit.note_joined(now, load.in_flight)

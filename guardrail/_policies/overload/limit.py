@@ -20,7 +20,7 @@ _SURE = 0.05  # the variance of a slope at which it moves the limit half as far
 _MOST_AT_ONCE, _CONFIRMED, _MOST_EVIDENCE = 4.0, 6.0, 20.0
 _EXPECTED = 20  # responses; chance alone rarely halves so many
 _HELPED = 1.5  # a doubled limit that was the bottleneck raises throughput by more
-_UNUSED_FOR = 2.0  # seconds, or latencies if those are longer
+_UNUSED_FOR = 2.0  # seconds; or latencies, or times for `_EXPECTED` responses, if those are longer
 
 
 @dataclass(slots=True)
@@ -43,6 +43,8 @@ class ConcurrencyLimit:
         """`share` is the part of that queue's requests that the limit covers so far."""
         self.queue, self.latency = queue, queue.latency  # the latter at the low value
         self.was_confirmed = self._was_cut = False
+        self._served_nobody = False  # in time. Then the throughput that it began with was useless
+        self._quickest = queue.quickest  # of the last phase's latencies
         self._throughput = share * queue.throughput
         self._low = max(1.0, 2 * queue.throughput * queue.latency)  # twice what Little's law asks
         # The cut is the first comparison: unless throughput changes, there was a queue.
@@ -68,8 +70,8 @@ class ConcurrencyLimit:
 
     def is_over(self, now: float) -> bool:
         """Whether it has proved wrong, or has long held nobody back."""
-        is_unused = now - self._last_needed > _UNUSED_FOR * max(1.0, self.latency)
-        return is_unused or self.is_wrong
+        stretch = max(1.0, self.latency, _EXPECTED / self._throughput)
+        return self.is_wrong or now - self._last_needed > _UNUSED_FOR * stretch
 
     def added_wait(self) -> float:
         """How much longer a request will wait inside the app than it would at the low value."""
@@ -88,6 +90,7 @@ class ConcurrencyLimit:
         phase.concurrency += (concurrency - phase.concurrency) / sample.count
         if self._is_complete(phase):
             self.latency = self.latency if phase.is_high else sample.mean
+            self._quickest = sample.least
             if self._before:
                 self._compare(self._before, phase)
             self._before = phase
@@ -96,13 +99,18 @@ class ConcurrencyLimit:
             self._begin_phase(now, is_high=is_doubling or not phase.is_high)
 
     def cut_to_fit(self, now: float, patience: float) -> None:
-        """For when clients are leaving. A limit that keeps them too long has nothing to lose."""
+        """For when clients are leaving. It brings the latency within their patience."""
+        self._served_nobody |= self._quickest > patience
         latency = max(patience / 4, self.queue.baseline if self.queue.baseline < patience else 0)
         fitting = max(1.0, self._throughput * latency)
-        if self._low > 2 * fitting and self.latency > patience / 2 and not self._was_cut:
+        if self.is_confirmed and self.latency > patience / 2 and self._before:
+            self._low, self._before = max(1.0, self._low / 2), None
+        elif self._quickest > patience / 2 and self._low > 2 * fitting and not self._was_cut:
             self._low, self._was_cut = fitting, True
             self._evidence = max(self._evidence, _MOST_AT_ONCE)
-            self._begin_phase(now, is_high=False)
+        else:
+            return
+        self._begin_phase(now, is_high=False)
 
     def note_joined(self, now: float, in_flight: int) -> None:
         """Takes in a route's requests that were in the queue, but not yet under the limit."""
@@ -116,10 +124,13 @@ class ConcurrencyLimit:
         """Gives way at once if it is costing throughput. Call it while requests are held."""
         seconds, self._last_needed = now - self._counted_since, now
         expected = seconds * self._throughput
-        if max(expected, self._responses) < _EXPECTED or seconds < self.latency:
+        # A confirmed limit is checked for as long as it lasts, so chance must be rarer still.
+        enough = _EXPECTED * (2 if self.was_confirmed else 1)
+        if max(expected, self._responses) < enough or seconds < self.latency:
             return
         rate, short_rate = self._responses / seconds, self._short_rate
-        is_short = self._responses < expected / 2
+        has_much_to_lose = self.was_confirmed or not self._served_nobody
+        is_short = has_much_to_lose and self._responses < expected / 2
         is_over = self._responses > max(2 * _EXPECTED, 3 * seconds * self.queue.throughput)
         if not has_cpu_to_spare:
             pass  # then more requests at once could not bring more responses
@@ -151,19 +162,21 @@ class ConcurrencyLimit:
         one, other = first.latencies, second.latencies
         slope = min(2.0, max(-0.25, log(other.mean / one.mean) / contrast))
         variance = (one.relative_variance + other.relative_variance) / contrast**2
-        gained = min(_MOST_AT_ONCE, max(-_MOST_AT_ONCE, (slope - 0.5) / max(variance, _SURE)))
+        # Latencies in one queue vary together, which their spread hides. So chance may flatten it.
+        of_a_queue = (1 / first.concurrency + 1 / second.concurrency) / contrast**2
+        doubt = max(variance, _SURE, of_a_queue if slope < 0.5 else 0)
+        gained = min(_MOST_AT_ONCE, max(-_MOST_AT_ONCE, (slope - 0.5) / doubt))
         self._evidence = min(_MOST_EVIDENCE, self._evidence + gained)
+        wanted = _WANTED_SLOPE + variance  # uneven work needs a longer queue to keep a pool busy
         # A slope of 1 says that the value is too high, but not by how much, so the steps grow.
-        self._falls = self._falls + 1 if slope > _WANTED_SLOPE else 0
+        self._falls = self._falls + 1 if slope > wanted else 0
         if self.is_confirmed and not self.was_confirmed:  # now a deep cut is safe
             high = second if contrast > 0 else first
             self.was_confirmed, self._throughput = True, high.concurrency / high.latencies.mean
             enough = 1.25 * self._throughput * self.queue.baseline
             self._low = max(1.0, self._low / 4, min(self._low, enough))
         elif self._evidence > 0:
-            step = (
-                _GAIN * (_WANTED_SLOPE - slope) * max(1, self._falls - 1) / (1 + variance / _SURE)
-            )
+            step = _GAIN * (wanted - slope) * max(1, self._falls - 1) / (1 + variance / _SURE)
             self._low = max(1.0, self._low * exp(max(step, -log(2) / 2)))
 
     def _begin_phase(self, now: float, is_high: bool) -> None:

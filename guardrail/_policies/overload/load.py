@@ -1,6 +1,7 @@
 """What responses show of the app's inside: each route's latency, and any queue that is growing."""
 
-from math import sqrt
+from collections import deque
+from math import inf, sqrt
 from typing import NamedTuple
 
 _LEAST_SAMPLES = 10  # for any judgement; the mean of fewer is mostly chance
@@ -21,10 +22,11 @@ class Latencies:
     """A sample of latencies: their number, their mean, and how unsure that mean is."""
 
     def __init__(self) -> None:
-        self.count, self._sum, self._squares = 0, 0.0, 0.0
+        self.count, self.least, self._sum, self._squares = 0, inf, 0.0, 0.0
 
     def add(self, latency: float) -> None:
         self.count += 1
+        self.least = min(self.least, latency)
         self._sum += latency
         self._squares += latency * latency
 
@@ -45,6 +47,7 @@ class Queue(NamedTuple):
     throughput: float
     latency: float
     baseline: float
+    quickest: float  # of the latest latencies
 
 
 class Load:
@@ -55,11 +58,13 @@ class Load:
         self.latency = self.baseline = 0.0  # lately, and when nothing delays it
         self.is_on_time = False  # if so, it waits in no queue, and no limit holds it back
         self._responses, self._is_known = 0, False
+        self._latest = deque[float](maxlen=_LEAST_SAMPLES)
         self._before: tuple[float, Latencies] | None = None
         self._begin(0.0)
 
     def note_latency(self, latency: float) -> None:
         self._responses += 1
+        self._latest.append(latency)
         self.latency += (latency - self.latency) / min(self._responses, _LATENCY_MEMORY)
         # It falls at once and rises slowly, so that a growing queue does not pass for the norm.
         risen = self.baseline + (self.baseline + _JITTER) * _BASELINE_RISE / (self.in_flight + 1)
@@ -83,7 +88,7 @@ class Load:
         is_measured = self._sample.count >= _LEAST_SAMPLES and seconds
         throughput = self._sample.count / seconds if is_measured else self.in_flight / self.latency
         earlier = self.baseline if is_of_the_cpu else max(self.baseline, self.latency / 4)
-        return Queue(self.in_flight, throughput, earlier, self.baseline)
+        return Queue(self.in_flight, throughput, earlier, self.baseline, min(self._latest))
 
     def find_queue(self, now: float, latency: float) -> Queue | None:
         """Looks for requests in flight and latency that climb together, at a flat throughput."""
@@ -113,7 +118,9 @@ class Load:
             and max(self.in_flight, throughput) >= _LEAST_QUEUE
             and sample.mean > _CLIMB * before[1].mean
         ):
-            return Queue(self.in_flight, throughput, before[1].mean, self.baseline)
+            return Queue(
+                self.in_flight, throughput, before[1].mean, self.baseline, min(self._latest)
+            )
         return None
 
     def _begin(self, now: float) -> None:

@@ -26,11 +26,6 @@ def test_a_load_that_the_app_copes_with_is_not_refused(cell):
     assert cell.refused_share(requests=3_000) == 0
 
 
-def _is_found_in_time(cell):
-    """A pool's queue takes some hundred uneven responses to find; docs/overload.md says so."""
-    return not (cell.where == "pool" and cell.heavy and cell.capacity <= 10)
-
-
-@pytest.mark.parametrize("cell", list(filter(_is_found_in_time, _sample([1.5, 3, 10]))), ids=str)
+@pytest.mark.parametrize("cell", list(_sample([1.5, 3, 10])), ids=str)
 def test_goodput_stays_near_capacity_under_overload(cell):
     assert cell.under_overload() >= (0.9 if cell.load <= 3 else 0.8)

@@ -10,14 +10,16 @@ from guardrail._policies.overload.load import Queue
 from guardrail.testing import ManualClock
 from tests.support.waiting import eventually
 
+A_QUEUE = Queue(in_flight=9, throughput=1, latency=0.5, baseline=0.5, quickest=0.5)
+
 
 @pytest.fixture
 def limited(guarded):
     service = guarded(rules={"/pay": Rule(priority="high")})
     service.call("/healthz")
     service.holding = service.guard._runtime.state.overloads["enforce"].holding
-    service.holding.unheld = 2  # or idle routes would pass the limit
-    service.holding.limit = ConcurrencyLimit(service.clock(), Queue(9, 1, 0.5, 0.5), share=1)
+    service.holding.note_unheld(2)  # or idle routes would pass the limit
+    service.holding.limit = ConcurrencyLimit(service.clock(), A_QUEUE, share=1)
     return service
 
 
@@ -84,8 +86,8 @@ def test_a_held_write_keeps_its_whole_body_though_its_client_leaves(chunks):
     async def request():
         guarded = Guardrail(app, clock=ManualClock())
         holding = guarded.guard._runtime.state.overloads["enforce"].holding
-        holding.limit = ConcurrencyLimit(guarded.guard._runtime.clock(), Queue(9, 1, 0.5, 0.5), 1)
-        holding.in_flight = holding.unheld = 2
+        holding.limit = ConcurrencyLimit(guarded.guard._runtime.clock(), A_QUEUE, 1)
+        holding.in_flight = holding.note_unheld(2)
         scope = {"type": "http", "method": "POST", "path": "/"}
         running = asyncio.create_task(guarded(scope, receive, None))
         async with asyncio.timeout(10):

@@ -128,8 +128,8 @@ def flood_is_shed_and_then_forgotten(url, path):
 @pytest.mark.parametrize(
     ("command", "app", "env", "path"),
     [
-        pytest.param(f"{UVICORN} --workers 2", ASGI, {}, "/work", id="workers"),
-        pytest.param(f"{UVICORN} --loop asyncio", ASGI, {"OUTER": "1"}, "/work", id="outer"),
+        pytest.param(f"{UVICORN} --workers 2", ASGI, {"OUTER": "1"}, "/work", id="workers"),
+        pytest.param(f"{UVICORN} --loop asyncio", ASGI, {}, "/work", id="asyncio"),
         pytest.param(UVICORN, ASGI, {}, "/pooled", id="pool"),
         pytest.param(f"{GUNICORN} -k gevent", WSGI, {}, "/pooled", id="gevent"),
     ],

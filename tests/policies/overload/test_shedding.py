@@ -16,3 +16,17 @@ def test_the_odd_refusal_does_not_keep_an_overload_going(one_refusal_in, lasts):
         if step % one_refusal_in == 0 and shedder.is_overloaded(now):
             shedder.note_refusal(now, rank=3)
     assert shedder.is_overloaded(10) == lasts
+
+
+def test_refusals_that_only_began_an_overload_bring_no_dip():
+    shedder = Shedder(OverloadRecord())
+    shedder.declare(0, patience=2, longest_fit=2, timeout=10)
+    for step in range(600):
+        now = step / 100
+        shedder.note_arrival(now, waited=0.3)
+        if shedder.is_overloaded(now):
+            assert shedder.allowance(now, rank=3, patience=2, jitter=1) > 0.3
+            if now < 1:
+                shedder.note_refusal(now, rank=3)
+        shedder.note_admission(now, waited=0.3)
+    assert not shedder.is_overloaded(6)
