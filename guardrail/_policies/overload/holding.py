@@ -116,7 +116,7 @@ class Holding:
         if limit := self.limit:
             # Its routes are quick again under it, and must stay under it all the same.
             least, most = sorted((limit.latency, limit.queue.latency))
-            is_slower = load.baseline >= max(most * _ALIKE, load.latency / _ALIKE)  # by itself
+            is_slower = min(latency, load.baseline) >= max(most * _ALIKE, load.latency / _ALIKE)
             is_alike = load.latency > least / _ALIKE and not is_slower
             is_on_time = (is_on_time and load.is_on_time) or not (is_alike or load is self._suspect)
             if load.is_on_time and not is_on_time:
@@ -133,8 +133,7 @@ class Holding:
 
     def _start_limit(self, now: float, load: Load, queue: Queue) -> None:
         self._set_on_time(load, False)
-        share = min(1.0, max(1, self.in_flight) / queue.in_flight)
-        self.limit, self._suspect = ConcurrencyLimit(now, queue, share), load
+        self.limit, self._suspect = ConcurrencyLimit(now, queue, max(1, self.in_flight)), load
         self._stragglers = Stragglers()
 
     def _set_on_time(self, load: Load, is_on_time: bool) -> None:

@@ -6,19 +6,22 @@ whether there is a queue at all, and steers the limit to where the queue begins.
 """
 
 from dataclasses import dataclass, field
-from math import exp, log
+from math import exp, log, sqrt
 
 from guardrail._policies.overload.load import Latencies, Queue
 
 _LEAST_SAMPLES = 12  # in a phase; enough to see a doubling, unless latencies are very uneven
 # The slope is that of log latency over log concurrency: 1 in a queue, and 0 without one.
 _WANTED_SLOPE = 0.92  # the low value is then just short of where the queue begins
+_HEADROOM = 2 / 3  # deviations of the slope: uneven work needs a longer queue to keep a pool busy
+_SURELY_QUEUED = 3  # baselines; a latency beyond that shows a queue, however uneven the work
 _GAIN = 0.6  # steps of about 5% there, which cost no throughput to speak of
 _SURE = 0.05  # the variance of a slope at which it moves the limit half as far
 # The evidence is a log-likelihood ratio: for a queue, against none. No one comparison decides, as
 # a latency that rises for another reason would pass one from low to high.
 _MOST_AT_ONCE, _CONFIRMED, _MOST_EVIDENCE = 4.0, 6.0, 20.0
 _EXPECTED = 20  # responses; chance alone rarely halves so many
+_BUSY = 0.85  # of what Little's law asks for the usual throughput; it falls no further
 _HELPED = 1.5  # a doubled limit that was the bottleneck raises throughput by more
 _UNUSED_FOR = 2.0  # seconds; or latencies, or times for `_EXPECTED` responses, if those are longer
 
@@ -39,16 +42,18 @@ class _Phase:
 class ConcurrencyLimit:
     """How many requests may wait for a response at once, among the routes that are delayed."""
 
-    def __init__(self, now: float, queue: Queue, share: float) -> None:
-        """`share` is the part of that queue's requests that the limit covers so far."""
+    def __init__(self, now: float, queue: Queue, covered: int) -> None:
+        """It `covered` so many requests at first: those of all routes that are known to be late."""
+        share = covered / queue.in_flight
         self.queue, self.latency = queue, queue.latency  # the latter at the low value
         self.was_confirmed = self._was_cut = False
         self._served_nobody = False  # in time. Then the throughput that it began with was useless
         self._quickest = queue.quickest  # of the last phase's latencies
-        self._throughput = share * queue.throughput
+        self._throughput = min(1.0, share) * queue.throughput
+        self._most_throughput = max(1.0, share) * queue.throughput
         self._low = max(1.0, 2 * queue.throughput * queue.latency)  # twice what Little's law asks
         # The cut is the first comparison: unless throughput changes, there was a queue.
-        self._evidence = _MOST_AT_ONCE if share * queue.in_flight > 2 * self._low else 0.0
+        self._evidence = _MOST_AT_ONCE if min(covered, queue.in_flight) > 2 * self._low else 0.0
         self._falls = self._responses = 0
         self._short_rate = 0.0  # the last throughput, if it fell short
         self._last_needed = self._counted_since = now
@@ -131,7 +136,7 @@ class ConcurrencyLimit:
         rate, short_rate = self._responses / seconds, self._short_rate
         has_much_to_lose = self.was_confirmed or not self._served_nobody
         is_short = has_much_to_lose and self._responses < expected / 2
-        is_over = self._responses > max(2 * _EXPECTED, 3 * seconds * self.queue.throughput)
+        is_over = self._responses > max(2 * _EXPECTED, 3 * seconds * self._most_throughput)
         if not has_cpu_to_spare:
             pass  # then more requests at once could not bring more responses
         elif is_over and not self.was_confirmed:  # a queue's throughput is steady
@@ -167,7 +172,8 @@ class ConcurrencyLimit:
         doubt = max(variance, _SURE, of_a_queue if slope < 0.5 else 0)
         gained = min(_MOST_AT_ONCE, max(-_MOST_AT_ONCE, (slope - 0.5) / doubt))
         self._evidence = min(_MOST_EVIDENCE, self._evidence + gained)
-        wanted = _WANTED_SLOPE + variance  # uneven work needs a longer queue to keep a pool busy
+        has_headroom = self.latency > _SURELY_QUEUED * self.queue.baseline
+        wanted = _WANTED_SLOPE + (0 if has_headroom else _HEADROOM * sqrt(variance))
         # A slope of 1 says that the value is too high, but not by how much, so the steps grow.
         self._falls = self._falls + 1 if slope > wanted else 0
         if self.is_confirmed and not self.was_confirmed:  # now a deep cut is safe
@@ -177,7 +183,8 @@ class ConcurrencyLimit:
             self._low = max(1.0, self._low / 4, min(self._low, enough))
         elif self._evidence > 0:
             step = _GAIN * (wanted - slope) * max(1, self._falls - 1) / (1 + variance / _SURE)
-            self._low = max(1.0, self._low * exp(max(step, -log(2) / 2)))
+            needed = _BUSY * self._throughput * self.latency
+            self._low = max(1.0, self._low * exp(max(step, -log(2) / 2)), min(self._low, needed))
 
     def _begin_phase(self, now: float, is_high: bool) -> None:
         self._phase = _Phase(now, round(self._low * (2 if is_high else 1)), is_high)

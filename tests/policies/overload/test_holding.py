@@ -19,7 +19,7 @@ def limited(guarded):
     service.call("/healthz")
     service.holding = service.guard._runtime.state.overloads["enforce"].holding
     service.holding.note_unheld(2)  # or idle routes would pass the limit
-    service.holding.limit = ConcurrencyLimit(service.clock(), A_QUEUE, share=1)
+    service.holding.limit = ConcurrencyLimit(service.clock(), A_QUEUE, covered=9)
     return service
 
 
@@ -52,7 +52,7 @@ def test_the_snapshot_shows_the_limit(limited):
 
 
 def test_an_idle_route_passes_a_limit_that_is_not_yet_confirmed(limited):
-    limited.holding.unheld = 0
+    limited.holding.note_unheld(-2)
     entered = [limited.start(path).entered for path in ("/a", "/a", "/b", "/b", "/c", "/d")]
     assert entered == [True, False, True, False, True, False]
 
@@ -86,8 +86,9 @@ def test_a_held_write_keeps_its_whole_body_though_its_client_leaves(chunks):
     async def request():
         guarded = Guardrail(app, clock=ManualClock())
         holding = guarded.guard._runtime.state.overloads["enforce"].holding
-        holding.limit = ConcurrencyLimit(guarded.guard._runtime.clock(), A_QUEUE, 1)
-        holding.in_flight = holding.note_unheld(2)
+        holding.limit = ConcurrencyLimit(guarded.guard._runtime.clock(), A_QUEUE, covered=9)
+        holding.in_flight = 2
+        holding.note_unheld(2)
         scope = {"type": "http", "method": "POST", "path": "/"}
         running = asyncio.create_task(guarded(scope, receive, None))
         async with asyncio.timeout(10):
