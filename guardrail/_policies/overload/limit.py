@@ -14,7 +14,7 @@ _LEAST_SAMPLES = 12  # in a phase; enough to see a doubling, unless latencies ar
 # The slope is that of log latency over log concurrency: 1 in a queue, and 0 without one.
 _WANTED_SLOPE = 0.92  # the low value is then just short of where the queue begins
 _HEADROOM = 2 / 3  # deviations of the slope: uneven work needs a longer queue to keep a pool busy
-_SURELY_QUEUED = 3  # baselines; a latency beyond that shows a queue, however uneven the work
+_UNEVEN = 0.5  # the spread at the low value; a queue of any depth makes latencies more alike
 _GAIN = 0.6  # steps of about 5% there, which cost no throughput to speak of
 _SURE = 0.05  # the variance of a slope at which it moves the limit half as far
 # The evidence is a log-likelihood ratio: for a queue, against none. No one comparison decides, as
@@ -172,8 +172,8 @@ class ConcurrencyLimit:
         doubt = max(variance, _SURE, of_a_queue if slope < 0.5 else 0)
         gained = min(_MOST_AT_ONCE, max(-_MOST_AT_ONCE, (slope - 0.5) / doubt))
         self._evidence = min(_MOST_EVIDENCE, self._evidence + gained)
-        has_headroom = self.latency > _SURELY_QUEUED * self.queue.baseline
-        wanted = _WANTED_SLOPE + (0 if has_headroom else _HEADROOM * sqrt(variance))
+        is_uneven = (one if contrast > 0 else other).spread > _UNEVEN
+        wanted = _WANTED_SLOPE + (_HEADROOM * sqrt(variance) if is_uneven else 0)
         # A slope of 1 says that the value is too high, but not by how much, so the steps grow.
         self._falls = self._falls + 1 if slope > wanted else 0
         if self.is_confirmed and not self.was_confirmed:  # now a deep cut is safe

@@ -35,6 +35,11 @@ class Latencies:
         return self._sum / self.count
 
     @property
+    def spread(self) -> float:
+        """Their standard deviation, as a share of their mean."""
+        return sqrt(self.relative_variance * self.count)
+
+    @property
     def relative_variance(self) -> float:
         """The mean's variance, as a share of its square."""
         return max(0.0, self._squares / self._sum**2 - 1 / self.count)
@@ -107,7 +112,7 @@ class Load:
             return None
         noise = sqrt(sample.relative_variance + before[1].relative_variance)
         # A deep queue makes latencies alike, however uneven the work, and so its throughput.
-        are_alike = sample.relative_variance * sample.count < _ALIKE**2
+        are_alike = sample.spread < _ALIKE
         is_flat = (
             1 / 2 < throughput / before[0] < (_ROUGHLY_FLAT if are_alike else _FLAT - 2 * noise)
         )

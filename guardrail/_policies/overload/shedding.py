@@ -18,6 +18,9 @@ _LEAST_IN_COSTS = 2  # so that a worker always has a request to go on with
 _COST_MEMORY = 32  # requests; enough to even out a heavy tail
 _LASTS = 2  # patiences after the last refusal, or seconds: it must outlast clients' retries
 _ODD_SHARE = 0.05  # chance alone takes so many past the allowance of a queue that stands near it
+# While under that share of the latest requests is refused, the allowance is so many times as long.
+# A load that fits is then refused no more, and its overload lapses. A flood soon brings it back.
+_FEW, _SHARE_MEMORY, _LENIENT = 0.1, 64, 2
 _STARVED, _FLUSH = 2, 0.002  # allowances, and seconds; see `note_starving`
 # In each cycle the queue settles, the usual load is measured, and the allowance dips for a moment;
 # see `_test_whether_the_load_fits`. In allowances:
@@ -47,13 +50,14 @@ class Shedder:
         self.record = record
         self._cost = 0.0  # the time between two admissions while requests wait: 1 / capacity
         self._surplus = 0.0  # the work that refusals have kept from the queue, less time to spare
+        self._refused_share = 1.0
         self._refused_at = [-inf] * RANKS
         self._since = self._last_admitted = self._last_seen = self._starved_at = -inf
 
     def is_overloaded(self, now: float) -> bool:
         record = self.record
         if now < record.until and record.since != self._since:  # another worker may have said so
-            self._since, self._surplus = record.since, self._memory()
+            self._since, self._surplus, self._refused_share = record.since, self._memory(), 1.0
         return bool(now < record.until)
 
     def declare(self, now: float, patience: float, longest_fit: float, timeout: float) -> None:
@@ -82,6 +86,7 @@ class Shedder:
             self._starved_at = now
 
     def note_admission(self, now: float, waited: float) -> None:
+        self._refused_share -= self._refused_share / _SHARE_MEMORY
         if waited > QUIET:
             cost = min(now - self._last_admitted, 4 * waited)  # a longer gap was mostly idle
             self._cost += (cost - self._cost) / _COST_MEMORY if self._cost else cost
@@ -96,6 +101,8 @@ class Shedder:
             return _SPARED * full
         if now < self._starved_at + _FLUSH:
             return -inf
+        if self._refused_share < _FEW and now >= self._starved_at + full:
+            return _LENIENT * full
         share = 0 if now < self._starved_at + full else _DIPS_TO if self._is_in_a_dip(now) else 1
         allowance = min(full, max(share * full, _LEAST_IN_COSTS * self._cost))
         if rank > cut:
@@ -104,6 +111,7 @@ class Shedder:
 
     def note_refusal(self, now: float, rank: int) -> None:
         record = self.record
+        self._refused_share += (1 - self._refused_share) / _SHARE_MEMORY
         is_starving = now <= self._starved_at + _ALLOWANCE * record.patience
         was_shortened = is_starving or self._is_in_a_dip(now)  # so it may not be this rank's turn
         if not (was_shortened and self._is_worse_refused(now, rank)):
@@ -149,6 +157,7 @@ class Shedder:
         return bool(
             self._time_in_cycle(now)[1] >= _SETTLE + _USUAL
             and record.refused[False]
+            and self._refused_share >= _FEW
             and self._offered(False, _USUAL) * _ALLOWANCE * record.patience < record.longest_fit
         )
 
