@@ -7,6 +7,7 @@ from contextlib import suppress
 from guardrail._config.settings import Listener
 from guardrail.events import (
     BreakerChanged,
+    CountsDropped,
     Event,
     OverloadStarted,
     ReloadFailed,
@@ -14,6 +15,7 @@ from guardrail.events import (
     StoreFailed,
 )
 
+_BAD_NEWS = OverloadStarted | ReloadFailed | StoreFailed | CountsDropped
 _logger = logging.getLogger("guardrail")
 _stderr = logging.StreamHandler()
 _stderr.setFormatter(logging.Formatter("%(asctime)s guardrail[%(process)d] %(message)s"))
@@ -41,7 +43,7 @@ class Reporter:
     def emit(self, event: Event) -> None:
         """Passes an event to the listeners, and logs it unless it is a single refusal."""
         if not isinstance(event, RequestRefused):
-            bad_news = isinstance(event, OverloadStarted | ReloadFailed | StoreFailed) or (
+            bad_news = isinstance(event, _BAD_NEWS) or (
                 isinstance(event, BreakerChanged) and event.new == "open"
             )
             log(logging.WARNING if bad_news else logging.INFO, str(event))

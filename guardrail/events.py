@@ -16,12 +16,18 @@ class BreakerChanged:
     slow_calls: int
     open_for: float
     at: float  # Unix time
+    shadow: bool = False  # it is in shadow mode, and refuses nothing
+    one_client: bool = False  # it refuses only the one client whose calls failed
 
     def __str__(self) -> str:
-        text = f"breaker of {self.route!r} went from {self.old} to {self.new}: {self.cause}"
+        breaker = f"{'shadow ' if self.shadow else ''}breaker of {self.route!r}"
+        text = f"{breaker} went from {self.old} to {self.new}: {self.cause}"
         if self.old == "closed":
             text += f" ({self.failures} failed and {self.slow_calls} slow of {self.calls} calls)"
-        return f"{text}; it probes in {round(self.open_for, 3):g} s" if self.new == "open" else text
+        if self.new == "open":
+            text += f"; it probes in {round(self.open_for, 3):g} s"
+            text += "; the calls came from one address, so others pass" if self.one_client else ""
+        return text
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +38,20 @@ class RequestRefused:
     reason: str
     retry_after: int
     shadow: bool
+
+
+@dataclass(frozen=True, slots=True)
+class CountsDropped:
+    """A rate limit's table is full, so clients are forgotten. It comes at most once a minute."""
+
+    rule: str
+    clients: int  # since the server's start
+
+    def __str__(self) -> str:
+        return (
+            f"a rate limit of the rule {self.rule!r} has no room for more clients, so it forgets "
+            f"those that have spent least ({self.clients:,} so far); raise rate_table_size"
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +116,7 @@ class StoreRecovered:
 Event = (
     BreakerChanged
     | RequestRefused
+    | CountsDropped
     | OverloadStarted
     | OverloadEnded
     | RulesReloaded

@@ -41,6 +41,7 @@ _FAMILIES = {
     "cap_limit": ("gauge", "A rule's max_concurrency."),
     "cap_in_flight": ("gauge", "Slots of a rule's cap that are taken, by all its routes."),
     "cap_queued": ("gauge", "Calls that wait for a slot of a rule's cap."),
+    "dropped_counts": ("counter", "Clients that a rule's rate limits forgot, for lack of room."),
     "workers": ("gauge", "Workers that these metrics cover."),
     "workers_overloaded": ("gauge", "Workers that are shedding overload."),
     "workers_blind": ("gauge", "Workers that cannot see the queue in front of them."),
@@ -151,6 +152,8 @@ def _samples(snapshot: Snapshot) -> Iterator[_Sample]:
         yield "cap_limit", {"rule": rule}, cap.limit
         yield "cap_in_flight", {"rule": rule}, cap.in_flight
         yield "cap_queued", {"rule": rule}, cap.queued
+    for rule, dropped in snapshot.dropped_counts.items():
+        yield "dropped_counts", {"rule": rule}, dropped
     yield "workers", {}, len(snapshot.workers)
     yield "workers_overloaded", {}, sum(worker.overloaded for worker in snapshot.workers)
     yield "workers_blind", {}, sum(worker.blind for worker in snapshot.workers)

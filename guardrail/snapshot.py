@@ -1,7 +1,8 @@
 """What `Guard.snapshot()` returns: the live counts and states of a whole server."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import compress
 
 from guardrail._admission.breakers import open_circuit
 from guardrail._policies.breaker.circuit import HALF_OPEN, OPEN, STATE_NAMES
@@ -9,7 +10,14 @@ from guardrail._policies.cap import CapRecord
 from guardrail._routing.overrides import DEPENDENCY, Override
 from guardrail._runtime.overrides import Overrides
 from guardrail._state.counters import BUCKETS, OUTCOMES, REASONS, Counters, read_counters
-from guardrail._state.status import RouteStatus, WorkerStatus, server_info, transition_log
+from guardrail._state.status import (
+    POLICIES,
+    DroppedCounts,
+    RouteStatus,
+    WorkerStatus,
+    server_info,
+    transition_log,
+)
 from guardrail._state.store import Store
 from guardrail.events import BreakerChanged
 
@@ -37,6 +45,8 @@ class BreakerSnapshot:
     failures: int
     slow_calls: int
     transitions: Mapping[str, int]  # how often each state was entered
+    shadow: bool = False  # it is in shadow mode, and refuses nothing
+    one_client: bool = False  # it refuses only the one client whose calls failed
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +65,8 @@ class RouteSnapshot:
     slow_calls: int
     latency: Histogram
     queueing_time: Histogram
+    enforced: tuple[str, ...] = ()  # of "overload", "breaker", "cap" and "rate_limit"
+    in_shadow: tuple[str, ...] = ()  # the same; one can be in both
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +105,7 @@ class Snapshot:
     caps: Mapping[str, CapSnapshot]  # by rule; "*" is the guard's own
     overrides: tuple[Override, ...]
     transitions: tuple[BreakerChanged, ...]  # the latest, oldest first
+    dropped_counts: Mapping[str, int] = field(default_factory=dict)  # clients forgotten, by rule
 
 
 def take_snapshot(store: Store, now: float) -> Snapshot:
@@ -116,6 +129,7 @@ def take_snapshot(store: Store, now: float) -> Snapshot:
         caps=dict(sorted(_caps(store, living), key=lambda each: each[0])),
         overrides=tuple(Overrides(store).active(now)),
         transitions=tuple(BreakerChanged(**item) for item in transition_log(store).read()[1]),
+        dropped_counts={rule: each.count for rule, each in store.records(DroppedCounts)},
     )
 
 
@@ -138,15 +152,15 @@ def _caps(store: Store, living: list[int]) -> Iterator[tuple[str, CapSnapshot]]:
 def _route(
     store: Store, now: float, name: str, status: RouteStatus, counters: list[Counters]
 ) -> RouteSnapshot:
-    def total(field: str) -> int:
-        return sum(getattr(each, field) for each in counters)
+    def total(name: str) -> int:
+        return sum(getattr(each, name) for each in counters)
 
-    def totals(field: str) -> list[int]:
-        arrays = (getattr(each, field)[:] for each in (Counters(), *counters))
+    def totals(name: str) -> list[int]:
+        arrays = (getattr(each, name)[:] for each in (Counters(), *counters))
         return [sum(column) for column in zip(*arrays, strict=True)]
 
-    def named(field: str, names: Sequence[str]) -> dict[str, int]:
-        return dict(zip(names, totals(field), strict=True))
+    def named(name: str, names: Sequence[str]) -> dict[str, int]:
+        return dict(zip(names, totals(name), strict=True))
 
     queueing = totals("queueing")
     queueing[0] += max(0, total("started") - sum(queueing))  # those whose wait was not measured
@@ -163,6 +177,8 @@ def _route(
         slow_calls=total("slow_calls"),
         latency=Histogram(BUCKETS, tuple(totals("latency")), total("latency_sum")),
         queueing_time=Histogram(BUCKETS, tuple(queueing), total("queueing_sum")),
+        enforced=tuple(compress(POLICIES, status.enforced)),
+        in_shadow=tuple(compress(POLICIES, status.tried)),
     )
 
 
@@ -173,4 +189,5 @@ def _breaker(store: Store, now: float, route: str, status: RouteStatus) -> Break
     if state == OPEN and not retry_in:
         state = HALF_OPEN
     transitions = dict(zip(STATE_NAMES, circuit.record.entered, strict=True))
-    return BreakerSnapshot(STATE_NAMES[state], retry_in, calls, failures, slow, transitions)
+    flags = status.breaker_is_shadow, bool(circuit.record.culprit)
+    return BreakerSnapshot(STATE_NAMES[state], retry_in, calls, failures, slow, transitions, *flags)

@@ -33,7 +33,8 @@ def test_transitions_are_told_and_logged_with_their_figures(guarded, own_log):
     assert [each.levelname for each in own_log.records] == ["WARNING", "INFO", "INFO"]
     assert own_log.messages[0] == (
         "breaker of '/a' went from closed to open: error_rate "
-        "(2 failed and 0 slow of 4 calls); it probes in 1800 s"
+        "(2 failed and 0 slow of 4 calls); it probes in 1800 s; "
+        "the calls came from one address, so others pass"
     )
     with pytest.raises(dataclasses.FrozenInstanceError):
         events[0].new = "closed"

@@ -1,6 +1,7 @@
 """ASGI's types, and sending a whole response."""
 
 from collections.abc import Awaitable, Callable, MutableMapping
+from contextlib import suppress
 from typing import Any
 
 from guardrail._admission.refusal import Headers, Response, raw
@@ -22,7 +23,14 @@ def header(scope: Scope, name: str) -> str | None:
     return None if found is None else found.decode("latin-1")
 
 
-async def send_response(scope: Scope, send: Send, response: Response, extra: Headers = ()) -> None:
+async def send_response(
+    scope: Scope,
+    send: Send,
+    response: Response,
+    extra: Headers = (),
+    before_the_end: Callable[[], Awaitable[None]] | None = None,
+) -> None:
+    """By `before_the_end` the client has all of it, but the server takes it for unfinished."""
     # A new list each time: outer middleware adds to it.
     headers = response.raw_headers + raw(extra) if extra else response.raw_headers.copy()
     reads_only = scope["method"] in ("GET", "HEAD")
@@ -31,4 +39,10 @@ async def send_response(scope: Scope, send: Send, response: Response, extra: Hea
         headers.append((b"connection", b"close"))
     await send({"type": "http.response.start", "status": response.status, "headers": headers})
     body = b"" if scope["method"] == "HEAD" else response.body
-    await send({"type": "http.response.body", "body": body})
+    if before_the_end:
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+        await before_the_end()
+        with suppress(OSError):  # the client need not have stayed
+            await send({"type": "http.response.body", "body": b""})
+    else:
+        await send({"type": "http.response.body", "body": body})

@@ -1,6 +1,11 @@
 """The response to a request whose handler let a dependency's `Refused` escape."""
 
-from guardrail._admission.marks import permits_of
+import sys
+from http import HTTPStatus
+from typing import Any
+
+from guardrail._adapter.asgi import App, Message, send_response
+from guardrail._admission.marks import PERMITS, permits_of
 from guardrail._admission.permit import Permit
 from guardrail._admission.refusal import Refusal, Response, passed_on, refused_in, responses_for
 from guardrail._state.counters import IGNORED
@@ -13,10 +18,17 @@ def pass_on(error: BaseException, permit: Permit) -> Refusal | None:
     """
     if (refused := refused_in(error)) is None:
         return None
-    has_started = permit.outcome is not None
-    permit.mark(IGNORED)
-    permit.record(IGNORED)
-    return None if has_started else passed_on(refused, permit.route.responses)
+    if permit.has_responded or permit.response_is_complete:
+        permit.mark(IGNORED)
+        return None
+    _was_not_served(permit)
+    return passed_on(refused, permit.route.responses)
+
+
+def tell_outer_guards(request: Any) -> None:
+    """One guard's refusal is no failure to the guards around it, and spends none of their rates."""
+    for permit in request.get(PERMITS, ()):
+        _was_not_served(permit)
 
 
 def response_to(error: BaseException, request: object, method: str) -> Response | None:
@@ -28,3 +40,38 @@ def response_to(error: BaseException, request: object, method: str) -> Response 
         refusal = pass_on(refused, permit)
     # No CORS headers: this response goes out through the app's own CORS layer.
     return (refusal or passed_on(refused, responses_for(method))).response
+
+
+def refusal_behind(start: Message) -> BaseException | None:
+    """The error, if this is a framework's 500 for a refusal that it is handling at this moment."""
+    error = sys.exception() if start["status"] == HTTPStatus.INTERNAL_SERVER_ERROR else None
+    return error if error and refused_in(error) else None
+
+
+async def run_answering_refused(app: App, scope: Any, receive: Any, send: Any) -> None:
+    """Runs an ASGI request that has no permit of its own."""
+    has_begun = False
+    escaped: BaseException | None = None
+
+    async def watched_send(message: Message) -> None:
+        nonlocal has_begun, escaped
+        if message["type"] == "http.response.start":
+            escaped = refusal_behind(message)
+            has_begun = not escaped
+        if not escaped:
+            await send(message)
+
+    try:
+        await app(scope, receive, watched_send)
+    except Exception as error:
+        if has_begun or not refused_in(error):
+            raise
+        escaped = error
+    if escaped and (response := response_to(escaped, scope, scope["method"])):
+        await send_response(scope, send, response)
+
+
+def _was_not_served(permit: Permit) -> None:
+    permit.mark(IGNORED)
+    permit.record(IGNORED)
+    permit.refund()

@@ -5,11 +5,13 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from guardrail._adapter.error_handlers import add_refusal_handlers
 from guardrail._admission.refusal import Response
 from guardrail._config.errors import ConfigError, shown
 from guardrail._config.settings import Settings
 from guardrail._introspection import calling_functions
-from guardrail._routing.tables import RouteTable, read_table
+from guardrail._routing.frameworks import table_of
+from guardrail._routing.tables import RouteTable
 from guardrail._runtime.runtime import GuardedApp, Runtime
 from guardrail._runtime.serving import serving
 from guardrail._state.discovery import Server, find_server
@@ -67,7 +69,7 @@ class Middleware:
         runtime = self._runtime
         if self._guarded is None:
             self._check_for_a_loop()
-            self._guarded = runtime.app(self._read_routes(apps))
+            self._guarded = self._read_routes(apps)
         try:
             if not runtime.sharing.server and address != self._not_a_server:
                 if server := find_server(*address):
@@ -82,14 +84,16 @@ class Middleware:
         runtime.background.start()
         return self._guarded
 
-    def _read_routes(self, apps: tuple[object, ...]) -> RouteTable:
+    def _read_routes(self, apps: tuple[object, ...]) -> GuardedApp:
         """It is done this late, since routes are added after the middleware."""
         try:
-            return next((table for table in map(read_table, apps) if table.routes), RouteTable())
+            guarded = self._runtime.app(table_of(*apps))
+            add_refusal_handlers(guarded.table.apps)
+            return guarded
         except Exception as error:
             message = "the app's routes could not be read; rules still hold"
             self._runtime.reporter.once(message, error)
-            return RouteTable()
+            return self._runtime.app(RouteTable())
 
     def _check_for_a_loop(self) -> None:
         """Flask and Quart call these attributes, which are assigned after the guard is made."""

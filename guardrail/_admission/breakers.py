@@ -32,6 +32,7 @@ def open_circuit(
         with store.lock:
             return kind.from_buffer_copy(live) if as_a_copy else live
 
+    route = f"shadow {route}" if status.breaker_is_shadow else route
     # A window of another shape is another record, so a reload never misreads the old one.
     window: Window
     if calls := status.window_calls:
@@ -51,9 +52,11 @@ def open_circuit(
     return circuit
 
 
-def log_transition(store: Store, route: str, transition: Transition) -> BreakerChanged:
+def log_transition(
+    store: Store, route: str, is_shadow: bool, transition: Transition
+) -> BreakerChanged:
     """Adds it to the recent transitions that snapshots show, and returns its event."""
-    event = BreakerChanged(route, *transition, time.time())
+    event = BreakerChanged(route, at=time.time(), shadow=is_shadow, **transition._asdict())
     log = transition_log(store)
     with store.lock, suppress(ValueError):  # an entry that does not fit is left out
         log.append(asdict(event), keep=_TRANSITIONS_KEPT)

@@ -12,6 +12,7 @@ _IPV4_INSIDE = (bytes(10) + b"\xff\xff", b"\x00\x64\xff\x9b" + bytes(8))
 _MOST_HOPS = 16
 _FROM_RIGHT = slice(None, -_MOST_HOPS - 1, -1)
 _UNKNOWN = b"?"
+A_PROXY = "proxy"  # a peer whose address the server has replaced, and so has trusted
 _PRIVATE = (
     "127.0.0.0/8",
     "10.0.0.0/8",
@@ -75,22 +76,25 @@ class Clients:
     def identify(self, request: Request, is_for_a_limit: bool = True) -> bytes:
         """An IPv4 address, or the /64 of an IPv6 one, since one household has all of that."""
         peer = request.peer()
+        forwarded = self._trusted and request.header("x-forwarded-for")
+        if forwarded and peer and peer in forwarded:  # the server may have believed the header
+            peer = request.connected_peer()
         address = packed(peer)
-        if self._trusted and address in self._trusted:
-            address = self._forwarded_for(request, self._trusted) or address
+        if self._trusted and (peer == A_PROXY or address in self._trusted):
+            address = self._forwarded_for(forwarded or "", self._trusted) or address
         elif self._watching > 0 and is_for_a_limit:
             self._watch_for_a_proxy(request, address)
         # A test client's name is no address, but still tells one client from another.
         return address[:8] if address else _UNKNOWN + (peer or "").encode(errors="replace")
 
     @staticmethod
-    def _forwarded_for(request: Request, trusted: _Networks) -> bytes | None:
+    def _forwarded_for(header: str, trusted: _Networks) -> bytes | None:
         """The last forwarded address that is not a proxy's. The client wrote any before that.
 
         Only X-Forwarded-For counts. A proxy that sets one header passes a forged other one on.
         """
         client = None
-        for hop in (request.header("x-forwarded-for") or "").rsplit(",", _MOST_HOPS)[_FROM_RIGHT]:
+        for hop in header.rsplit(",", _MOST_HOPS)[_FROM_RIGHT]:
             if (address := packed(hop)) is None:
                 break
             client = address

@@ -6,55 +6,73 @@ from math import ceil
 from time import time
 
 from guardrail._admission.breakers import open_circuit
+from guardrail._admission.free_responses import REDIRECTS
 from guardrail._admission.rate_limiter import RateLimiter
 from guardrail._admission.refusal import Refusal, after_cool_down, refusal_of, responses_for, soon
 from guardrail._admission.state import GuardState
 from guardrail._config.breaker import SERVER_ERRORS
+from guardrail._config.values import Mode
 from guardrail._policies.breaker.circuit import Circuit
 from guardrail._policies.rate_limit.check import RateDecision
+from guardrail._routing.modes import Budget
 from guardrail._routing.overrides import Override
-from guardrail._routing.rulebook import Budget, Policy
-from guardrail._state.counters import CIRCUIT_OPEN, RATE_LIMIT
-from guardrail._state.status import RouteStatus
+from guardrail._routing.rulebook import Policy
+from guardrail._state.counters import CIRCUIT_OPEN, RATE_LIMIT, Counters
+from guardrail._state.status import POLICIES, RouteStatus
 
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
 
 class Route:
-    """It holds only the policies that are configured for it; the others are None or empty."""
+    """It holds only the policies that are configured for it; the others are None or empty.
+
+    Those that are in shadow mode make up a route of their own, its `shadow`.
+    """
 
     def __init__(
         self, state: GuardState, policy: Policy, method: str, can_be_forced: bool = True
     ) -> None:
         name, settings, breaker = policy.route, policy.settings, policy.settings.breaker
         self.state, self.name, self.settings = state, name, settings
-        self.counters = state.counters(name)
+        self.is_shadow = settings.mode == "shadow"
+        self.counters = Counters() if self.is_shadow else state.counters(name)
         self.responses = responses_for(method, settings.fallback)
         self.failure_statuses = breaker.failure_statuses if breaker else SERVER_ERRORS
         self.preflight: Route | None = None  # for OPTIONS: what a CORS preflight gets instead
+        self.shadow: Route | None = None
+        if policy.shadow:
+            self.shadow = Route(state, policy.shadow, method, can_be_forced)
 
         self._overrides = state.overrides
         forced = _forcing(state.overrides, policy) if can_be_forced else None
-        self.forced_open = forced if forced and forced.action == "open" else None
-        mode = "shadow" if settings.mode == "shadow" else "enforce"
+        is_open = forced and forced.action == "open" and not self.is_shadow
+        self.forced_open = forced if is_open else None
+        mode: Mode = "shadow" if self.is_shadow else "enforce"
         self.overload, loads = state.overloads[mode], state.loads[mode]
         self.load = loads.by_route[name] if settings.adaptive else None
         self.load_by_path = loads.by_path if settings.adaptive and policy.is_catch_all else None
         self.is_write = method not in _SAFE_METHODS
-        self.caps = tuple(state.cap(each) for each in policy.budgets if each.limits.max_concurrency)
-        with_rates = tuple(each for each in policy.budgets if each.limits.rate_limit)
-        self.rate_limiter = _rate_limiter(state, with_rates, method) if with_rates else None
+
+        budgets = () if settings.mode == "off" else policy.budgets
+        self.caps = tuple(state.cap(each) for each in budgets if each.has_cap(mode))
+        self.cuts_stalls = bool(self.caps and settings.stall_timeout and not self.is_shadow)
+        with_rates = tuple(each for each in budgets if each.rate_limits(mode))
+        self.rate_limiter = _rate_limiter(state, with_rates, mode, method) if with_rates else None
+        has_rates = self.rate_limiter or (self.shadow and self.shadow.rate_limiter)
+        self.free_statuses = REDIRECTS if has_rates else frozenset[int]()  # `is_free` decides
+        self.has_no_handler = policy.has_no_handler
 
         self._status = status = RouteStatus(
             max_concurrency=min((cap.limit for cap in self.caps), default=0),
             forced=forced.action.encode() if forced else b"",
+            breaker_is_shadow=self.is_shadow,
         )
         self.circuit: Circuit | None = None
         if breaker:
             status.window, status.window_calls = breaker.window, breaker.window_calls or 0
             status.tracks_slow_calls = bool(breaker.slow_call_duration)
             if not forced:
-                announce = partial(state.announce, name)
+                announce = partial(state.announce, name, self.is_shadow)
                 self.circuit = open_circuit(state.store, name, status, breaker, announce)
 
         # Only what other workers write too needs the lock between processes.
@@ -63,11 +81,14 @@ class Route:
 
     def publish(self) -> "Route":
         """Makes it the route that snapshots describe under its name."""
-        self._status.publish(self.state.store, self.name)
-        if self.circuit:
-            self.state.circuits[self.name] = self.circuit
-        else:
-            self.state.circuits.pop(self.name, None)
+        shadow = self.shadow
+        shown = shadow if shadow and shadow.settings.breaker and not self.settings.breaker else self
+        status = RouteStatus.from_buffer_copy(shown._status)
+        status.max_concurrency = self._status.max_concurrency
+        status.enforced[:] = self._has_policies()
+        status.tried[:] = shadow._has_policies() if shadow else [False] * len(POLICIES)
+        status.publish(self.state.store, self.name)
+        self.state.circuits[self.name] = [r.circuit for r in (self, shadow) if r and r.circuit]
         return self
 
     def refusal(self, reason: int) -> Refusal:
@@ -92,13 +113,19 @@ class Route:
         new = (each for each in self.state.overrides if each not in self._overrides)
         return next((o for o in new if o.action == "open" and o.covers(self.name)), None)
 
+    def _has_policies(self) -> list[bool]:
+        """In the order of `POLICIES`."""
+        return [*map(bool, (self.load, self.settings.breaker, self.caps, self.rate_limiter))]
 
-def _rate_limiter(state: GuardState, budgets: Sequence[Budget], method: str) -> RateLimiter:
+
+def _rate_limiter(
+    state: GuardState, budgets: Sequence[Budget], mode: Mode, method: str
+) -> RateLimiter:
     """Routes under the same limits share one. It keeps its rules alive, so no id is reused."""
-    key = method, *(id(budget.limits) for budget in budgets), *(budget.key for budget in budgets)
-    if (found := state.rate_limiters.get(key)) is None:
-        found = state.rate_limiters[key] = RateLimiter(budgets, method, state)
-    return found
+    key = mode, method, *(id(each.limits) for each in budgets), *(each.key for each in budgets)
+    if key not in state.rate_limiters:
+        state.rate_limiters[key] = RateLimiter(budgets, mode, method, state), budgets
+    return state.rate_limiters[key][0]
 
 
 def _forcing(overrides: Sequence[Override], policy: Policy) -> Override | None:

@@ -1,14 +1,16 @@
-"""From a method and a path to a route. Each route is bound once, on its first request."""
+"""From a request to its route. Each route is bound once, on its first request."""
 
-from dataclasses import replace
-
+from guardrail._admission.free_responses import PREFLIGHT_SUCCESSES
+from guardrail._admission.preflights import for_preflights, lacks_its_key
 from guardrail._admission.route import Route
 from guardrail._admission.state import GuardState
-from guardrail._routing.matcher import MatchState
 from guardrail._routing.pattern import METHODS
-from guardrail._routing.rulebook import Entry, Policy, Rulebook
+from guardrail._routing.rulebook import Match, Policy, Rulebook
 
 _OTHER_METHOD = "OTHER"
+_MOST_TARGETS, _LONGEST_TARGET = 4096, 256  # remembered, so that the framework is asked once
+
+Target = tuple[str, str, str | None, str, str]  # the arguments of `find`
 
 
 class Router:
@@ -16,62 +18,63 @@ class Router:
 
     def __init__(self, rulebook: Rulebook, state: GuardState) -> None:
         self.rulebook, self._state = rulebook, state
-        self.examples: list[tuple[str, str, str | None]] = []  # `find` arguments, for each route
-        self._routes: dict[tuple[str, MatchState[Entry], str | None], Route | None] = {}
+        self.examples: list[Target] = []  # one for each route
+        self._routes: dict[Match, Route | None] = {}
+        self._latest: dict[Target, Route | None] = {}
         self._with_a_breaker: set[str] = set()
 
-    def find(self, method: str, path: str, name: str | None = None) -> Route | None:
-        """The request's route, or None if it is not guarded."""
-        match = self.rulebook.matcher.find(path)
+    def find(
+        self, method: str, path: str, name: str | None = None, root: str = "", host: str = ""
+    ) -> Route | None:
+        """The request's route, or None if it is not guarded. `root` is ASGI's `root_path`."""
         try:
-            return self._routes[method, match, name]
+            return self._latest[method, path, name, root, host]
         except KeyError:
-            return self._bind(method, path, match, name)
+            return self._look_up((method, path, name, root, host))
 
     def take_over(self, old: "Router") -> None:
         """Binds what the old one had bound, so that snapshots show a change before any request."""
         for example in list(old.examples):
             self.find(*example)
 
-    def _bind(
-        self, method: str, path: str, match: MatchState[Entry], name: str | None
-    ) -> Route | None:
-        # Werkzeug serves "get" as GET. Made-up methods share one entry.
-        method = method.upper() if method.upper() in METHODS else _OTHER_METHOD
-        if (method, match, name) not in self._routes:
-            policy = self.rulebook.policy_at(method, match, name)
+    def _look_up(self, target: Target) -> Route | None:
+        method, path, name, root, host = target
+        method = method.upper()  # Werkzeug serves "get" as GET
+        resolution = self.rulebook.table.resolve(method, path, root, host)
+        if resolution.error:
+            message = "the app's router raised for a path; rules still hold by that path"
+            self._state.reporter.once(message, resolution.error)
+        method = method if method in METHODS else _OTHER_METHOD  # made-up ones share an entry
+        match = self.rulebook.match(method, name, resolution)
+        if match not in self._routes:
             try:
-                route = self._route(policy, method) if policy.is_guarded else None
+                policy = self.rulebook.policy_at(match)
+                self._routes[match] = self._route(policy, method) if policy.is_guarded else None
             except Exception as error:
                 self._state.reporter.once("a route could not be bound, so it is unguarded", error)
                 return None
-            self._routes[method, match, name] = route
-            self.examples.append((method, path, name))
-        return self._routes[method, match, name]
+            self.examples.append((method, path, name, root, host))
+        if len(self._latest) >= _MOST_TARGETS:
+            self._latest.clear()
+        if len(target[0]) + len(path) + len(root) + len(host) <= _LONGEST_TARGET:
+            self._latest[target] = self._routes[match]
+        return self._routes[match]
 
     def _route(self, policy: Policy, method: str) -> Route:
         route = Route(self._state, policy, method)
+        for rule in policy.by_alias:
+            self._state.reporter.once(
+                f"the rule {rule!r} covers {route.name!r} too, as they have the same handler; "
+                "to keep them apart, give that route a limit of its own, or exempt=False"
+            )
         # Requests under one name can match different rules. One with no breaker must not hide it.
-        if policy.settings.breaker:
+        if has_a_breaker := route.settings.breaker or (route.shadow and route.shadow.circuit):
             self._with_a_breaker.add(route.name)
-        if policy.settings.breaker or route.name not in self._with_a_breaker:
+        if has_a_breaker or route.name not in self._with_a_breaker:
             route.publish()
         if method == "OPTIONS":
-            for_preflights = self._for_preflights(policy)
-            route.preflight = Route(self._state, for_preflights, method, can_be_forced=False)
+            own = for_preflights(policy, bool(self._state.cors))
+            route.preflight = Route(self._state, own, method, can_be_forced=False)
+            if lacks_its_key(policy):
+                route.preflight.free_statuses |= PREFLIGHT_SUCCESSES
         return route
-
-    def _for_preflights(self, policy: Policy) -> Policy:
-        """A preflight spends no rate, and says nothing of the handler's health.
-
-        With `cors_origins` it is never refused, or the page could not read the refusal that its
-        real request gets.
-        """
-        budgets = tuple(
-            budget._replace(limits=budget.limits.model_copy(update={"rate_limit": ()}))
-            for budget in policy.budgets
-            if not self._state.cors
-        )
-        adaptive = policy.settings.adaptive and not self._state.cors
-        settings = policy.settings.model_copy(update={"breaker": None, "adaptive": adaptive})
-        return replace(policy, budgets=budgets, settings=settings)

@@ -2,23 +2,27 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import partial
+from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, Protocol
 
 from guardrail._admission.breakers import log_transition
 from guardrail._admission.clients import Clients
 from guardrail._admission.loads import Loads
+from guardrail._admission.rate_tables import RateTables
 from guardrail._admission.refusal import Cors
+from guardrail._admission.stalls import Stalls
+from guardrail._admission.steps import Request
+from guardrail._admission.timeline import Timeline
 from guardrail._config.settings import Clock, Settings
 from guardrail._policies.breaker.circuit import Circuit, Transition
 from guardrail._policies.cap import CapLimiter, CapRecord
 from guardrail._policies.overload.controller import Overload
 from guardrail._policies.overload.shedding import OverloadRecord
 from guardrail._policies.rate_limit.check import RateCheck, RateDecision
-from guardrail._policies.rate_limit.table import BucketTable
 from guardrail._reporter import Reporter
+from guardrail._routing.modes import Budget
 from guardrail._routing.overrides import DEPENDENCY, Override
-from guardrail._routing.rulebook import Budget
 from guardrail._state.counters import Counters, claim_counters
 from guardrail._state.status import WorkerStatus
 from guardrail._state.store import Store
@@ -40,6 +44,9 @@ class RedisLimits(Protocol):
 
     def refund(self, receipt: Any) -> None:
         """Returns at once, and refunds in the background."""
+
+    def refund_now(self, receipt: Any) -> None:
+        """Blocks."""
 
 
 class GuardState:
@@ -66,18 +73,20 @@ class GuardState:
         self.overloaded_since: float | None = None
         self.caps: dict[str, CapLimiter] = {}
         self.caps_with_waiters: set[CapLimiter] = set()
-        self.circuits: dict[str, Circuit] = {}
+        self.circuits: dict[str, list[Circuit]] = {}  # by route: the enforced, and the tried
         self.worker_count = 0  # of the server, if known: some may not have joined yet
         self.recent_refusals = Counter[tuple[str, int, bool]]()  # by route, reason and shadow
         self._counters: dict[str, Counters] = {}
         self.held_routes: set[str] = set()  # those that the adaptive limit has held back
         self.loads = {mode: Loads() for mode in self.overloads}
-        self._table_size = settings.rate_table_size
+        self.rate_tables = RateTables(store, settings, clock, reporter)
+        self.stalls, self.timeline = Stalls(reporter.once), Timeline(clock)
+        self._client_hasher = blake2b(key=store.secret, digest_size=4)
         # What `configure` sets.
         self.config_version = 0
         self.overrides: Sequence[Override] = ()
         self.lets_requests_wait = False
-        self.rate_limiters: dict[tuple[object, ...], RateLimiter] = {}
+        self.rate_limiters: dict[tuple[object, ...], tuple[RateLimiter, Sequence[Budget]]] = {}
         self._budgets: Mapping[str, Budget] = {}
         self.use_settings(settings)
 
@@ -121,14 +130,16 @@ class GuardState:
         self._resize(cap, budget if is_dependency else self._budgets.get(budget.key))
         return cap
 
-    @cached_property
-    def buckets(self) -> BucketTable:
-        return BucketTable(self.store, self._table_size)
-
     # For permits.
 
-    def uses_redis(self) -> bool:
-        return self.redis is not None and self.redis.is_usable()
+    def client_number(self, request: Request) -> int:
+        """A keyed hash, so that no address is shared. It is never 0."""
+        hasher = self._client_hasher.copy()
+        hasher.update(self.clients.identify(request, is_for_a_limit=False))
+        return int.from_bytes(hasher.digest()) or 1
+
+    def overload_cause(self, now: float) -> str | None:
+        return self.overloads["enforce"].cause(now) or self.overloads["shadow"].cause(now)
 
     def another_worker_is_free(self) -> bool:
         table = self.store.workers.table
@@ -140,16 +151,16 @@ class GuardState:
         (counters.shadow_refusals if is_shadow else counters.refusals)[reason] += 1
         self.recent_refusals[route, reason, is_shadow] += 1
 
-    def announce(self, route: str, transition: Transition) -> None:
+    def announce(self, route: str, is_shadow: bool, transition: Transition) -> None:
         """Reports a breaker's transition, once the caller's lock is released."""
-        store = self.store
-        store.deferred.append(lambda: self.reporter.emit(log_transition(store, route, transition)))
+        logged = partial(log_transition, self.store, route, is_shadow, transition)
+        self.store.deferred.append(lambda: self.reporter.emit(logged()))
 
     def note_overload(self) -> None:
         """Reports that overload has started or ended, if it has."""
         with self.store.thread_lock:
             now = self.clock()
-            cause = self.overloads["enforce"].cause(now) or self.overloads["shadow"].cause(now)
+            cause = self.overload_cause(now)
             since = self.overloaded_since
             self.overloaded_since = (now if since is None else since) if cause else None
             self.status.overloaded = bool(cause)
@@ -162,16 +173,18 @@ class GuardState:
 
     def serve_waiters(self) -> None:
         """Gives this worker's waiters the slots that other workers have freed."""
+        self.timeline.advance()
         for cap in list(self.caps_with_waiters):
             with self.store.lock:
                 cap.refresh(self.clock())
                 if not cap.has_waiters():
                     self.caps_with_waiters.discard(cap)
         self.store.run_deferred()
+        self.timeline.advance()  # shadow mode's waiters go on only there
 
     def review_breakers(self) -> None:
         """Applies to each breaker what the passing of time has changed."""
-        for circuit in list(self.circuits.values()):
+        for circuit in [each for both in list(self.circuits.values()) for each in both]:
             with self.store.lock:
                 circuit.review(self.clock())
         self.store.run_deferred()

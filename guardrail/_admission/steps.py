@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from guardrail._admission.stalls import Transfer
 from guardrail._policies.queue import Waiter
 from guardrail._signals.wait import Wait
 
@@ -12,12 +13,20 @@ class Request(Protocol):
     """A request, or an outgoing call, as admission sees it."""
 
     blocks_a_thread: bool  # while it waits
+    has_client: bool  # an outgoing call has none
+    transfer: "Transfer | None"  # if its route cuts stalled clients off
 
     def header(self, name: str) -> str | None:
         """A header's value. `name` is in lower case. Repeated headers are joined by commas."""
 
+    def header_lines(self, name: str) -> Sequence[str]:
+        """Each value that an app could read under that name."""
+
     def peer(self) -> str | None:
-        """The address at the other end of the connection."""
+        """The client's address, as the server gives it."""
+
+    def connected_peer(self) -> str | None:
+        """The address at the other end of the connection, even if the server gives another."""
 
     def wait(self) -> Wait | None:
         """How long it waited before it reached the guard, if that can be seen. It never raises."""

@@ -9,7 +9,9 @@ from pydantic import BeforeValidator, Field, model_validator
 from guardrail._config.model import Model
 from guardrail._config.signatures import Converted, default
 from guardrail._config.values import (
+    Choice,
     Count,
+    Mode,
     OptionalDuration,
     OrOff,
     PositiveDuration,
@@ -52,6 +54,7 @@ class Breaker(Model):
     probes: Annotated[int, between(1, MOST_PROBES)] = 3
     probe_timeout: PositiveDuration = default(30.0)
     failure_statuses: Converted[Iterable[int], Statuses] = default(SERVER_ERRORS)
+    mode: Choice[Mode] | None = None  # or else its rule's
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:

@@ -14,8 +14,10 @@ from guardrail._config.values import (
     LARGEST_COUNT,
     NUMBER,
     TOKEN,
+    Choice,
     Count,
     Duration,
+    Mode,
     OrOff,
     positive_duration,
     unit_seconds,
@@ -90,6 +92,7 @@ class RateLimit(Model):
     max_wait: Duration = default(0.0)
     cost: Annotated[Count | CostFunction, refused_as("whole_number", ge=1, le=LARGEST_COUNT)] = 1
     fallback: OrOff[Fallback] = None
+    mode: Choice[Mode] | None = None  # or else its rule's
 
     if not TYPE_CHECKING:  # a type checker reads the signature from the fields
 

@@ -14,6 +14,7 @@ from guardrail._config.values import (
     Choice,
     Count,
     DurationLike,
+    Mode,
     OptionalDuration,
     OrOff,
     Seconds,
@@ -23,7 +24,7 @@ from guardrail._config.values import (
 
 Priority = Literal["low", "normal", "high"]
 Release = Literal["end", "response"]
-Mode = Literal["enforce", "shadow", "off"]
+TimedUntil = Literal["response", "first_chunk"]
 
 BUDGETS = frozenset({"max_concurrency", "max_queue_size", "rate_limit"})
 
@@ -49,6 +50,7 @@ class CallLimits(Model):
     max_queue_size: Annotated[int, between(0)] | None = None
     max_queueing_time: Converted[DurationLike | None, _QueueingTime] = default(0.0)
     breaker: Converted[Breaker | bool | None, OrOff[_Breaker]] = default(None)
+    mode: Choice[Mode] = "enforce"
 
 
 class Limits(CallLimits):
@@ -61,7 +63,8 @@ class Limits(CallLimits):
     release: Choice[Release] = "end"
     response_timeout: OptionalDuration = default(None)
     client_timeout: OptionalDuration = default(None)
-    mode: Choice[Mode] = "enforce"
+    stall_timeout: OptionalDuration = default(10.0)
+    timed_until: Choice[TimedUntil] = "response"
 
     @model_validator(mode="before")
     @classmethod
@@ -77,11 +80,12 @@ class Limits(CallLimits):
             )
         return self
 
+    def has_budgets(self) -> bool:
+        return bool(self.max_concurrency or self.rate_limit)
+
     def protects(self) -> bool:
         """Whether these settings hold a cap, a rate limit, a breaker or a timeout."""
-        return bool(
-            self.max_concurrency or self.rate_limit or self.breaker or self.response_timeout
-        )
+        return self.has_budgets() or bool(self.breaker or self.response_timeout)
 
 
 class Rule(Limits):

@@ -64,7 +64,7 @@ class Settings(Limits):
     share: Choice[Literal["workers", "process"]] = "workers"
     redis: OrOff[_RedisUrl] = Field(default=None, repr=False)
     secret: _Secret | None = Field(default=None, repr=False)
-    rate_table_size: Annotated[int, between(64, 4_000_000)] = 65_536
+    rate_table_size: Annotated[int, between(64, 4_000_000)] = 524_288
     trusted_proxies: Converted[_Texts, Several[_Proxy]] = default(())
     request_start_header: OrOff[HeaderName] = None
     max_cpu: OrOff[Ratio] = None

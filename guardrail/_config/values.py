@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Set
 from datetime import timedelta
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -13,6 +13,7 @@ from guardrail._config.wording import refused_as
 
 T = TypeVar("T")
 DurationLike = float | str | timedelta
+Mode = Literal["enforce", "shadow", "off"]
 
 LARGEST_COUNT = 10**9
 _DAY = 86_400.0

@@ -1,11 +1,14 @@
 """Parses and compares route patterns such as "GET /items/{id}", in Starlette or Flask syntax."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import lru_cache
 from http import HTTPMethod
+from itertools import takewhile
 from typing import NamedTuple
+from uuid import UUID
 
 from guardrail._config.errors import shown, suggestion
 
@@ -24,8 +27,8 @@ _WEBDAV_METHODS = (
 METHODS = frozenset((*HTTPMethod.__members__, *_WEBDAV_METHODS, "QUERY", "PURGE"))
 
 _PARAMETER = re.compile(
-    r"\{\s*+\w+\s*+(?::\s*+(?P<braced>\w+)\s*+)?\}"
-    r"|<(?:(?P<angled>\w+)(?:\((?P<arguments>[^()<>]*)\))?:)?\w+>"
+    r"\{\s*+(?P<braced_name>\w+)\s*+(?::\s*+(?P<braced>\w+)\s*+)?\}"
+    r"|<(?:(?P<angled>\w+)(?:\((?P<arguments>[^()<>]*)\))?:)?(?P<angled_name>\w+)>"
 )
 _SPECIAL_CHARACTERS = frozenset("*?#{}<>:")
 _ANY_TEXT = ".+"
@@ -57,6 +60,11 @@ class Segment(NamedTuple):
 
     kind: Kind
     text: str = ""  # the literal, or the regular expression
+
+    @property
+    def takes_any_value(self) -> bool:
+        """Whether it is one parameter, of any type, and not a choice among given words."""
+        return Kind.TYPED <= self.kind <= Kind.PATH and not self.text.startswith("(?:")
 
     def includes(self, other: "Segment") -> bool:
         """Whether all text that matches `other` is sure to match this segment too."""
@@ -163,6 +171,30 @@ def parse_pattern(text: str, *, from_framework: bool = False) -> Pattern:
     if "*" in parts[:-1]:
         raise ValueError("* can only end a pattern; for one segment write {name}")
     return Pattern(f"/{tail}", methods, tuple(segments))
+
+
+def route_pattern(path: str, methods: Iterable[str]) -> Pattern:
+    """The pattern of one of the app's own routes. What cannot be read of it matches any text."""
+    path, own_methods = "/" + path.lstrip("/"), frozenset(method.upper() for method in methods)
+    try:
+        return replace(parse_pattern(path, from_framework=True), methods=own_methods)
+    except ValueError:
+        start = takewhile(_SPECIAL_CHARACTERS.isdisjoint, filter(None, path.split("/")))
+        segments = *(Segment(Kind.LITERAL, each) for each in start), Segment(Kind.PATH)
+        return Pattern(path, own_methods, segments)
+
+
+def filled(route: Pattern, values: Mapping[str, object]) -> str:
+    """A route's path for those values of its parameters, as in "/users/1" for "/users/+01"."""
+
+    def value(parameter: re.Match[str]) -> str:
+        found = values.get(parameter["braced_name"] or parameter["angled_name"])
+        return str(found) if isinstance(found, str | int | UUID) else parameter[0]
+
+    path, rest = route.path, ""
+    if path.endswith("/*"):
+        path, rest = path[:-1], str(values.get("*", ""))
+    return (_PARAMETER.sub(value, path) if values else path) + rest
 
 
 @lru_cache(maxsize=256)  # a route table repeats a few parameters, such as "<int:id>"

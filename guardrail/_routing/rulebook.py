@@ -2,48 +2,67 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from guardrail._config.errors import ConfigError, Problem
-from guardrail._config.rule import BUDGETS, Limits, Rule
+from guardrail._config.rule import Limits, Rule
 from guardrail._config.settings import Settings
+from guardrail._routing.binding import Bindings
 from guardrail._routing.matcher import Matcher, MatchState
-from guardrail._routing.pattern import Kind, Pattern, parse_pattern
+from guardrail._routing.modes import (
+    WHOLE_APP,
+    Budget,
+    enforced_settings,
+    is_guarded,
+    shadow_settings,
+)
+from guardrail._routing.pattern import Pattern, parse_pattern
+from guardrail._routing.tables import AppRoute, Resolution, RouteTable
 
-WHOLE_APP = "*"
 OTHER_ROUTES = "(other)"
 _HEALTH_CHECKS = [parse_pattern(path) for path in ("/health", "/healthz", "/livez", "/readyz")]
-
-
-class Budget(NamedTuple):
-    """One rule as the owner of a cap and of rate limits."""
-
-    name: str
-    key: str  # the same in every worker, however the pattern is spelt
-    limits: Limits
+_NOTHING_ENFORCED = Rule.model_construct(adaptive=False, mode="off")
 
 
 @dataclass(frozen=True, slots=True)
 class Policy:
-    """What is in force for one request."""
+    """What is in force for one request, or else what shadow mode tries on it."""
 
     route: str
     budgets: tuple[Budget, ...]  # every matching rule, most specific first; the guard last
-    settings: Rule  # what is inherited; its own budgets are unset
+    settings: Rule  # what is inherited; its own budgets are unset. Its mode picks the budgets'
+    shadow: "Policy | None" = None
     is_health_check: bool = False
     is_catch_all: bool = False  # its paths may lead to any number of handlers
+    has_no_handler: bool = False  # the framework has said so
+    by_alias: tuple[str, ...] = ()  # the rules that are for another route of its handler
 
     @property
     def is_guarded(self) -> bool:
-        return not self.settings.exempt and self.settings.mode != "off"
+        return is_guarded(self.settings) or self.shadow is not None
+
+    @classmethod
+    def of(cls, route: str, budgets: tuple[Budget, ...], is_health_check: bool = False) -> "Policy":
+        settings = enforced_settings(budgets, is_health_check)
+        tried = shadow_settings(budgets, is_health_check)
+        shadow = cls(route, budgets, tried) if tried else None
+        settings = _NOTHING_ENFORCED if shadow and not is_guarded(settings) else settings
+        return cls(route, budgets, settings, shadow, is_health_check)
+
+    def named(self, route: str, is_catch_all: bool, has_no_handler: bool) -> "Policy":
+        shadow = self.shadow and self.shadow.named(route, is_catch_all, has_no_handler)
+        flags = self.is_health_check, is_catch_all, has_no_handler
+        return Policy(route, self.budgets, self.settings, shadow, *flags)
 
 
-class Entry(NamedTuple):
-    """A pattern in the matcher: a rule, one of the framework's routes, or a health check."""
+class Match(NamedTuple):
+    """All that a request's policy depends on. The rules and the routes bound how many there are."""
 
-    pattern: Pattern
-    rule: Rule | None = None
-    table_order: int | None = None
+    method: str
+    name: str | None  # the route's, if `route_name` has given one
+    route: AppRoute | None
+    by_path: tuple[MatchState[Pattern], ...]
+    by_possible_path: MatchState[Pattern] | None
 
 
 def parse_rules(settings: Settings) -> dict[str, tuple[Pattern, Rule]]:
@@ -66,8 +85,12 @@ def parse_rules(settings: Settings) -> dict[str, tuple[Pattern, Rule]]:
 
 def budgets_of(outermost: Limits, rules: Iterable[tuple[Pattern, Rule]]) -> dict[str, Budget]:
     """The budgets of a guard and of its rules, by their keys."""
-    budgets = [_budget(Entry(pattern, rule)) for pattern, rule in rules]
-    return {each.key: each for each in (*budgets, Budget(WHOLE_APP, WHOLE_APP, outermost))}
+    budgets = [
+        Budget(pattern.name, pattern.key, rule, rule.given().get("mode", outermost.mode))
+        for pattern, rule in rules
+    ]
+    budgets.append(Budget(WHOLE_APP, WHOLE_APP, outermost, outermost.mode))
+    return {each.key: each for each in budgets}
 
 
 class Rulebook:
@@ -77,105 +100,98 @@ class Rulebook:
         self,
         outermost: Limits,
         rules: Iterable[tuple[Pattern, Rule]],
-        table: Sequence[Pattern] = (),
+        table: RouteTable | None = None,
     ) -> None:
-        """`table` holds the framework's routes, in the order that it tries them."""
-        self._outermost = Budget(WHOLE_APP, WHOLE_APP, outermost)
-        self._rules = [Entry(pattern, rule) for pattern, rule in rules]
-        self._table = table
-        self._inherited: dict[tuple[object, ...], Rule] = {}  # many routes match the same rules
-        entries = [
-            *self._rules,
-            *(Entry(pattern, table_order=order) for order, pattern in enumerate(table)),
-            *(Entry(pattern) for pattern in _HEALTH_CHECKS),
-        ]
-        self.matcher = Matcher((entry.pattern, entry) for entry in entries)
+        self._outermost, self._rules = outermost, list(rules)
+        self.table = table or RouteTable()
+        self._has_routes = bool(self.table.routes)
+        self._budgets = budgets_of(outermost, self._rules)
+        self._policies: dict[tuple[object, ...], Policy] = {}  # many routes match the same rules
+        patterns = [pattern for pattern, _ in self._rules]
+        self.bindings = Bindings(patterns, self.table)
+        self.matcher = Matcher((each, each) for each in (*patterns, *_HEALTH_CHECKS))
 
     def with_rules(self, outermost: Limits, rules: Sequence[tuple[Pattern, Rule]]) -> "Rulebook":
         """The same app's rulebook under those rules: this one, unless they differ."""
-        is_same = outermost is self._outermost.limits and len(rules) == len(self._rules)
+        is_same = outermost is self._outermost and len(rules) == len(self._rules)
         if is_same and all(
-            a is b.pattern and r is b.rule for (a, r), b in zip(rules, self._rules, strict=True)
+            a is b and r is s for (a, r), (b, s) in zip(rules, self._rules, strict=True)
         ):
             return self
-        return Rulebook(outermost, rules, self._table)
+        return Rulebook(outermost, rules, self.table)
 
-    def policy(self, method: str, path: str, name: str | None = None) -> Policy:
-        return self.policy_at(method, self.matcher.find(path), name)
+    def policy(
+        self, method: str, path: str, name: str | None = None, root: str = "", host: str = ""
+    ) -> Policy:
+        resolution = self.table.resolve(method, path, root, host)
+        return self.policy_at(self.match(method, name, resolution))
 
-    def policy_at(self, method: str, match: MatchState[Entry], name: str | None) -> Policy:
-        """`name` is the route's, if `route_name` has given one."""
-        entries = [entry for entry in match.values if entry.pattern.takes(method)]
-        rules = sorted((e for e in entries if e.rule), key=lambda e: e.pattern.specificity)
-        routes = [(e.table_order, e.pattern) for e in entries if e.table_order is not None]
-        checks = [e.pattern for e in entries if not e.rule and e.table_order is None]
-        route = min(routes, key=lambda each: each[0])[1] if routes else next(iter(checks), None)
+    def match(self, method: str, name: str | None, resolution: Resolution) -> Match:
+        route, paths, possible, _ = resolution
+        find = self.matcher.find
+        by_possible_path = None if possible is None else find(possible)
+        return Match(method, name, route, tuple(map(find, paths)), by_possible_path)
 
-        budgets = (*map(_budget, rules), self._outermost)
-        if (key := (bool(checks), *(each.key for each in budgets))) not in self._inherited:
-            self._inherited[key] = _inherited(budgets, is_health_check=bool(checks))
-        return Policy(
-            name or _route_name(route, [entry.pattern for entry in rules]),
-            budgets,
-            self._inherited[key],
-            is_health_check=bool(checks),
-            is_catch_all=not name and (route is None or route.is_open_ended),
+    def policy_at(self, match: Match) -> Policy:
+        method, route = match.method, match.route
+        by_path = [each for state in match.by_path for each in state.values if each.takes(method)]
+        check = next((each for each in by_path if _is_health_check(each)), None)
+        bound = self.bindings.of_route(route, method) if route else []
+        own = _ranked([*bound, *(each for each in by_path if not _is_health_check(each))])
+        # The rules of a possible path, and of the handler's other routes, count for budgets.
+        possible = match.by_possible_path.values if match.by_possible_path else []
+        possible = [each for each in possible if each.takes(method) and not _is_health_check(each)]
+        is_settled = check or any(self._decides(each) for each in bound)
+        aliased = self.bindings.of_aliases(route, method) if route and not is_settled else []
+        before, after = (self._with_budgets(each, but=own) for each in (possible, aliased))
+
+        keys = *dict.fromkeys(each.key for each in (*before, *own, *after)), WHOLE_APP
+        if (policy := self._policies.get((bool(check), *keys))) is None:
+            budgets = tuple(self._budgets[key] for key in keys)
+            policy = self._policies[bool(check), *keys] = Policy.of("", budgets, bool(check))
+        pattern = _as_requested(route, method) if route else check
+        named = policy.named(
+            match.name or _route_name(pattern, own or before, bound),
+            is_catch_all=not match.name and (pattern is None or pattern.is_open_ended),
+            has_no_handler=self._has_routes and route is None,
         )
+        return replace(named, by_alias=tuple(each.name for each in after)) if after else named
 
-    def likely_typos(self) -> list[Pattern]:
-        """The rules that match none of the framework's routes."""
-        if not (self._table and self._rules):
-            return []
-        by_start: dict[str, list[Pattern]] = {}
-        for route in self._table:
-            by_start.setdefault(_literal_start(route), []).append(route)
+    def _decides(self, pattern: Pattern) -> bool:
+        """Whether a rule says how its route is limited, so that those of its aliases do not."""
+        budget = self._budgets[pattern.key]
+        is_tried = budget.mode == "shadow" != self._outermost.mode
+        return not is_tried and (budget.limits.has_budgets() or "exempt" in budget.limits.given())
 
-        def candidates(rule: Pattern) -> Sequence[Pattern]:
-            start = _literal_start(rule)
-            return by_start.get(start, []) + by_start.get("", []) if start else self._table
-
-        return [
-            entry.pattern
-            for entry in self._rules
-            if not any(entry.pattern.overlaps(route) for route in candidates(entry.pattern))
-        ]
+    def _with_budgets(self, patterns: Sequence[Pattern], but: Sequence[Pattern]) -> list[Pattern]:
+        rules = (each for each in _ranked(patterns) if each not in but)
+        return [each for each in rules if self._budgets[each.key].limits.has_budgets()]
 
 
-def _budget(entry: Entry) -> Budget:
-    assert entry.rule is not None
-    return Budget(entry.pattern.name, entry.pattern.key, entry.rule)
+def _ranked(rules: Iterable[Pattern]) -> list[Pattern]:
+    return sorted(set(rules), key=lambda rule: rule.specificity)
 
 
-def _inherited(budgets: Sequence[Budget], is_health_check: bool) -> Rule:
-    """The settings of a request that matches these rules, most specific first."""
-    settings = _inheritable(budgets[-1].limits)
-    if is_health_check:
-        settings["adaptive"] = False
-    for budget in reversed(budgets[:-1]):
-        if budget.limits.protects():
-            # A broad exemption must not cancel a narrower rule's limits.
-            settings["exempt"] = False
-        settings |= _inheritable(budget.limits)
-    return Rule.model_construct(**settings)
+def _is_health_check(pattern: Pattern) -> bool:
+    return any(pattern is each for each in _HEALTH_CHECKS)
 
 
-def _inheritable(limits: Limits) -> dict[str, Any]:
-    names = Rule.model_fields.keys() - BUDGETS
-    return {name: value for name, value in limits.given().items() if name in names}
+def _as_requested(route: AppRoute, method: str) -> Pattern:
+    """With one method: reading and writing one path are different routes."""
+    methods = route.pattern.methods
+    method = "GET" if method == "HEAD" and "GET" in methods else method
+    methods = frozenset([method]) if methods else methods
+    return replace(route.pattern, path=route.pattern.path + route.suffix, methods=methods)
 
 
-def _route_name(route: Pattern | None, rules: list[Pattern]) -> str:
+def _route_name(route: Pattern | None, rules: list[Pattern], bound: list[Pattern]) -> str:
     rule = rules[0] if rules else None
     if route is None:
         return rule.name if rule else OTHER_ROUTES
     # A rule for "/users/me" makes a route of its own out of "/users/{id}", or out of a mount.
-    if rule and rule.shape < route.shape and (route.is_open_ended or not rule.is_open_ended):
+    is_narrower = rule and rule not in bound and rule.shape < route.shape
+    if rule and is_narrower and (route.is_open_ended or not rule.is_open_ended):
         return rule.name
     # Django's routes have no methods, so a rule that has them tells reads from writes.
     methods = next((each.methods for each in (route, *rules) if each.methods), route.methods)
     return replace(route, methods=methods).name
-
-
-def _literal_start(pattern: Pattern) -> str:
-    first = pattern.segments[:1]
-    return first[0].text if first and first[0].kind is Kind.LITERAL else ""

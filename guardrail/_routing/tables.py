@@ -1,139 +1,135 @@
-"""Reads route names from Starlette, FastAPI, Flask, Quart, Django and Litestar.
+"""An app's routes, and which of them a request reaches. `frameworks/` has a table for each kind."""
 
-A table only adds names. Rules never depend on it, so a route that cannot be read is skipped.
-No framework is imported here unless the app has imported it already.
-"""
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from inspect import ismethod
+from typing import Any, NamedTuple
 
-import re
-import sys
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
-
-from guardrail._introspection import closure_variables
-from guardrail._routing.pattern import Pattern, parse_pattern
-
-# Where wrappers keep the app that they wrap.
-_INNER = ("__self__", "app", "application", "wsgi_app", "asgi_app", "__wrapped__")
-_DEEPEST = 32
-_NAMED_GROUP = re.compile(r"\(\?P<(\w+)>(?:[^()]|\([^()]*\))*\)")
-
-_Found = Iterator[tuple[Iterable[str] | None, str]]
+from guardrail._routing.pattern import Pattern, filled, route_pattern
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)
+class AppRoute:
+    """One of the app's own routes."""
+
+    pattern: Pattern
+    handler: object
+    variant: str = ""  # routes of one handler are different views if the app tells them apart
+    aliases: list[Pattern] = field(default_factory=list)  # other patterns that lead to its handler
+    suffix: str = ""  # of its name, if an earlier route has the same pattern
+
+    @property
+    def view(self) -> Hashable:
+        handler = self.handler
+        return handler if ismethod(handler) else id(handler), self.variant
+
+
+Found = tuple[AppRoute, Mapping[str, object]]  # with the values of its parameters
+ReadMounted = Callable[[object, str], "RouteTable"]  # from an app, and the path that it lies under
+
+
+class Resolution(NamedTuple):
+    """Where a request leads."""
+
+    route: AppRoute | None
+    paths: tuple[str, ...]  # the one that the app routes by, and any plainer spelling of it
+    possible_path: str | None = None  # what an unknown framework may route by instead
+    error: Exception | None = None
+
+
 class RouteTable:
-    """An app's own routes, in the order that it tries them, and how it treats a root path."""
+    """The table of an app that shows no routes. Subclasses ask a framework."""
 
-    routes: tuple[Pattern, ...] = ()
-    root_path: str = ""  # a prefix that the app strips itself, whatever the server says
-    cuts_anywhere: bool = False  # it serves "/apiusers" as "/users" under the root "/api"
+    def __init__(self, app: Any = None, prefix: str = "", mounted: ReadMounted | None = None):
+        self.app, self._prefix, self._mounted = app, prefix, mounted or MountedApp
+        self.other_patterns: list[Pattern] = []  # served too, but by no route: WebSockets, files
+        self.apps = [app]  # with those that are mounted in it
+        self.reads_host = False
 
-    def under(self, root: str, path: str) -> str:
-        """The path without `root_path`, which uvicorn puts in front and other servers do not."""
-        if self.cuts_anywhere:
-            return path.split(root, 1)[-1]
-        rest = path.removeprefix(root.rstrip("/"))
+    @cached_property
+    def routes(self) -> Sequence[AppRoute]:
+        """All routes, with those of mounted apps. Reading them may raise."""
+        routes = list(self.read())
+        by_handler: dict[Hashable, list[Pattern]] = {}
+        for route in routes:
+            by_handler.setdefault(route.view, []).append(route.pattern)
+        seen = Counter[tuple[str, str]]()
+        for route in routes:
+            route.aliases += (p for p in by_handler[route.view] if p is not route.pattern)
+            # Flask gives every route OPTIONS, which must not rename the other methods.
+            methods = route.pattern.methods - {"OPTIONS"} or {""}
+            keys = [(method, route.pattern.path) for method in methods]
+            seen.update(keys)
+            number = max(seen[key] for key in keys)
+            route.suffix = f" ({number})" if number > 1 else ""
+        return routes
+
+    def names(self) -> list[str]:
+        """Those of its routes, with one method each."""
+        return sorted(
+            f"{method} {route.pattern.path}{route.suffix}".lstrip()
+            for route in self.routes
+            for method in route.pattern.methods or [""]
+        )
+
+    def resolve(self, method: str, path: str, root: str = "", host: str = "") -> Resolution:
+        """`root` is ASGI's `root_path`. It never raises."""
+        own_path = path
+        try:
+            own_path = self.route_path(root, path)
+            found = self.find_under(root, method, path, host)
+        except Exception as error:
+            return Resolution(None, (own_path,), path, error)
+        if found is None:
+            is_unknown = self.app is None and own_path != path
+            return Resolution(None, (own_path,), path if is_unknown else None)
+        route, values = found
+        plainer = filled(route.pattern, values)
+        return Resolution(route, (own_path, plainer) if plainer != own_path else (own_path,))
+
+    def aliases(self, route: AppRoute) -> Iterable[Pattern]:
+        return route.aliases
+
+    def read(self) -> Iterable[AppRoute]:
+        """Reads the routes, once and before `find`."""
+        return ()
+
+    def find(self, method: str, path: str, host: str) -> Found | None:
+        """The route whose handler would run. It runs none of the app's code that may do I/O."""
+        return None
+
+    def find_under(self, root: str, method: str, path: str, host: str) -> Found | None:
+        """The same, for a path as ASGI gives it."""
+        return self.find(method, self.route_path(root, path), host)
+
+    def route_path(self, root: str, path: str) -> str:
+        """The path without `root`, which uvicorn puts in front and other servers do not."""
+        rest = path.removeprefix(root)
         return rest if rest[:1] in ("", "/") else path
 
+    def _route(
+        self, path: str, methods: Iterable[str] | None, handler: object, variant: str = ""
+    ) -> AppRoute:
+        return AppRoute(route_pattern(self._prefix + path, methods or ()), handler, variant)
 
-def find_framework(app: object) -> Any:
-    """The framework's application object under any middleware, or None."""
-    for _ in range(_DEEPEST):
-        if app is None or _is_starlette(app) or hasattr(app, "url_map"):
-            return app
-        if _is_django(app) or _is_litestar(app):
-            return app
-        inner = [getattr(app, name, None) for name in _INNER]
-        inner += closure_variables(app).values()
-        app = next((each for each in inner if callable(each) and each is not app), None)
-    return None
-
-
-def read_table(app: object) -> RouteTable:
-    """The routes of the framework under `app`; none if it is not one that guardrail knows."""
-    framework = find_framework(app)
-    if framework is None:
-        return RouteTable()
-    if _is_starlette(framework):
-        routes = _patterns(_starlette(framework.routes, ""))
-        return RouteTable(tuple(routes), getattr(framework, "root_path", ""))
-    if _is_django(framework):
-        routes = _patterns(_django(sys.modules["django.urls"].get_resolver().url_patterns, "/"))
-        script_name = sys.modules["django.conf"].settings.FORCE_SCRIPT_NAME
-        return RouteTable(tuple(routes), (script_name or "").rstrip("/"))
-    if _is_litestar(framework):
-        routes = _patterns((r.methods, r.path) for r in framework.routes if r.scope_type == "http")
-    else:
-        routes = _patterns((rule.methods, rule.rule) for rule in framework.url_map.iter_rules())
-    routes.sort(key=lambda route: route.specificity)
-    return RouteTable(tuple(routes), cuts_anywhere=True)
+    def _mount(self, app: object, path: str) -> "tuple[RouteTable, list[AppRoute]]":
+        """The table and the routes of an app under that path."""
+        table = self._mounted(app, self._prefix + path.rstrip("/"))
+        routes = list(table.read())
+        self.other_patterns += table.other_patterns
+        self.apps += table.apps
+        self.reads_host |= table.reads_host
+        return table, routes
 
 
-def mount_path(parent: Any, app: object) -> str | None:
-    """Where a Starlette app is mounted under `parent`, with its parameters not filled in."""
-    for route in getattr(parent, "routes", ()):
-        inner = getattr(route, "app", None)
-        if (rest := "" if inner is app else mount_path(route, app)) is not None:
-            return str(getattr(route, "path", None) or getattr(route, "host", "")) + rest
-    return None
+class MountedApp(RouteTable):
+    """A mounted app that shows no routes, and so is one route."""
 
+    def read(self) -> Iterable[AppRoute]:
+        self._whole = self._route("/*", None, self.app)
+        return [self._whole]
 
-def _is_starlette(app: object) -> bool:
-    return isinstance(getattr(app, "routes", None), list) and _comes_from(app, "starlette.")
-
-
-def _is_django(app: object) -> bool:
-    return _comes_from(app, "django.core.handlers.")
-
-
-def _is_litestar(app: object) -> bool:
-    return _comes_from(app, "litestar.app")
-
-
-def _comes_from(app: object, package: str) -> bool:
-    return any(cls.__module__.startswith(package) for cls in type(app).__mro__)
-
-
-def _patterns(found: _Found) -> list[Pattern]:
-    """One pattern for each method: reading and writing one path are different routes."""
-    patterns = []
-    for methods, path in found:
-        with suppress(ValueError):
-            pattern = parse_pattern(path or "/", from_framework=True)
-            own = set(methods or ())
-            own -= {"HEAD"} if "GET" in own else set()
-            patterns += [replace(pattern, methods=frozenset({m})) for m in sorted(own)] or [pattern]
-    return patterns
-
-
-def _starlette(routes: Any, prefix: str) -> _Found:
-    # Since FastAPI 0.137 included routers stay nested, and this flattens them.
-    flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
-    for route in flatten(routes):
-        path = prefix + (getattr(route, "path", None) or "")
-        if (inner := getattr(route, "routes", None)) is None:
-            if getattr(route, "path", None) is not None and hasattr(route, "methods"):
-                is_socket = "WebSocket" in type(getattr(route, "original_route", route)).__name__
-                if not is_socket:
-                    yield route.methods, path
-        elif inner or (inner := getattr(find_framework(route.app), "routes", None)):
-            yield from _starlette(inner, path)
-        else:
-            yield None, f"{path}/*"
-
-
-def _django(entries: Any, prefix: str) -> _Found:
-    for entry in entries:
-        text = str(entry.pattern)
-        if type(entry.pattern).__name__ == "RegexPattern":
-            text = _NAMED_GROUP.sub(r"<\1>", text).removeprefix("^")
-            text = text.removesuffix("$").removesuffix(r"\Z").replace("/?", "/")
-            if re.search(r"(?<!\\)[][()|*+?{}]|\\\w", text):
-                continue
-            text = text.replace("\\", "")
-        if hasattr(entry, "url_patterns"):
-            yield from _django(entry.url_patterns, prefix + text)
-        else:
-            yield None, prefix + text
+    def find(self, method: str, path: str, host: str) -> Found:
+        return self._whole, {"*": path.lstrip("/")}

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _TICK = 0.1
 _SUMMARY_EVERY = 10.0
+_SWEEP_EVERY = 60.0
 _MOST_IN_A_SUMMARY = 8
 
 
@@ -60,12 +61,14 @@ class Background:
         for task, every in (
             (runtime.sharing.check, 0.0),  # first, since a file cut short must not be touched
             (self._serve_waiters, 0.0),
+            (self._review_stalls, _TICK / 2),
             (runtime.follow_overrides, _TICK / 2),
             (self._watch_workers, _TICK / 2),
             (runtime.backlogs.look, _TICK / 2),
             (self._start_redis, 0.0),
             (self._tend_overload, 0.25),
             (self._follow_file, 0.3),
+            (self._remove_expired_counts, _SWEEP_EVERY),
             (self._summarise_refusals, _SUMMARY_EVERY),
         ):
             if now >= self._due.setdefault(task.__name__, now + every):
@@ -81,6 +84,13 @@ class Background:
 
     def _serve_waiters(self) -> None:
         self._runtime.state.serve_waiters()
+
+    def _review_stalls(self) -> None:
+        self._runtime.state.stalls.review(self._runtime.clock())
+
+    def _remove_expired_counts(self) -> None:
+        if store := self._runtime.sharing.store:
+            store.remove_expired_counts()
 
     def _watch_workers(self) -> None:
         if store := self._runtime.sharing.store:

@@ -53,5 +53,8 @@ class Overrides:
                 circuit = open_circuit(store, route, status, on_transition=transitions.append)
                 with store.lock:
                     circuit.close(now, "manual")
-                events += [log_transition(store, route, each) for each in transitions]
+                events += [
+                    log_transition(store, route, status.breaker_is_shadow, each)
+                    for each in transitions
+                ]
         return events

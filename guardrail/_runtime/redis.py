@@ -80,6 +80,10 @@ class RedisClient:
         if self._wake:
             self._wake.set()
 
+    def refund_now(self, receipt: Receipt) -> None:
+        if self.is_usable():
+            self._call(partial(self._rates.refund, receipt))
+
     def start(self) -> None:
         """Starts the thread, unless it runs. Only the background thread calls it."""
         if not self._wake:

@@ -15,9 +15,10 @@ from guardrail._config.errors import ConfigError
 from guardrail._config.rule import Limits, Rule
 from guardrail._config.settings import Settings
 from guardrail._reporter import Reporter, log
+from guardrail._routing.modes import WHOLE_APP
 from guardrail._routing.overrides import Override
 from guardrail._routing.pattern import Pattern
-from guardrail._routing.rulebook import OTHER_ROUTES, WHOLE_APP, Rulebook, budgets_of, parse_rules
+from guardrail._routing.rulebook import OTHER_ROUTES, Rulebook, budgets_of, parse_rules
 from guardrail._routing.tables import RouteTable
 from guardrail._runtime.background import Background
 from guardrail._runtime.forks import watch_forks
@@ -58,7 +59,7 @@ class Runtime:
         self.sight = Sight(self)
         self.background = Background(self, file)
         self.redis = RedisClient(self) if settings.redis else None
-        self._apps: dict[RouteTable, GuardedApp] = {}
+        self._apps: dict[int, GuardedApp] = {}  # by the id of the framework's object
         self._changing = threading.RLock()
         self._rebuild_at = -inf  # or else when the next override ends
         self._inherited_overrides: Sequence[Override] = ()
@@ -79,12 +80,12 @@ class Runtime:
         return Backlogs(self.state.store)
 
     def app(self, table: RouteTable) -> GuardedApp:
-        """The app that has these routes."""
+        """The app that has these routes. It raises if they cannot be read."""
         with self._changing:
-            if is_new := table not in self._apps:
-                rulebook = Rulebook(*self._overridden(self.state.overrides), table.routes)
-                self._apps[table] = GuardedApp(table, Router(rulebook, self.state))
-            app = self._apps[table]
+            if is_new := id(table.app) not in self._apps:
+                rulebook = Rulebook(*self._overridden(self.state.overrides), table)
+                self._apps[id(table.app)] = GuardedApp(table, Router(rulebook, self.state))
+            app = self._apps[id(table.app)]
         if is_new:
             self._report_typos(app)
         return app
@@ -184,7 +185,7 @@ class Runtime:
         """A route that is gone keeps its counts, but must not show a cap or an open breaker."""
         if old.rulebook is app.router.rulebook:
             return
-        named = {OTHER_ROUTES, *(route.name for route in app.table.routes)}
+        named = {OTHER_ROUTES, *app.table.names()}
         named |= {pattern.name for pattern, _ in self._rules.values()}
         named |= {override.route for override in self.state.overrides}
         for example in list(old.examples):
@@ -221,5 +222,5 @@ class Runtime:
                 log(logging.WARNING, f"part of that override has no effect: {error}")
 
     def _report_typos(self, app: GuardedApp) -> None:
-        for pattern in app.router.rulebook.likely_typos():
+        for pattern in app.router.rulebook.bindings.likely_typos():
             self.reporter.once(f"the rule {pattern.name!r} matches no route of the app; a typo?")

@@ -1,7 +1,7 @@
 """Finds a request's socket. No specification offers it, so every step is checked and may fail."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -20,6 +20,19 @@ def of_wsgi(environ: Mapping[str, Any]) -> int | None:
         ask = getattr(sys.modules.get("uwsgi"), "connection_fd", None)
         return ask() if ask else None
     return _fileno(found)
+
+
+def finder_for_wsgi(environ: Mapping[str, Any]) -> tuple[Callable[[Any], int | None], object]:
+    """A function and its argument, with which any thread can find that descriptor later."""
+    if "uwsgi.version" in environ:  # it tells only the request's own thread
+        return (lambda descriptor: descriptor), of_wsgi(environ)
+    return of_wsgi, environ
+
+
+def of_asgi(receive: object) -> int | None:
+    """The descriptor of an ASGI request's connection, under uvicorn and while it is open."""
+    transport = transport_of(receive)
+    return None if transport is None or transport.is_closing() else of_transport(transport)
 
 
 def has_tls(environ: Mapping[str, Any]) -> bool:

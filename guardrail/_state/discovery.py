@@ -94,7 +94,7 @@ def listeners() -> dict[int, ListeningSocket]:
 
 def local_name(descriptor: int) -> tuple[str, int | None]:
     """The host and port, or the path, at which a connection was accepted."""
-    with _borrowed(descriptor) as found:
+    with borrowed(descriptor) as found:
         return _name(found)
 
 
@@ -106,7 +106,7 @@ def _listeners() -> Iterator[tuple[int, ListeningSocket]]:
     for descriptor in _gunicorns_descriptors() or descriptors:
         with suppress(OSError):
             if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
-                with _borrowed(descriptor) as found:
+                with borrowed(descriptor) as found:
                     if listener := _listener(found, status.st_ino):
                         yield descriptor, listener
 
@@ -124,7 +124,8 @@ def _gunicorns_descriptors() -> list[int]:
 
 
 @contextmanager
-def _borrowed(descriptor: int) -> Iterator[socket.SocketType]:
+def borrowed(descriptor: int) -> Iterator[socket.SocketType]:
+    """A socket object for somebody else's descriptor, which stays open."""
     # gevent's socket type, or a default time-out, would make it non-blocking for its owner too.
     # Declaring it non-blocking already leaves its mode alone.
     kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)

@@ -48,7 +48,7 @@ class Header(Structure):
 
 def initialise(descriptor: int, run_id: str) -> None:
     """Makes an empty file a state file."""
-    _reserve(descriptor, sizeof(Header))
+    reserve(descriptor, sizeof(Header))
     header = Header.from_buffer(FileMapping(descriptor).view(0, sizeof(Header)))
     header.secret[:] = os.urandom(len(header.secret))
     header.run_id, header.used = run_id.encode(), sizeof(Header)
@@ -97,7 +97,7 @@ class StateFile:
         """Adds a record, or raises OSError. Only one worker at a time may be in here."""
         header, offset, key = self.header, self.header.used, _key(kind, name)
         end = _aligned(_aligned(offset + _ENTRY.size + len(key)) + size)
-        _reserve(self.descriptor, end)
+        reserve(self.descriptor, end)
         bucket, kind_number = crc32(key) % _BUCKETS, crc32(kind.encode()) % _KINDS
         with lock:
             self._check_magic()
@@ -153,12 +153,12 @@ def _aligned(offset: int) -> int:
     return -(-offset // _ALIGNMENT) * _ALIGNMENT
 
 
-def _reserve(descriptor: int, end: int) -> None:
-    """Grows the file to at least `end` bytes."""
+def reserve(descriptor: int, end: int, least: int = _GROWTH) -> None:
+    """Grows the file to at least `end` bytes, by no less than `least` at once."""
     if end > _LARGEST:
         raise OSError("the state file is full")
     while (size := os.fstat(descriptor).st_size) < end:
-        _grow(descriptor, size, max(end - size, _GROWTH))
+        _grow(descriptor, size, max(end - size, least))
 
 
 def _grow(descriptor: int, size: int, more: int) -> None:

@@ -16,8 +16,8 @@ from pathlib import Path
 from guardrail._state.lock import FileMutex
 from guardrail._state.processes import is_running, started_at
 
-LAYOUT = "v3"  # change it with any shared record, so that different versions never meet
-_OPEN_FLAGS = os.O_NOFOLLOW | os.O_CLOEXEC
+LAYOUT = "v4"  # change it with any shared record, so that different versions never meet
+OPEN_FLAGS = os.O_NOFOLLOW | os.O_CLOEXEC
 
 # gevent patches os.close into one that closes later, and may switch to another greenlet.
 close = posix.close
@@ -33,7 +33,7 @@ def _open_private(path: Path | str, create: bool, parent: int | None = None) -> 
     if create:
         with suppress(FileExistsError):
             os.mkdir(path, 0o700, dir_fd=parent)
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | _OPEN_FLAGS, dir_fd=parent)
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | OPEN_FLAGS, dir_fd=parent)
     status = os.fstat(descriptor)
     if status.st_uid != os.geteuid() or stat.S_IMODE(status.st_mode) & 0o077:
         close(descriptor)
@@ -42,7 +42,8 @@ def _open_private(path: Path | str, create: bool, parent: int | None = None) -> 
 
 
 @contextmanager
-def _root(create: bool = False) -> Iterator[int]:
+def open_root(create: bool = False) -> Iterator[int]:
+    """A descriptor of the folder at `root_path`."""
     descriptor = _open_private(root_path(), create)
     try:
         yield descriptor
@@ -53,7 +54,7 @@ def _root(create: bool = False) -> Iterator[int]:
 def folder_names() -> list[str]:
     """The names of this user's folders, of any layout."""
     try:
-        with _root() as root:
+        with open_root() as root:
             return sorted(os.listdir(root))
     except FileNotFoundError:
         return []
@@ -64,7 +65,7 @@ class Folder:
 
     def __init__(self, name: str, create: bool = False) -> None:
         self.name = name
-        with _root(create) as root:
+        with open_root(create) as root:
             self._descriptor = _open_private(name, create, root)
 
     def close(self) -> None:
@@ -92,12 +93,12 @@ class Folder:
 
     def is_removed(self) -> bool:
         """Whether it was swept away after it had been opened."""
-        with suppress(FileNotFoundError), _root() as root:
+        with suppress(FileNotFoundError), open_root() as root:
             return not os.path.samestat(os.fstat(self._descriptor), os.stat(self.name, dir_fd=root))
         return True
 
     def open(self, name: str, flags: int = 0) -> int:
-        return os.open(name, os.O_RDWR | _OPEN_FLAGS | flags, 0o600, dir_fd=self._descriptor)
+        return os.open(name, os.O_RDWR | OPEN_FLAGS | flags, 0o600, dir_fd=self._descriptor)
 
     def unlink(self, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -155,7 +156,7 @@ class Folder:
     def remove(self) -> None:
         for name in os.listdir(self._descriptor):
             self.unlink(name)
-        with _root() as root:
+        with open_root() as root:
             os.rmdir(self.name, dir_fd=root)
 
     def _named(self, kind: str) -> list[str]:

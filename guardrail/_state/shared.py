@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 from guardrail._state import file
+from guardrail._state.counts_file import CountsFile, remove_expired
 from guardrail._state.file import StateFile
 from guardrail._state.folder import LAYOUT, Folder, close, folder_names, root_path, sweep
 from guardrail._state.lock import (
@@ -18,6 +19,7 @@ from guardrail._state.lock import (
     RobustMutex,
     nap,
 )
+from guardrail._state.parts import Parts, RecordParts
 from guardrail._state.pipes import WakeUpPipes
 from guardrail._state.processes import is_stopped
 from guardrail._state.store import Store
@@ -51,6 +53,7 @@ class SharedStore(Store):
         self.trouble: OSError | None = None
         self._pipes = WakeUpPipes(folder)
         self._held_files = [state.descriptor]
+        self._counts: dict[str, CountsFile] = {}
         self.lock = ProcessLock(
             self.thread_lock,
             header.lock,
@@ -68,6 +71,7 @@ class SharedStore(Store):
         """Becomes one of the workers with this identity. Raises OSError if it cannot."""
         name = f"{LAYOUT}-{identity}"
         sweep(but=name)
+        remove_expired()
         for _ in _tries(_WAIT_OF_A_RETRY if is_retry else _LONGEST_WAIT):
             if store := cls._try_to_join(name, run_id, supervisor):
                 return store
@@ -94,11 +98,21 @@ class SharedStore(Store):
                 self.trouble = self.trouble or error
         return super().buffer(kind, name, size)
 
+    def parts(self, name: str, first_size: int, is_lasting: bool) -> Parts:
+        if (name, first_size, is_lasting) not in self._private_parts:
+            try:
+                return self._shared_parts(name, first_size, is_lasting)
+            except OSError as error:
+                self.trouble = self.trouble or error
+        return super().parts(name, first_size, is_lasting)
+
     def share_private_records(self) -> None:
         """Makes asking for them again give shared ones. Raises OSError, and then keeps them."""
         for (kind, name), buffer in self._private.copy().items():
             self._find_or_add(kind, name, len(buffer))
-        self._private, self.trouble = {}, None
+        for each in list(self._private_parts):
+            self._shared_parts(*each)
+        self._private, self._private_parts, self.trouble = {}, {}, None
 
     def living_workers(self) -> list[int]:
         return [index for index in self.workers.table.taken() if self.folder.is_alive(index)]
@@ -113,6 +127,9 @@ class SharedStore(Store):
                         with self.lock:
                             table.assign(index, 0)
 
+    def remove_expired_counts(self) -> None:
+        remove_expired()
+
     def reap_if_due(self) -> None:
         """Reaps for the whole server, unless another worker has lately done so."""
         table, now = self.workers.table, time.monotonic()
@@ -125,8 +142,9 @@ class SharedStore(Store):
 
     def check(self) -> None:
         """Raises OSError if the file is no longer fit to share."""
-        if not all(os.fstat(descriptor).st_nlink for descriptor in self._held_files):
-            raise FileNotFoundError("the state file was removed")
+        held = [*self._held_files, *(each.descriptor for each in list(self._counts.values()))]
+        if not all(os.fstat(descriptor).st_nlink for descriptor in held):
+            raise FileNotFoundError("the state file, or one of counts, was removed")
         self._file.check()
 
     def close(self) -> None:
@@ -134,11 +152,31 @@ class SharedStore(Store):
         with self.thread_lock:  # so that no thread is inside the mutex
             self.lock.detach()
             self._file.detach()  # first, since its index may be another worker's a moment later
+            for counts in self._counts.values():
+                counts.close()
         self._resources.close()
 
     def after_fork(self) -> None:
         super().after_fork()
         self.close()  # closing the child's copies leaves the parent's file locks in place
+
+    def _shared_parts(self, name: str, first_size: int, is_lasting: bool) -> Parts:
+        if not is_lasting:
+            return RecordParts(
+                self.secret,
+                first_size,
+                lambda part, size: self._find_or_add("Parts", f"{part} {name}", size),
+                lambda part, size: self._file.find("Parts", f"{part} {name}", size),
+            )
+        if name not in self._counts:
+            # Read once for a run of the server, so that setting the date moves no count.
+            offset = self._find_or_add("ClockOffset", "", 8).cast("d")
+            with self.lock:
+                offset[0] = offset[0] or time.time() - time.monotonic()
+            counts = CountsFile(self.folder.name.partition("-")[2], name, first_size, offset[0])
+            self._resources.callback(counts.close)
+            self._counts.setdefault(name, counts)
+        return self._counts[name]
 
     def _find_or_add(self, kind: str, name: str, size: int) -> memoryview:
         """Adding has a lock with no spare, as a stopped worker that went on would ruin the file."""

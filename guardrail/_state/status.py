@@ -1,9 +1,11 @@
 """What workers publish for snapshots, apart from their counts."""
 
-from ctypes import Structure, c_bool, c_char, c_double, c_int32
+from ctypes import Structure, c_bool, c_char, c_double, c_int32, c_int64
 
 from guardrail._state.shared_json import SharedJson
 from guardrail._state.store import Store
+
+POLICIES = ("overload", "breaker", "cap", "rate_limit")
 
 
 class RouteStatus(Structure):
@@ -15,6 +17,9 @@ class RouteStatus(Structure):
         ("window", c_double),  # 0: the route has no breaker
         ("tracks_slow_calls", c_bool),
         ("forced", c_char * 8),  # "open" or "close", by an override
+        ("breaker_is_shadow", c_bool),
+        ("enforced", c_bool * len(POLICIES)),
+        ("tried", c_bool * len(POLICIES)),  # in shadow mode
     ]
 
     def publish(self, store: Store, route: str) -> None:
@@ -31,6 +36,12 @@ class WorkerStatus(Structure):
         ("redis_down", c_bool),
         ("blind", c_bool),
     ]
+
+
+class DroppedCounts(Structure):
+    """How many clients the tables of one rule's rate limits have had to forget."""
+
+    _fields_ = [("count", c_int64), ("quiet_until", c_double)]
 
 
 def server_info(store: Store) -> SharedJson:

@@ -1,6 +1,5 @@
 """Named records in this process's own memory. `SharedStore` keeps the same ones in a file."""
 
-import mmap
 import os
 import threading
 from collections import deque
@@ -9,10 +8,10 @@ from contextlib import AbstractContextManager
 from ctypes import Structure, sizeof
 from typing import TypeVar
 
+from guardrail._state.parts import Parts
 from guardrail._state.workers import Workers, WorkerTable
 
 R = TypeVar("R", bound=Structure)
-_LAZILY_PAGED_FROM = 1 << 20
 
 
 class Store:
@@ -33,6 +32,7 @@ class Store:
         self.workers = Workers(WorkerTable(), 0, lambda index: None)
         self.workers.table.assign(0, os.getpid())
         self._private: dict[tuple[str, str], memoryview] = {}
+        self._private_parts: dict[tuple[str, int, bool], Parts] = {}
 
     def record(self, kind: type[R], name: str) -> R:
         return kind.from_buffer(self.buffer(kind.__name__, name, sizeof(kind)))
@@ -45,9 +45,14 @@ class Store:
     def buffer(self, kind: str, name: str, size: int) -> memoryview:
         """A record as plain bytes, for one whose size depends on the configuration."""
         if (found := self._private.get((kind, name))) is None:
-            is_large = size >= _LAZILY_PAGED_FROM
-            memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY) if is_large else bytearray(size)
-            found = self._private.setdefault((kind, name), memoryview(memory))
+            found = self._private.setdefault((kind, name), memoryview(bytearray(size)))
+        return found
+
+    def parts(self, name: str, first_size: int, is_lasting: bool) -> Parts:
+        """Growing memory. If it `is_lasting`, a server finds it again after a restart."""
+        if (found := self._private_parts.get((name, first_size, is_lasting))) is None:
+            found = Parts(self.secret, first_size)
+            found = self._private_parts.setdefault((name, first_size, is_lasting), found)
         return found
 
     def living_workers(self) -> list[int]:

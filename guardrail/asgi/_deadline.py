@@ -25,6 +25,8 @@ class Deadline:
         self._due = anyio.current_time() + seconds
         self._upload_resumed: anyio.Event | None = None
         self._is_responding = False
+        self._waits_for_a_chunk = exchange.permit.route.settings.timed_until == "first_chunk"
+        self._start: Message | None = None
         self._receiving: set[anyio.CancelScope] = set()
         self.handler = anyio.CancelScope()
         self.expired = False
@@ -43,9 +45,20 @@ class Deadline:
             resumed.set()
 
     async def send(self, message: Message) -> None:
-        if not self.expired:
-            self._is_responding |= message["type"] == "http.response.start"
-            await self._exchange.send(message)
+        if self.expired:
+            return
+        if self._waits_for_a_chunk and not self._is_responding:
+            # The start is kept back, so that a 504 can still take its place.
+            if message["type"] == "http.response.start":
+                self._start = message
+                return
+            if self._start and message.get("more_body") and not message.get("body"):
+                return
+            if self._start:
+                self._is_responding = True
+                await self._exchange.send(self._start)
+        self._is_responding |= message["type"] == "http.response.start"
+        await self._exchange.send(message)
 
     async def watch(self) -> None:
         while self._upload_resumed or anyio.current_time() < self._due:

@@ -1,42 +1,70 @@
 """One ASGI request's messages. They are watched for its permit, and passed on unchanged."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import anyio
 
 from guardrail._adapter.asgi import Message, Receive, Scope, Send, header, send_response
-from guardrail._admission.marks import PERMITS, mark_ignored
+from guardrail._adapter.escaped import refusal_behind, tell_outer_guards
+from guardrail._admission import discarding
+from guardrail._admission.free_responses import is_free
 from guardrail._admission.permit import Permit
+from guardrail._admission.rate_headers import with_rate_headers
 from guardrail._admission.refusal import RATE_HEADERS, Refusal, Response
+from guardrail._admission.stalls import CutOff, Transfer
+from guardrail._signals import descriptors
 from guardrail._signals.wait import Wait
+from guardrail.asgi._peers import connected_peer
+from guardrail.asgi._threads import in_thread
 from guardrail.asgi._waits import AsgiWaitReader
 
 _LIMIT, _REMAINING, _RESET = (name.lower().encode() for name in RATE_HEADERS)
+_SERVER_ERROR = 500
 _BODY = {"http.response.body", "http.response.zerocopysend", "http.response.pathsend"}
 
 
 class Exchange:
     """The `Request` that the permit sees, and the `receive` and `send` that the app gets."""
 
-    blocks_a_thread = False
+    blocks_a_thread, has_client = False, True
+    transfer: Transfer | None = None
+    escaped: BaseException | None = None  # a refusal; the 500 that the app makes of it is dropped
+    _wait: Wait | None = None
 
     def __init__(
         self, permit: Permit, scope: Scope, receive: Receive, send: Send, waits: AsgiWaitReader
     ) -> None:
         self.permit = permit
-        self.scope = scope
+        self.scope, self._path = scope, scope["path"]  # a router may change the scope's
         self.from_server = self._from_socket = receive  # the first may come to read ahead
         self.is_uploaded = False
         self._to_server = send
         self._waits = waits
+        if permit.route.cuts_stalls:
+            self.transfer = Transfer(descriptors.of_asgi, receive)
 
     def header(self, name: str) -> str | None:
         return header(self.scope, name)
+
+    def header_lines(self, name: str) -> list[str]:
+        wanted = name.encode().replace(b"_", b"-")  # as Django reads them
+        return [
+            value.decode("latin-1")
+            for key, value in self.scope.get("headers", ())
+            if len(key) == len(wanted) and key.lower().replace(b"_", b"-") == wanted
+        ]
 
     def peer(self) -> str | None:
         client = self.scope.get("client")
         return client[0] if client else None
 
+    def connected_peer(self) -> str | None:
+        return connected_peer(self.scope, self._from_socket, self._to_server)
+
     def wait(self) -> Wait | None:
-        return self._waits.read((self.scope, self._from_socket))[1]
+        self._wait = self._wait or self._waits.read((self.scope, self._from_socket))[1]
+        return self._wait
 
     def has_left(self) -> bool:
         return self._waits.has_left((self.scope, self._from_socket))
@@ -45,52 +73,93 @@ class Exchange:
         return True
 
     async def receive(self) -> Message:
-        if self.is_uploaded:
-            message = await self.from_server()
-        else:
-            self.permit.pause()
-            try:
-                message = await self.from_server()
-            finally:
-                self.permit.resume()
-            self.is_uploaded = not message.get("more_body")
+        message = await (self.from_server() if self.is_uploaded else self._receive_upload())
         if message["type"] == "http.disconnect":
             self.permit.client_left = True
         return message
 
     async def send(self, message: Message) -> None:
-        permit, kind = self.permit, message["type"]
+        permit, transfer, kind = self.permit, self.transfer, message["type"]
         is_last = kind in _BODY and not message.get("more_body")
+        if self.escaped:
+            return
         if kind == "http.response.start":
+            if message["status"] == _SERVER_ERROR and (escaped := refusal_behind(message)):
+                self.escaped = escaped
+                return
+            if message["status"] in permit.route.free_statuses:
+                message = await self._refund_if_free(message)
             permit.record(status=message["status"])
             if permit.rate_values:
-                limit, remaining, reset = permit.rate_values
-                message = {**message}  # the app may send the same one again
-                message["headers"] = [
-                    *message.get("headers", ()),
-                    (_LIMIT, b"%d" % limit),
-                    (_REMAINING, b"%d" % remaining),
-                    (_RESET, b"%d" % reset),
-                ]
+                limit, left, reset = permit.rate_values
+                ours = (_LIMIT, b"%d" % limit), (_REMAINING, b"%d" % left), (_RESET, b"%d" % reset)
+                # A copy, as the app may send the same one again.
+                message = {
+                    **message,
+                    "headers": with_rate_headers(message.get("headers", ()), ours),
+                }
         elif is_last or message.get("body"):
             permit.first_chunk(
                 self, is_empty=kind == "http.response.body" and not message.get("body")
             )
         try:
+            if transfer and permit.slots:
+                transfer.moved += (size := len(message.get("body", b"")))
+                transfer.pending = max(size, transfer.pending)  # it may wait for an earlier one
+                transfer.sending_since = permit.clock()
             await self._to_server(message)
+            if transfer and transfer.is_cut:
+                raise CutOff
         except OSError:  # how ASGI 2.4 tells of a disconnect
             permit.client_left = True
             raise
+        finally:
+            if transfer:
+                transfer.sending_since = None
         if is_last:
             permit.response_is_complete = True
 
     def refuse(self, refusal: Refusal) -> Awaitable[None]:
-        if PERMITS in self.scope:
-            mark_ignored(self.scope)  # it is no failure to the guards around this one
-        return self.respond(refusal.response)
+        tell_outer_guards(self.scope)
+        is_unread = not self.is_uploaded and discarding.has_a_body_to_discard(self)
+        return self.respond(refusal.response, self._discard_body if is_unread else None)
 
-    def respond(self, response: Response) -> Awaitable[None]:
+    def respond(
+        self, response: Response, before_the_end: Callable[[], Awaitable[None]] | None = None
+    ) -> Awaitable[None]:
         """Sends a response of the guard's own."""
         cors = self.permit.route.state.cors
         headers = cors.headers(self.header("origin")) if cors else ()
-        return send_response(self.scope, self._to_server, response, headers)
+        return send_response(self.scope, self._to_server, response, headers, before_the_end)
+
+    async def _receive_upload(self) -> Message:
+        permit, transfer = self.permit, self.transfer
+        permit.pause()
+        if transfer and permit.slots:
+            transfer.begin_read(permit.clock())
+        message: Message = {}
+        try:
+            message = await self.from_server()
+        finally:
+            if transfer:
+                transfer.end_read(permit.clock, len(message.get("body", b"")))
+            permit.resume()
+        self.is_uploaded = not message.get("more_body")
+        return {"type": "http.disconnect"} if transfer and transfer.is_cut else message
+
+    async def _refund_if_free(self, start: Message) -> Message:
+        """The client may follow a redirect at once, so the refund must be complete first."""
+        scope, headers = self.scope, list(start.get("headers", ()))
+        decoded = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers]
+        root = scope.get("app_root_path", scope.get("root_path", ""))
+        urls = root, self._path, scope.get("query_string", b"").decode("latin-1")
+        is_so = is_free(start["status"], decoded, urls, self.permit.route.has_no_handler)
+        if is_so and (step := self.permit.refund(is_awaited=True)):
+            await in_thread(step.function)
+        return {**start, "headers": headers}
+
+    async def _discard_body(self) -> None:
+        left = discarding.MOST_BYTES
+        with anyio.move_on_after(discarding.MOST_SECONDS), suppress(OSError):
+            while left > 0 and (message := await self.from_server()).get("more_body"):
+                left -= len(message.get("body", b""))

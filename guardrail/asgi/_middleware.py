@@ -4,21 +4,26 @@ from typing import Any
 
 from pydantic import Field
 
-from guardrail._adapter.asgi import App, Receive, Scope, send_response
-from guardrail._adapter.escaped import pass_on
+from guardrail._adapter.asgi import App, Receive, Scope, Send, header, send_response
+from guardrail._adapter.escaped import pass_on, run_answering_refused
 from guardrail._adapter.middleware import Middleware, is_same_path, takes_arguments
 from guardrail._admission.marks import PERMITS
 from guardrail._admission.permit import Permit
 from guardrail._admission.refusal import Refusal
+from guardrail._admission.shadow import ShadowedPermit
 from guardrail._config.errors import ConfigError
 from guardrail._config.settings import Settings
 from guardrail._config.signatures import takes
-from guardrail._routing.tables import mount_path
+from guardrail._routing.frameworks.litestar import LitestarTable
+from guardrail._routing.frameworks.starlette import mount_path
 from guardrail._runtime.runtime import GuardedApp
+from guardrail._runtime.sharing import next_label
 from guardrail._state.counters import FAILURE
 from guardrail._state.discovery import Server
 from guardrail.asgi._exchange import Exchange
-from guardrail.asgi._steps import in_thread, run_with_tasks, take_steps
+from guardrail.asgi._litestar import app_being_built, serve_before_routing
+from guardrail.asgi._steps import run_with_tasks, take_steps
+from guardrail.asgi._threads import in_thread
 from guardrail.asgi._waits import AsgiWaitReader
 from guardrail.guard import Guard
 
@@ -38,28 +43,33 @@ class Guardrail(Middleware):
 
     @takes(_Arguments)
     def __init__(self, app: App, *, guard: Guard | None = None, **options: Any) -> None:
-        self._is_root = False
+        self._label: str | None = None  # for a guard that has none; see `Sharing.join`
         super().__init__(app, guard, options)
+        if self._is_per_handler and (litestar := app_being_built()):
+            self._label = litestar.state.setdefault("guardrail_label", next_label(None))
+            if self._runtime.settings.metrics_path:
+                serve_before_routing(litestar, self._serve_metrics)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] != "http":
-            self._is_root |= scope["type"] == "lifespan"
+            self._label = "root" if scope["type"] == "lifespan" else self._label
             await self.app(scope, receive, send)
             return
-        guarded, path = self._guarded, scope["path"]
+        guarded, path, root = self._guarded, scope["path"], scope.get("root_path") or ""
         if guarded is None or self._runtime.sharing.server is None:
             guarded = self._get_ready_for(scope, receive)
-        if (root := guarded.table.root_path or scope.get("root_path")) and not self._is_per_handler:
-            path = guarded.table.under(root, path)
-        if (scraped := self._runtime.settings.metrics_path) and is_same_path(path, scraped):
-            await send_response(scope, send, await in_thread(self._metrics))
+        table = guarded.table
+        if self._is_per_handler and isinstance(table, LitestarTable):
+            path, root = table.path_before_routing(scope), ""
+        elif self._runtime.settings.metrics_path and await self._serve_metrics(scope, send):
             return
         name = names.of(scope) if (names := self._runtime.route_names) else None
-        if (route := guarded.router.find(scope["method"], path, name)) is None:
-            await self.app(scope, receive, send)
+        host = (table.reads_host and header(scope, "host")) or ""
+        if (route := guarded.router.find(scope["method"], path, name, root, host)) is None:
+            await run_answering_refused(self.app, scope, receive, send)
             return
 
-        permit = Permit(route, path)
+        permit = (ShadowedPermit if route.shadow else Permit)(route, path)
         exchange = Exchange(permit, scope, receive, send, self._waits)
         outer_permits = scope.get(PERMITS, ())
         try:
@@ -73,19 +83,31 @@ class Guardrail(Middleware):
                 await run_with_tasks(self.app, exchange, step)
             else:
                 await self.app(scope, exchange.receive, exchange.send)
+            if exchange.escaped:
+                raise exchange.escaped
             if permit.outcome is None:
                 permit.record(FAILURE)  # the server will respond with a 500
         except Exception as error:
-            if not (refusal := pass_on(error, permit)):
+            if refusal := pass_on(error, permit):
+                permit.release()  # discarding the request's body needs no slot
+                await exchange.refuse(refusal)
+            elif not (exchange.transfer and exchange.transfer.is_cut):
                 permit.record(FAILURE)
                 raise
-            await exchange.refuse(refusal)
         finally:
             permit.release()
             if outer_permits:
                 scope[PERMITS] = outer_permits
             else:
                 scope.pop(PERMITS, None)
+
+    async def _serve_metrics(self, scope: Scope, send: Send) -> bool:
+        """Says whether the request was for them."""
+        table = (self._guarded or self._get_ready_for(scope, None)).table
+        path = table.route_path(scope.get("root_path") or "", scope["path"])
+        if is_for_them := is_same_path(path, self._runtime.settings.metrics_path or ""):
+            await send_response(scope, send, await in_thread(self._metrics))
+        return is_for_them
 
     def _check_app(self, app: Any) -> None:
         if not takes_arguments(app, 3):
@@ -98,20 +120,19 @@ class Guardrail(Middleware):
         super()._adopt(guard)
         self._waits = AsgiWaitReader(self._runtime)
 
-    def _get_ready_for(self, scope: Scope, receive: Receive) -> GuardedApp:
+    def _get_ready_for(self, scope: Scope, receive: Receive | None) -> GuardedApp:
         if self._guarded is None:
             self._share_one_guard(scope.get("litestar_app"))
         address = scope.get("server")
         host, port = address if isinstance(address, tuple | list) and address[1:] else ("", None)
-        return self._get_ready((scope, receive), (host, port, False), self.app, scope.get("app"))
+        apps = [scope.get("litestar_app")] if self._is_per_handler else [self.app, scope.get("app")]
+        return self._get_ready((scope, receive), (host, port, False), *apps)
 
     def _join(self, server: Server, request: tuple[Scope, Receive]) -> None:
         assert self._guarded
-        scope, label = request[0], "root"
-        if not self._is_root:
-            # Sub-apps are built on demand, in any order, so something else must tell them apart.
-            routes = sorted(route.name for route in self._guarded.table.routes)
-            label = f"at {mount_path(scope.get('router'), scope.get('app'))}, routes {routes}"
+        # Sub-apps are built on demand, in any order, so something else must tell them apart.
+        mount = mount_path(request[0].get("router"), request[0].get("app"))
+        label = self._label or (f"at {mount}" if mount else f"routes {self._guarded.table.names()}")
         self._runtime.sharing.join(server, label, lambda: self._waits.read(request)[0])
 
     def _share_one_guard(self, litestar: Any) -> None:

@@ -2,11 +2,10 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
-from anyio.lowlevel import RunVar
 
 from guardrail._adapter.asgi import App, Scope
 from guardrail._adapter.waiting import pause_task
@@ -15,11 +14,7 @@ from guardrail._admission.steps import CallFunctions, Pause, RunBlocking, Step
 from guardrail.asgi._deadline import Deadline
 from guardrail.asgi._exchange import Exchange
 from guardrail.asgi._read_ahead import ReadAhead
-
-T = TypeVar("T")
-
-_MOST_THREADS = 32
-_threads = RunVar[anyio.CapacityLimiter]("guardrail threads")
+from guardrail.asgi._threads import in_thread
 
 
 async def take_steps(exchange: Exchange, step: Refusal | Step | None) -> Refusal | Pause | None:
@@ -47,13 +42,6 @@ async def run_with_tasks(app: App, exchange: Exchange, pause: Pause | None) -> N
         raise failure
 
 
-async def in_thread(function: Callable[[], T]) -> T:
-    """Runs a function in a thread, but not in the app's pool, which may be what is overloaded."""
-    if (limiter := _threads.get(None)) is None:
-        _threads.set(limiter := anyio.CapacityLimiter(_MOST_THREADS))
-    return await anyio.to_thread.run_sync(function, limiter=limiter)
-
-
 async def _wait_for_turn(exchange: Exchange, pause: Pause, tasks: TaskGroup) -> bool:
     """Says whether the request may run."""
     reader = ReadAhead(exchange.from_server, tasks, pause.outlasts_client)
@@ -67,16 +55,15 @@ async def _wait_for_turn(exchange: Exchange, pause: Pause, tasks: TaskGroup) -> 
         reader.interrupt = anyio.Event()
         step = await take_steps(exchange, exchange.permit.admit(exchange, step))
     reader.stop()
+    exchange.from_server = reader.receive
     if step:
         await exchange.refuse(step)
-        return False
-    exchange.from_server = reader.receive
-    return True
+    return not step
 
 
 async def _run(app: App, exchange: Exchange, tasks: TaskGroup) -> None:
     settings = exchange.permit.route.settings
-    if not settings.response_timeout or settings.mode == "shadow":
+    if not settings.response_timeout:
         await app(exchange.scope, exchange.receive, exchange.send)
         return
     deadline = Deadline(exchange, settings.response_timeout)

@@ -5,8 +5,8 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+from guardrail._routing.modes import WHOLE_APP
 from guardrail._routing.overrides import Action, Override, make_override, replaces
-from guardrail._routing.rulebook import WHOLE_APP
 from guardrail._runtime.overrides import Overrides
 from guardrail.cli.formatting import describe_override
 from guardrail.cli.route_metrics import breaker_state

@@ -1,5 +1,6 @@
 """Computes a route's request counts and latency from the counters in two snapshots."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -14,12 +15,16 @@ class RouteMetrics:
     failed: int
     ignored: int  # such as the 503 for a dependency's refusal
     refusals: Mapping[str, int]  # by reason, most frequent first
-    shadow_refused: int
+    shadow_refusals: Mapping[str, int]  # likewise
     latency: Histogram
 
     @property
     def refused(self) -> int:
         return sum(self.refusals.values())
+
+    @property
+    def shadow_refused(self) -> int:
+        return sum(self.shadow_refusals.values())
 
     @property
     def mean(self) -> float | None:
@@ -50,18 +55,20 @@ def metrics_since(route: RouteSnapshot, before: RouteSnapshot | None = None) -> 
         old = getattr(before, field, {})
         return {name: max(0, n - old.get(name, 0)) for name, n in getattr(route, field).items()}
 
+    def by_frequency(field: str) -> dict[str, int]:
+        return dict((+Counter(increase(field))).most_common())
+
     outcomes, latency = increase("outcomes"), route.latency
     if before:
         pairs = zip(latency.counts, before.latency.counts, strict=True)
         counts = tuple(max(0, new - old) for new, old in pairs)
         latency = Histogram(latency.bounds, counts, max(0.0, latency.sum - before.latency.sum))
-    refusals = sorted(increase("refusals").items(), key=lambda each: -each[1])
     return RouteMetrics(
         served=outcomes["success"],
         failed=outcomes["failure"],
         ignored=outcomes["ignored"],
-        refusals={reason: n for reason, n in refusals if n},
-        shadow_refused=sum(increase("shadow_refusals").values()),
+        refusals=by_frequency("refusals"),
+        shadow_refusals=by_frequency("shadow_refusals"),
         latency=latency,
     )
 

@@ -56,13 +56,15 @@ def explain(file: str, method: str, path: str, as_json: bool) -> None:
         "route": policy.route,
         "guarded": policy.is_guarded,
         "rules": [
-            {"rule": each.name, "budgets": _plain(_budgets(each.limits))} for each in policy.budgets
+            {"rule": each.name, "budgets": _plain(_budgets(each.limits)), "mode": each.mode}
+            for each in policy.budgets
         ],
         "settings": {
             name: {"value": _plain(getattr(policy.settings, name)), "from": _source(policy, name)}
             for name in Rule.model_fields
             if name not in BUDGETS
         },
+        "shadow": _tried(policy),
     }
     if as_json:
         print_json(explanation)
@@ -85,6 +87,13 @@ def _budgets(limits: Model) -> dict[str, Any]:
     return {name: value for name, value in sorted(limits.given().items()) if name in BUDGETS}
 
 
+def _tried(policy: Policy) -> dict[str, Any]:
+    """The settings with which shadow mode predicts, where they are not those in force."""
+    tried = policy.shadow.settings.given() if policy.shadow else {}
+    different = {name: v for name, v in tried.items() if v and v != getattr(policy.settings, name)}
+    return {name: _plain(value) for name, value in different.items() if name != "mode"}
+
+
 def _source(policy: Policy, name: str) -> str:
     """The rulebook has decided the value. This finds who asked for it."""
     value = getattr(policy.settings, name)
@@ -94,6 +103,8 @@ def _source(policy: Policy, name: str) -> str:
             return budget.name
     if name == "adaptive" and policy.is_health_check:
         return "health checks are never shed"
+    if (givers or name == "adaptive") and (givers or policy.budgets[-1:])[0].mode == "shadow":
+        return "shadow mode"
     return "a narrower rule's limits" if givers else "default"
 
 
@@ -133,11 +144,14 @@ def _print(request: str, explanation: dict[str, Any]) -> None:
     rules = table("Matching rules, most specific first", "Budgets, which all apply")
     for rule in explanation["rules"]:
         budgets = ", ".join(f"{name} = {toml(each)}" for name, each in rule["budgets"].items())
+        budgets += f" ({rule['mode']})" if budgets and rule["mode"] != "enforce" else ""
         rules.add_row(text(rule["rule"]), text(budgets) if budgets else text("none", "dim"))
     settings = table("Setting", "In force", "From")
     for name, setting in explanation["settings"].items():
         style = "dim" if setting["from"] == "default" else ""
         settings.add_row(name, text(toml(setting["value"])), text(setting["from"]), style=style)
+    for name, value in explanation["shadow"].items():
+        settings.add_row(name, text(toml(value)), "only tried, in shadow mode", style="yellow")
     verdict = "is guarded" if explanation["guarded"] else "is never counted, delayed or refused"
     for part in text(f"{request} {verdict}", "bold"), "", rules, "", settings:
         console().print(part)

@@ -162,7 +162,15 @@ def _breaker_cell(route: RouteSnapshot) -> Text:
     retry_in = (
         f" {format_duration(route.breaker.retry_in)}" if route.breaker and state == "open" else ""
     )
-    return text(format_state(state) + retry_in, STATE_STYLES.get(state, "bold red"))
+    breaker = None if route.forced else route.breaker
+    scope = ", one address" if breaker and breaker.one_client else ""
+    scope += " (shadow)" if breaker and breaker.shadow else ""
+    return text(format_state(state) + retry_in + scope, STATE_STYLES.get(state, "bold red"))
+
+
+def _modes(route: RouteSnapshot) -> str:
+    enforced = ", ".join(route.enforced) or "nothing"
+    return f"{', '.join(route.in_shadow)}; enforced: {enforced}"
 
 
 def _in_flight_cell(route: RouteSnapshot) -> Text:
@@ -177,14 +185,27 @@ def _detail_sections(
 ) -> dict[str, list[tuple[str, ...]]]:
     """Returns the rows of each section below the route table, by its title."""
     seconds = snapshot.now - before.now if before else 1
-    refusals: list[tuple[str, ...]] = []
-    for name, route in snapshot.routes.items():
-        metrics = metrics_since(route, before.routes.get(name) if before else None)
-        reasons = {**metrics.refusals, "let through by shadow mode": metrics.shadow_refused}
-        if parts := [f"{n / seconds:,.0f} {reason}" for reason, n in reasons.items() if n]:
-            refusals.append((name, ", ".join(parts)))
+    metrics = {
+        name: metrics_since(route, before.routes.get(name) if before else None)
+        for name, route in snapshot.routes.items()
+    }
+
+    def by_reason(field: str) -> list[tuple[str, ...]]:
+        return [
+            (name, ", ".join(f"{n / seconds:,.0f} {reason}" for reason, n in counts.items()))
+            for name, each in metrics.items()
+            if (counts := getattr(each, field))
+        ]
+
     return {
-        "Refusals": refusals,
+        "Refusals": by_reason("refusals"),
+        "In shadow mode": [
+            (name, _modes(route)) for name, route in snapshot.routes.items() if route.in_shadow
+        ],
+        "Would be refused, and ran": by_reason("shadow_refusals"),
+        "Clients forgotten (raise rate_table_size)": [
+            (rule, f"{count:,}") for rule, count in snapshot.dropped_counts.items() if count
+        ],
         "Caps": [
             (rule, f"{cap.in_flight} of {cap.limit} taken, {cap.queued} queued")
             for rule, cap in snapshot.caps.items()

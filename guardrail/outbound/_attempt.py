@@ -7,6 +7,8 @@ from typing import Any, Self
 from guardrail._admission.permit import Permit
 from guardrail._admission.refusal import Refused
 from guardrail._admission.route import Route
+from guardrail._admission.shadow import ShadowedPermit
+from guardrail._admission.stalls import Transfer
 from guardrail._config.dependency import Exceptions
 from guardrail._policies.breaker.circuit import NOT_A_PROBE
 from guardrail._state.counters import FAILURE, IGNORED, SUCCESS
@@ -20,10 +22,13 @@ class Attempt:
     As a context manager it releases the permit, unless something that outlasts it has `kept` it.
     """
 
+    has_client = False
+    transfer: Transfer | None = None
+
     def __init__(
         self, route: Route, recorded: Exceptions, ignored: Exceptions, blocks_a_thread: bool
     ) -> None:
-        self.permit = Permit(route)
+        self.permit = (ShadowedPermit if route.shadow else Permit)(route)
         self._recorded, self._ignored = recorded, ignored
         self.blocks_a_thread = blocks_a_thread
         self.kept = False
@@ -39,6 +44,12 @@ class Attempt:
         return None
 
     def peer(self) -> None:
+        return None
+
+    def header_lines(self, name: str) -> list[str]:
+        return []
+
+    def connected_peer(self) -> None:
         return None
 
     def wait(self) -> None:

@@ -10,8 +10,9 @@ from guardrail._config.dependency import LIMITS, DependencySettings
 from guardrail._config.rule import Rule
 from guardrail._config.settings import Settings
 from guardrail._policies.retry import RetryBudget, RetryRecord
+from guardrail._routing.modes import Budget
 from guardrail._routing.overrides import DEPENDENCY, make_override
-from guardrail._routing.rulebook import Budget, Policy
+from guardrail._routing.rulebook import Policy
 from guardrail._runtime.forks import watch_forks
 from guardrail._runtime.runtime import Runtime
 from guardrail._runtime.serving import serving
@@ -96,26 +97,30 @@ class Binding:
 
     def _bind(self, state: GuardState) -> Bound:
         config_version, rule = state.config_version, self._overridden(state)
-        budget = Budget(self.key, self.key, rule)
+        budget = Budget(self.key, self.key, rule, rule.mode)
         if self.key in state.caps:
             state.cap(budget)  # a cap that an override brought must go with it
-        route = Route(state, Policy(self.key, (budget,), rule), "GET").publish()
+        route = Route(state, Policy.of(self.key, (budget,)), "GET").publish()
         unguarded = Route(state, Policy(self.key, (), Rule(adaptive=False)), "GET")
         retry = self.settings.retry
         retries = RetryBudget(retry, state.store.record(RetryRecord, self.key)) if retry else None
         return Bound(config_version, route, unguarded, retries)
 
     def _overridden(self, state: GuardState) -> Rule:
-        # Only its cap bounds a pool, so no mode may lift that.
-        usable = LIMITS if self.settings.isolation == "thread" else (*LIMITS, "mode")
         rule = self._rule
         for override in state.overrides:
             if override.key == self.key and override.action == "set":
                 changes = Rule.read(override.settings).given()
-                rule = rule.model_copy(update={k: v for k, v in changes.items() if k in usable})
-                for name in changes.keys() - usable:
+                rule = rule.model_copy(update={k: v for k, v in changes.items() if k in LIMITS})
+                for name in changes.keys() - LIMITS:
                     state.reporter.once(f"an override of {name} does not apply to {self.key!r}")
-        return Rule(adaptive=False) if rule.mode == "off" else rule
+        if self.settings.isolation != "thread" or rule.mode == "enforce":
+            return rule
+        # Only its cap bounds a pool, so a mode covers the breaker alone.
+        breaker = rule.breaker and rule.breaker.model_copy(
+            update={"mode": rule.breaker.mode or rule.mode}
+        )
+        return rule.model_copy(update={"mode": "enforce", "breaker": breaker})
 
 
 def _is_busy(runtime: Runtime) -> bool:

@@ -1,9 +1,9 @@
-"""For an app that is guarded from outside, and so would answer 500 before the guard could."""
+"""A middleware for an ASGI app where no guard is mounted."""
 
 from typing import Any
 
-from guardrail._adapter.asgi import App, Message, send_response
-from guardrail._adapter.escaped import response_to
+from guardrail._adapter.asgi import App
+from guardrail._adapter.escaped import run_answering_refused
 
 
 class RefusedMiddleware:
@@ -13,19 +13,7 @@ class RefusedMiddleware:
         self.app = app
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "http":
+            await run_answering_refused(self.app, scope, receive, send)
+        else:
             await self.app(scope, receive, send)
-            return
-        has_begun = False
-
-        async def watched_send(message: Message) -> None:
-            nonlocal has_begun
-            has_begun |= message["type"] == "http.response.start"
-            await send(message)
-
-        try:
-            await self.app(scope, receive, watched_send)
-        except Exception as error:
-            if (response := response_to(error, scope, scope["method"])) is None or has_begun:
-                raise
-            await send_response(scope, send, response)

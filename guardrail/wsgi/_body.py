@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from guardrail._admission.refusal import Headers
+from guardrail._admission.stalls import CutOff
 from guardrail._state.counters import FAILURE
 from guardrail.wsgi._exchange import Exchange
 
@@ -18,14 +19,15 @@ def watched_body(result: Iterable[bytes], exchange: Exchange, on_a_server: bool)
     wrapper = exchange.environ.get("wsgi.file_wrapper")
     if wrapper and _is_file(result, wrapper):
         exchange.permit.first_chunk(exchange)
+        _begin_write(exchange, _content_length(exchange.headers))
         _release_on_close(result, exchange)
         return result
     return (SizedBody if hasattr(result, "__len__") else Body)(result, exchange, on_a_server)
 
 
 def _end(exchange: Exchange, is_empty: bool) -> None:
-    if exchange.permit.outcome is None:
-        exchange.permit.record(FAILURE)  # it never started a response
+    if not exchange.permit.has_responded:
+        exchange.permit.record(FAILURE)
     exchange.permit.first_chunk(exchange, is_empty)
     exchange.permit.response_is_complete = True
 
@@ -49,6 +51,10 @@ class Body:
 
     def __next__(self) -> bytes:
         try:
+            if transfer := self._exchange.transfer:
+                transfer.sending_since, transfer.moved = None, transfer.moved + transfer.pending
+                if transfer.is_cut:
+                    raise CutOff
             if self._chunks is None:
                 self._chunks = iter(self._result)
             chunk = next(self._chunks)
@@ -57,11 +63,11 @@ class Body:
                 self._delivered()
             raise
         except BaseException as error:
-            if not (body := self._exchange.fail(error)):
+            if (body := self._exchange.fail(error)) is None:
                 raise
             self._chunks = iter(body)
             return next(self._chunks)
-        if self._length is None and self._exchange.permit.outcome is not None:
+        if self._length is None and self._exchange.permit.has_responded:
             self._length = _content_length(self._exchange.headers)
         if chunk and not self._sent:
             self._exchange.permit.first_chunk(self._exchange)
@@ -69,12 +75,16 @@ class Body:
         if self._length is not None and self._sent >= self._length:
             # Before the client has it, so that its next request finds the slot free.
             self._delivered()
+        elif transfer:
+            _begin_write(self._exchange, len(chunk))
         return chunk
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
+        if transfer := self._exchange.transfer:
+            transfer.sending_since = None
         try:
             if close := getattr(self._result, "close", None):
                 close()
@@ -104,6 +114,12 @@ class SizedBody(Body):
     def __len__(self) -> int:
         assert isinstance(self._result, Sized)
         return len(self._result)
+
+
+def _begin_write(exchange: Exchange, size: float) -> None:
+    """The server now sends that much, and comes back when the client has taken it."""
+    if (transfer := exchange.transfer) and exchange.permit.slots:
+        transfer.pending, transfer.sending_since = size, exchange.permit.clock()
 
 
 def _content_length(headers: Headers) -> float:

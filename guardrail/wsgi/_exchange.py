@@ -1,19 +1,24 @@
 """One WSGI request. Its `start_response` is watched for its permit, and passed on unchanged."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from guardrail._adapter.escaped import pass_on
+from guardrail._adapter.escaped import pass_on, tell_outer_guards
 from guardrail._adapter.waiting import is_in_gevent, pause_thread
-from guardrail._admission.marks import PERMITS, mark_ignored
+from guardrail._admission.discarding import has_a_body_to_discard
+from guardrail._admission.free_responses import is_free
 from guardrail._admission.permit import Permit
+from guardrail._admission.rate_headers import with_rate_headers
 from guardrail._admission.refusal import RATE_HEADERS, Headers, Refusal
+from guardrail._admission.stalls import Transfer
 from guardrail._admission.steps import CallFunctions, Pause, Step
+from guardrail._signals import descriptors
 from guardrail._signals.wait import Wait
 from guardrail._state.counters import FAILURE
 from guardrail._state.workers import Workers
+from guardrail.wsgi._discarding import may_discard, then_discard
 from guardrail.wsgi._protocol import header, send_response
 from guardrail.wsgi._waits import WsgiWaitReader
 
@@ -23,17 +28,26 @@ _LIMIT, _REMAINING, _RESET = RATE_HEADERS
 class Exchange:
     """The `Request` that the permit sees, and the `start_response` that the app gets."""
 
-    blocks_a_thread = True
+    blocks_a_thread = has_client = True
+    transfer: Transfer | None = None
+    _wait: Wait | None = None
 
     def __init__(
-        self, permit: Permit, environ: WSGIEnvironment, start: StartResponse, waits: WsgiWaitReader
+        self,
+        permit: Permit,
+        environ: WSGIEnvironment,
+        start: StartResponse,
+        waits: WsgiWaitReader,
+        path: str,
     ) -> None:
         self.permit = permit
-        self.environ = environ
+        self.environ, self._path = environ, path
         self.headers: Headers = ()  # the response's, once it has started
         self._to_server = start
         self._waits = waits
         self._occupied: Workers | None = None  # set while it has a whole worker to itself
+        if permit.route.cuts_stalls:
+            self.transfer = Transfer(*descriptors.finder_for_wsgi(environ))
         state = permit.route.state
         if state.lets_requests_wait and state.store.shared and _takes_the_whole_worker(environ):
             self._occupied = workers = state.store.workers
@@ -42,11 +56,20 @@ class Exchange:
     def header(self, name: str) -> str | None:
         return header(self.environ, name)
 
+    def header_lines(self, name: str) -> list[str]:
+        return [] if (value := header(self.environ, name)) is None else [value]
+
     def peer(self) -> str | None:
         return self.environ.get("REMOTE_ADDR")
 
+    def connected_peer(self) -> str | None:
+        before_proxy_fix = self.environ.get("werkzeug.proxy_fix.orig", self.environ)
+        peer: str | None = before_proxy_fix.get("REMOTE_ADDR")
+        return peer
+
     def wait(self) -> Wait | None:
-        return self._waits.read(self.environ)[1]
+        self._wait = self._wait or self._waits.read(self.environ)[1]
+        return self._wait
 
     def has_left(self) -> bool:
         return self._waits.has_left(self.environ)
@@ -67,24 +90,34 @@ class Exchange:
         return step
 
     def start_response(self, status: str, headers: Any, *exc_info: Any, **named: Any) -> Any:
-        self.headers = headers
+        permit, self.headers = self.permit, headers
         if (code := status[:3]).isdigit():
-            self.permit.record(status=int(code))
-        if self.permit.rate_values:
-            limit, remaining, reset = self.permit.rate_values
+            if int(code) in permit.route.free_statuses:
+                self._refund_if_free(int(code))
+            permit.record(status=int(code))
+        if permit.rate_values:
+            limit, remaining, reset = permit.rate_values
             ours = (_LIMIT, f"{limit}"), (_REMAINING, f"{remaining}"), (_RESET, f"{reset}")
-            headers = [*headers, *ours]
-        return self._to_server(status, headers, *exc_info, **named)
+            headers = with_rate_headers(headers, ours)
+        self._write = self._to_server(status, headers, *exc_info, **named)
+        return self.write
 
-    def refuse(self, refusal: Refusal) -> list[bytes]:
-        if PERMITS in self.environ:
-            mark_ignored(self.environ)  # it is no failure to the guards around this one
+    def write(self, chunk: bytes) -> object:
+        """WSGI's old way to send a body."""
+        if chunk:
+            self.permit.first_chunk(self)
+        return self._write(chunk)
+
+    def refuse(self, refusal: Refusal) -> Iterable[bytes]:
+        environ, state = self.environ, self.permit.route.state
+        tell_outer_guards(environ)
         self.close()
-        cors = self.permit.route.state.cors
-        headers = cors.headers(self.header("origin")) if cors else ()
-        return send_response(self.environ, self._to_server, refusal.response, headers)
+        headers = state.cors.headers(self.header("origin")) if state.cors else ()
+        body = send_response(environ, self._to_server, refusal.response, headers)
+        is_unread = may_discard(environ) and has_a_body_to_discard(self)
+        return then_discard(body, environ, state) if is_unread else body
 
-    def fail(self, error: BaseException) -> list[bytes] | None:
+    def fail(self, error: BaseException) -> Iterable[bytes] | None:
         """Ends the request on an error. Returns a body if that was a dependency's refusal."""
         if refusal := pass_on(error, self.permit):
             return self.refuse(refusal)
@@ -98,6 +131,13 @@ class Exchange:
         if workers := self._occupied:
             self._occupied, workers.table.busy[workers.index] = None, False
         self.permit.release()
+
+    def _refund_if_free(self, status: int) -> None:
+        environ, permit = self.environ, self.permit
+        urls = environ.get("SCRIPT_NAME", ""), self._path, environ.get("QUERY_STRING", "")
+        is_so = is_free(status, self.headers, urls, permit.route.has_no_handler)
+        if is_so and (step := permit.refund(is_awaited=True)):
+            step.function()
 
 
 def _takes_the_whole_worker(environ: WSGIEnvironment) -> bool:

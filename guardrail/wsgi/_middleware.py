@@ -10,17 +10,17 @@ from pydantic import Field
 from guardrail._adapter.middleware import Middleware, is_same_path, takes_arguments
 from guardrail._admission.marks import PERMITS
 from guardrail._admission.permit import Permit
+from guardrail._admission.shadow import ShadowedPermit
 from guardrail._config.errors import ConfigError, Problem
 from guardrail._config.rule import Limits
 from guardrail._config.settings import Settings
 from guardrail._config.signatures import takes
-from guardrail._routing.tables import find_framework
 from guardrail._state.discovery import Server
 from guardrail.guard import Guard
 from guardrail.wsgi._body import watched_body
 from guardrail.wsgi._exchange import Exchange
-from guardrail.wsgi._flask import add_refusal_handler
 from guardrail.wsgi._protocol import send_response
+from guardrail.wsgi._unguarded import run_unguarded
 from guardrail.wsgi._upload import Upload
 from guardrail.wsgi._waits import WsgiWaitReader
 
@@ -41,7 +41,6 @@ class WSGIGuardrail(Middleware):
     @takes(_Arguments)
     def __init__(self, app: WSGIApplication, *, guard: Guard | None = None, **options: Any) -> None:
         super().__init__(app, guard, options)
-        add_refusal_handler(find_framework(app))
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         guarded, path = self._guarded, environ.get("PATH_INFO", "")
@@ -54,23 +53,26 @@ class WSGIGuardrail(Middleware):
         if (scraped := self._runtime.settings.metrics_path) and is_same_path(path, scraped):
             return send_response(environ, start_response, self._metrics())
         name = names.of(environ) if (names := self._runtime.route_names) else None
-        if (route := guarded.router.find(environ.get("REQUEST_METHOD", "GET"), path, name)) is None:
-            result: Iterable[bytes] = self.app(environ, start_response)
-            return result
+        host = environ.get("HTTP_HOST", "") if guarded.table.reads_host else ""
+        route = guarded.router.find(environ.get("REQUEST_METHOD", "GET"), path, name, "", host)
+        if route is None:
+            return run_unguarded(self.app, environ, start_response)
 
-        permit = Permit(route, path)
-        exchange = Exchange(permit, environ, start_response, self._waits)
+        permit = (ShadowedPermit if route.shadow else Permit)(route, path)
+        exchange = Exchange(permit, environ, start_response, self._waits, path)
         try:
             if (step := permit.admit(exchange)) and (refusal := exchange.take_steps(step)):
                 return exchange.refuse(refusal)
             environ[PERMITS] = (*environ.get(PERMITS, ()), permit)
             length = environ.get("CONTENT_LENGTH")
             if (length and length != "0") or "HTTP_TRANSFER_ENCODING" in environ:
-                environ["wsgi.input"] = Upload(environ["wsgi.input"], permit, length)
+                environ["wsgi.input"] = Upload(
+                    environ["wsgi.input"], permit, exchange.transfer, length
+                )
             result = self.app(environ, exchange.start_response)
             return watched_body(result, exchange, self._runtime.sharing.server is not None)
         except BaseException as error:
-            if body := exchange.fail(error):
+            if (body := exchange.fail(error)) is not None:
                 return body
             raise
 

@@ -4,9 +4,12 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 
 from guardrail._admission.refusal import Headers, Response
 
+_UNPREFIXED = ("CONTENT_LENGTH", "CONTENT_TYPE")
+
 
 def header(environ: WSGIEnvironment, name: str) -> str | None:
-    value: str | None = environ.get(f"HTTP_{name.upper().replace('-', '_')}")
+    key = name.upper().replace("-", "_")
+    value: str | None = environ.get(key if key in _UNPREFIXED else f"HTTP_{key}")
     return value
 
 

@@ -5,13 +5,16 @@ from functools import partial
 from typing import Any
 
 from guardrail._admission.permit import Permit
+from guardrail._admission.stalls import CutOff, Transfer
 
 
 class Upload:
     """Wraps the server's stream, and pauses the permit during each read."""
 
-    def __init__(self, stream: Any, permit: Permit, length: str | None) -> None:
-        self._stream, self._permit = stream, permit
+    def __init__(
+        self, stream: Any, permit: Permit, transfer: Transfer | None, length: str | None
+    ) -> None:
+        self._stream, self._permit, self._transfer = stream, permit, transfer
         self._expected = int(length) if length and length.isdecimal() and len(length) < 20 else 0
 
     def read(self, *size: Any, **named: Any) -> Any:
@@ -39,17 +42,24 @@ class Upload:
         return partial(self._timed, found) if name in ("readinto", "read1", "readall") else found
 
     def _timed(self, read: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        permit = self._permit
+        permit, transfer, size = self._permit, self._transfer, 0
         permit.pause()
+        if transfer and permit.slots:
+            asked = arguments[0] if arguments and isinstance(arguments[0], int) else -1
+            transfer.begin_read(permit.clock(), self._expected if asked < 0 else asked)
         try:
             got = read(*arguments, **named)
+            if transfer and transfer.is_cut:
+                raise CutOff
+            pieces = got if isinstance(got, list) else [got or b""]
+            size = got if isinstance(got, int) else sum(map(len, pieces))
         except Exception:
             permit.client_left = True
             raise
         finally:
+            if transfer:
+                transfer.end_read(permit.clock, size)
             permit.resume()
-        pieces = got if isinstance(got, list) else [got or b""]
-        size = got if isinstance(got, int) else sum(map(len, pieces))
         self._expected -= size
         if not size and self._expected > 0 and 0 not in arguments:
             permit.client_left = True  # the body ended early

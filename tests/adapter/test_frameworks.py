@@ -27,7 +27,7 @@ from guardrail import (
     WSGIGuardrail,
     mark_failure,
 )
-from guardrail._routing.tables import mount_path
+from guardrail._routing.frameworks.starlette import mount_path
 from guardrail._state.discovery import Server
 from guardrail.testing import ManualClock
 from tests.support.asgi_client import Connection, until

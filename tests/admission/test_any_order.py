@@ -16,6 +16,7 @@ from guardrail.testing import ManualClock
 CAPS = {"*": 3, "/a/*": 2, "/a/b": 1}
 COVERED_BY = {"/a/b": CAPS.keys(), "/a/c": {"*", "/a/*"}, "/d": {"*"}}
 REQUEST = SimpleNamespace(blocks_a_thread=False, wait=lambda: None, may_wait=lambda: True)
+REQUEST.has_client, REQUEST.transfer = False, None
 index = st.integers(0, 9)
 
 

@@ -26,9 +26,7 @@ def test_no_limit_is_spent_if_the_last_free_worker_is_taken_during_the_check(fre
     request = SimpleNamespace(may_wait=may_wait)
 
     def spent():
-        return [
-            bytes(claim.limit.buckets[:5]) for claim in route.rate_limiter.check_for(None).claims
-        ]
+        return [bytes(claim.bucket) for claim in route.rate_limiter.same_for_all.claims]
 
     assert Permit(route).admit(request) is None
     before = spent()
@@ -60,7 +58,7 @@ def test_a_paced_request_that_then_finds_the_cap_full_is_not_over_its_rate():
     rule = Rule(rate_limit=[paced, RateLimit("2/day", per="all")])
     guard = Guard(max_concurrency=1, rules={"/a": rule}, clock=ManualClock())
     request = SimpleNamespace(wait=lambda: None, peer=lambda: None, may_wait=lambda: True)
-    request.blocks_a_thread = False
+    request.blocks_a_thread, request.transfer = False, None
     router = guard._runtime.app(RouteTable()).router
     first, second, other = (Permit(router.find("GET", path)) for path in ("/a", "/a", "/b"))
     assert first.admit(request) is None

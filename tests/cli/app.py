@@ -34,7 +34,11 @@ async def freeze(request):
 
 
 plain = ("/fast", "/flaky", "/healthz", "/capped/{id}", ODD_PATH)
-routes = [*(Route(path, respond) for path in plain), Route("/slow", slow), Route("/freeze", freeze)]
+routes = [
+    *(Route(path, respond, name=path) for path in plain),
+    Route("/slow", slow),
+    Route("/freeze", freeze),
+]
 guarded = Guardrail(
     Starlette(routes=routes),
     name=os.environ.get("GUARD_NAME"),

@@ -90,3 +90,15 @@ def test_explain_follows_exemptions_and_health_checks(file):
 def test_explain_refuses_what_is_no_request(file):
     assert "did you mean 'GET'" in guardrail("explain", file, "GTE", "/a", code=2).stderr
     assert "does not start with /" in guardrail("explain", file, "GET", "a", code=2).stderr
+
+
+def test_explain_tells_what_is_enforced_from_what_is_only_tried(tmp_path):
+    (file := tmp_path / "rules.toml").write_text(
+        'breaker = { probes = 1 }\n[rules."/a"]\nmode = "shadow"\nmax_concurrency = 2\n'
+        "breaker = { probes = 5 }"
+    )
+    explanation = as_json("explain", file, "GET", "/a")
+    assert [each["mode"] for each in explanation["rules"]] == ["shadow", "enforce"]
+    assert explanation["settings"]["breaker"]["value"]["probes"] == 1
+    assert explanation["shadow"]["breaker"]["probes"] == 5
+    assert "max_concurrency = 2 (shadow)" in guardrail("explain", file, "GET", "/a").stdout

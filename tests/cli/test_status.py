@@ -37,6 +37,17 @@ def test_it_adds_up_all_workers(shop):
     assert re.search(rf"GET /capped/{{id}} +- +0/2 +{before + accepted} ", report)
 
 
+def test_it_shows_what_is_in_shadow_mode_and_what_that_would_refuse(shop):
+    guardrail("set", "/capped/{id}", 'rate_limit={rate="1/minute", per="all", mode="shadow"}')
+
+    def report():
+        assert shop.get("/capped/1").status_code == 200
+        return guardrail("status").stdout
+
+    eventually(lambda: re.search(r"and ran\s+GET /capped/{id} +\d+ rate_limit", report()))
+    assert re.search(r"shadow mode\s+GET /capped/{id} +rate_limit; enforced: cap", report())
+
+
 def test_it_says_which_breaker_is_open_and_why(shop):
     trip_breaker(shop)
 

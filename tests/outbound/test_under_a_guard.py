@@ -58,6 +58,7 @@ def test_a_cap_that_an_override_sets_goes_when_it_expires(guarded, caplog):
 def test_an_override_can_put_it_in_shadow_or_turn_it_off(guarded):
     service, db = guarded(), Dependency("db", breaker=Breaker(error_count=1))
     service.call()
+    service.guard.set("dependency:db", mode="shadow")
     trip(db)
     for mode in ("shadow", "off"):
         service.guard.set("dependency:db", mode=mode)

@@ -6,16 +6,16 @@ import pytest
 
 from guardrail import Breaker, Guard, Rule
 from guardrail._config.settings import Settings
-from guardrail._routing.pattern import parse_pattern
 from guardrail._routing.rulebook import Rulebook, parse_rules
 from guardrail._routing.tables import RouteTable
+from tests.support.tables import PatternTable
 
 UUID = "123e4567-e89b-12d3-a456-426614174000"
 
 
 def rulebook(rules, table=(), **options):
     settings = Settings(rules=rules, **options)
-    return Rulebook(settings, parse_rules(settings).values(), [*map(parse_pattern, table)])
+    return Rulebook(settings, parse_rules(settings).values(), PatternTable(table))
 
 
 def matching(patterns, target):

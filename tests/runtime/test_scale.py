@@ -10,12 +10,11 @@ import psutil
 import pytest
 
 from guardrail import Breaker, Guard, RateLimit
-from guardrail._routing.pattern import parse_pattern
-from guardrail._routing.tables import RouteTable
 from guardrail._state.counters import claim_counters
 from guardrail._state.discovery import ListeningSocket, Server
 from guardrail._state.shared import SharedStore
 from tests.support.stage import GUNICORN, WSGI, staged
+from tests.support.tables import PatternTable
 
 pytestmark = pytest.mark.usefixtures("state_dir")
 
@@ -25,7 +24,7 @@ WATCHFUL = {"breaker": Breaker(slow_call_duration=1), "rate_limit": RateLimit("9
 
 
 def table_of(count):
-    return RouteTable(tuple(parse_pattern(f"GET /area{n}/items/{{id}}") for n in range(count)))
+    return PatternTable(f"GET /area{n}/items/{{id}}" for n in range(count))
 
 
 def serve_all(router, count):

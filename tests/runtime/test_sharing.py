@@ -135,7 +135,7 @@ def test_a_disk_that_fills_up_later_keeps_new_caps_local_and_steady_until_there_
 
     first, second = worker(), worker()
     with monkeypatch.context() as patch:
-        patch.setattr(file, "_reserve", no_space)
+        patch.setattr(file, "reserve", no_space)
         held = first.start()
         for _ in range(3):
             first.sharing.check()
@@ -235,8 +235,8 @@ def test_a_file_that_is_cut_short_under_load_costs_at_most_the_workers(root):
 
 @pytest.mark.parametrize(
     ("options", "problem"),
-    [("ro", "Read-only"), ("size=4k", "No space"), ("size=1m", "No space")],
-    ids=["read-only", "full", "too-small-for-the-rate-table"],
+    [("ro", "Read-only"), ("size=4k", "No space")],
+    ids=["read-only", "full"],
 )
 def test_a_real_disk_that_is_unfit_is_reported_once_and_limits_still_hold(options, problem):
     mount = f'mount -t tmpfs -o {options} tmpfs "$GUARDRAIL_STATE_DIR" && exec "$@"'

@@ -17,6 +17,7 @@ pid nginx.pid;
 events {{ worker_connections 4096; }}
 http {{
     access_log off;
+    client_max_body_size 0;
     client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp;
     uwsgi_temp_path tmp; scgi_temp_path tmp;
     server {{

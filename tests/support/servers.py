@@ -27,12 +27,20 @@ HYPERCORN = "hypercorn {app} -b 127.0.0.1:{port}"
 GRANIAN = "granian {app} --port {port} --interface asgi"
 GRANIAN_WSGI = "granian {app} --port {port} --interface wsgi --blocking-threads 8"
 GUNICORN = "gunicorn {app} -b 127.0.0.1:{port}"
+DAPHNE = "daphne -b 127.0.0.1 -p {port} {app}"
 WAITRESS = "waitress --listen=127.0.0.1:{port} --threads=8 {app}"
 
 
+_used_ports = set()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Never the same one twice: a server would find the counts that the last one there left."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            if (port := probe.getsockname()[1]) not in _used_ports:
+                _used_ports.add(port)
+                return port
 
 
 @dataclass

@@ -94,7 +94,8 @@ def test_a_response_that_is_dropped_frees_its_slot():
 @pytest.mark.parametrize(("release", "others"), [("end", 503), ("response", 200)])
 def test_a_stream_keeps_its_slot_unless_released_and_is_not_slow(release, others):
     clock, slow = ManualClock(), Breaker(slow_call_duration=1, min_calls=1)
-    app = answering(Chunks(b"a", b"b"), release=release, breaker=slow, clock=clock)
+    options = {"release": release, "breaker": slow, "clock": clock, "stall_timeout": False}
+    app = answering(Chunks(b"a", b"b"), **options)
     body, _ = call(app)
     next(body)
     clock.advance(600)

@@ -27,6 +27,8 @@ class SlowCallRecord(Structure):
         ("cursor", c_uint32),
         ("next_due", c_double),  # no entry is due before this
         ("latest_due", c_double),  # when the newest overdue call became so
+        ("overdue_client", c_uint32),  # of all the overdue calls; 0 if they have several
+        ("client", c_uint32 * _ENTRIES),
         ("due", c_double * _ENTRIES),  # 0: free
         ("owner", c_uint8 * _ENTRIES),
         ("overdue", c_int32 * MOST_WORKERS),
@@ -46,14 +48,14 @@ class SlowCallTracker:
 
     def __init__(self, record: SlowCallRecord, worker: int) -> None:
         self.record, self._worker = record, worker
-        self._due, self._owner = record.due, record.owner
+        self._due, self._owner, self._client = record.due, record.owner, record.client
 
-    def add(self, now: float, due: float) -> Tracked | None:
+    def add(self, now: float, due: float, client: int) -> Tracked | None:
         """Tracks a call that is slow from `due` on. Returns None if there is no free entry."""
         record = self.record
         if due < now:
             record.latest_due = now
-            self._count(self._worker, +1)
+            self._count_overdue(self._worker, client)
             return _OVERDUE, due
         entry = record.cursor
         if self._due[entry]:
@@ -62,7 +64,7 @@ class SlowCallTracker:
             except ValueError:
                 return None
         record.cursor = (entry + 1) % _ENTRIES
-        self._owner[entry] = self._worker
+        self._owner[entry], self._client[entry] = self._worker, client
         if due < record.next_due:
             record.next_due = due
         self._due[entry] = due
@@ -86,7 +88,7 @@ class SlowCallTracker:
                 elif due:
                     self._due[entry] = 0
                     record.latest_due = max(record.latest_due, due)
-                    self._count(self._owner[entry], +1)
+                    self._count_overdue(self._owner[entry], self._client[entry])
             record.next_due = next_due
         return record.overdue_total
 
@@ -94,6 +96,12 @@ class SlowCallTracker:
         self._due[:] = [0.0] * _ENTRIES
         self.record.overdue[:] = [0] * MOST_WORKERS
         self.record.overdue_total = 0
+
+    def _count_overdue(self, worker: int, client: int) -> None:
+        record = self.record
+        is_alone = not record.overdue_total or record.overdue_client == client
+        record.overdue_client = client if is_alone else 0
+        self._count(worker, +1)
 
     def _count(self, worker: int, change: int) -> None:
         record = self.record

@@ -42,6 +42,13 @@ class TimeWindow:
         if calls > failures:
             self.record.calls -= 1
 
+    def drop_a_success(self, now: float) -> None:
+        """Only from the newest bucket: one that has ended stays as it is."""
+        calls, failures, slow = self.totals(now)
+        ended = self._sums()
+        if calls - ended[0] > max(failures - ended[1], slow - ended[2]):
+            self.record.calls -= 1
+
     def totals(self, now: float) -> Totals:
         record = self.record
         if now / self._width >= record.position + 1:
@@ -85,12 +92,14 @@ class CountWindow:
             self._recount()
 
     def turn_to_failure(self, now: float) -> None:
-        ring, start = self._ring.tobytes(), self.record.position
-        entry = ring.rfind(_CALL, 0, start)
-        if entry >= 0 or (entry := ring.rfind(_CALL)) >= 0:
+        if (entry := self._newest_success()) >= 0:
             self._put(entry, FAILED | _CALL)
         else:
             self.add(now, FAILED)
+
+    def drop_a_success(self, now: float) -> None:
+        if (entry := self._newest_success()) >= 0:
+            self._put(entry, 0)
 
     def totals(self, now: float) -> Totals:
         record = self.record
@@ -100,11 +109,16 @@ class CountWindow:
         self._ring[:] = bytes(len(self._ring))
         self._recount()
 
+    def _newest_success(self) -> int:
+        ring = self._ring.tobytes()
+        entry = ring.rfind(_CALL, 0, self.record.position)
+        return entry if entry >= 0 else ring.rfind(_CALL)
+
     def _put(self, entry: int, new: int) -> None:
         record, old = self.record, self._ring[entry]
         if old != new:
             self._ring[entry] = new
-            record.calls += not old
+            record.calls += bool(new) - bool(old)
             record.failures += bool(new & FAILED) - bool(old & FAILED)
             record.slow += bool(new & SLOW) - bool(old & SLOW)
 

@@ -1,51 +1,38 @@
-"""What one key has spent under one rate limit: a row of floats, in any store's memory."""
+"""What one key has spent under one rate limit: a row of floats. It is part of a stored format."""
 
+import struct
 from typing import TypeAlias
 
 Bucket: TypeAlias = "memoryview[float]"
+Slices = list[tuple[float, float]]  # a window's ended slices, oldest first: expiry and count
 
 (
-    KEY,  # the key that it belongs to; 0 for a free entry in the table, and for a total
     CLEAR_AT,  # from then on the bucket is as good as new
-    NEXT_EXPIRY,  # a window's oldest ended slice, or a bucket's latest request
-    SLIDE_AT,  # a window's newest slice ends, or its oldest expires
     USED,
-    ENDED,  # the part of USED in ended slices; the rest is the newest, which expires at CLEAR_AT
-    CAPACITY,
-    SLICE_ENDS,
-    REFUSED_UNTIL,
-    _SLICES_BEGIN,
-) = range(10)
+    NEXT_EXPIRY,  # a window's oldest ended slice, or a token bucket's latest request
+    NEWEST,  # the part of USED in a window's newest slice, which expires at CLEAR_AT
+    SLICE_ENDS,  # when that slice ends
+    FLOATS,
+) = range(6)
 
-SLICES = 16
-_COUNTS_BEGIN = _SLICES_BEGIN + SLICES
-FLOATS = _COUNTS_BEGIN + SLICES // 2  # a count takes half the room of a float
-SIZE = 8 * FLOATS
-BEING_REFUSED = 2.0
+# A bucket has room for one ended slice, which is all that most clients have. More take a row of
+# their own: when the last expires, and then all expiries and all counts.
+MOST_SLICES = 15
+_SLICES = struct.Struct(f"{1 + MOST_SLICES}d{MOST_SLICES}I4x")
+SLICE_FLOATS = _SLICES.size // 8
 
 
-def blank() -> Bucket:
+def blank(floats: int = FLOATS) -> Bucket:
     """A new bucket, in this process's own memory."""
-    return memoryview(bytearray(SIZE)).cast("d")
+    return memoryview(bytearray(8 * floats)).cast("d")
 
 
-_BLANK = blank()[KEY + 1 :]
+def read_slices(row: Bucket) -> Slices:
+    _, *values = _SLICES.unpack(row)
+    pairs = zip(values[:MOST_SLICES], values[MOST_SLICES:], strict=True)
+    return [pair for pair in pairs if pair[1]]
 
 
-def wipe(bucket: Bucket) -> None:
-    """Forgets all that was spent, and keeps the key."""
-    bucket[KEY + 1 :] = _BLANK
-
-
-def ended_slices(bucket: Bucket) -> "tuple[memoryview[float], memoryview[int]]":
-    """When each of a window's ended slices expires, and its count."""
-    return bucket[_SLICES_BEGIN:_COUNTS_BEGIN], bucket[_COUNTS_BEGIN:].cast("B").cast("I")
-
-
-def worth_keeping(bucket: Bucket, now: float) -> float:
-    """0 if there is nothing to lose, up to 1 if all is spent, and above that if refused."""
-    if now >= bucket[CLEAR_AT]:
-        return 0.0
-    if now < bucket[REFUSED_UNTIL]:
-        return BEING_REFUSED
-    return min(1.0, bucket[USED] / (bucket[CAPACITY] or 1))
+def write_slices(row: Bucket, slices: Slices) -> None:
+    expiries, counts = zip(*slices, *[(0.0, 0)] * (MOST_SLICES - len(slices)), strict=True)
+    _SLICES.pack_into(row, 0, slices[-1][0], *expiries, *map(int, counts))

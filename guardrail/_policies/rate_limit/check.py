@@ -9,48 +9,37 @@ from typing import NamedTuple
 
 from guardrail._config.rate_limit import RateLimit
 from guardrail._policies.rate_limit.algorithms import Algorithm
-from guardrail._policies.rate_limit.bucket import CLEAR_AT, KEY, REFUSED_UNTIL, Bucket, blank
-from guardrail._policies.rate_limit.table import BucketTable
-
-_SPARE_BITS = 11  # of a hash's 64: a float holds the other 53 exactly
+from guardrail._policies.rate_limit.bucket import CLEAR_AT, Bucket, blank
+from guardrail._policies.rate_limit.table import KEY_SIZE, BucketTable, Entry
+from guardrail._state.parts import EXPIRES
 
 
 class Limit:
     """One rate of one `RateLimit`, under one rule."""
 
-    __slots__ = ("name", "config", "algorithm", "buckets", "_hasher")
+    __slots__ = ("name", "config", "algorithm", "table", "hasher")
 
     def __init__(
-        self,
-        name: str,
-        config: RateLimit,
-        algorithm: Algorithm,
-        buckets: "Bucket | BucketTable",
-        secret: bytes,
+        self, name: str, config: RateLimit, algorithm: Algorithm, table: BucketTable
     ) -> None:
-        """`buckets` is the one bucket of a limit on everybody together, or the table of clients."""
-        self.name, self.config, self.algorithm, self.buckets = name, config, algorithm, buckets
-        self._hasher = blake2b(f"{name}\0".encode(), key=secret, digest_size=8)
-
-    def key(self, client: bytes) -> float:
-        """The client's key in the table: a keyed hash, so that no address is ever shared."""
-        hasher = self._hasher.copy()
-        hasher.update(client)
-        return float(int.from_bytes(hasher.digest()) >> _SPARE_BITS or 1)
+        self.name, self.config, self.algorithm, self.table = name, config, algorithm, table
+        self.hasher = blake2b(f"{name}\0".encode(), key=table.parts.secret, digest_size=KEY_SIZE)
 
 
-class Claim:
+class Claim(Entry):
     """What one request asks of one limit. `RateCheck` fills in its bucket and its delay."""
 
-    __slots__ = ("limit", "client", "cost", "key", "bucket", "delay")
+    __slots__ = ("limit", "client", "cost", "delay", "stored")
 
-    bucket: Bucket
     delay: float
+    stored: "Bucket | None"  # its bucket, if the table has one for it
 
     def __init__(self, limit: Limit, client: bytes, cost: int) -> None:
         """`client` is empty for a limit on everybody together."""
         self.limit, self.client, self.cost = limit, client, float(cost)
-        self.key = limit.key(client) if client else 0.0
+        hasher = limit.hasher.copy()  # keyed, so that no address is ever shared
+        hasher.update(client)
+        self.table, self.key, self.stored = limit.table, hasher.digest(), None
 
 
 class RateDecision(NamedTuple):
@@ -64,7 +53,10 @@ class RateDecision(NamedTuple):
 
 
 class RateCheck:
-    """One request's claims. Use it under the store's lock."""
+    """One request's claims, of which it has at least one. Use it under the store's lock.
+
+    `refusal` and `spend` raise `TableFull`.
+    """
 
     __slots__ = ("claims",)
 
@@ -75,40 +67,48 @@ class RateCheck:
         """The decision, if any limit would refuse the request. It spends nothing."""
         refusal = None
         for claim in self.claims:
-            algorithm, buckets = claim.limit.algorithm, claim.limit.buckets
-            if isinstance(buckets, BucketTable):
-                # A new client gets no entry in the table, and so evicts nobody, until it spends.
-                buckets = buckets.find(claim.key) or blank()
-            claim.bucket = bucket = buckets
-            claim.delay = wait = algorithm.wait(bucket, now, claim.cost)
+            algorithm, table = claim.limit.algorithm, claim.table
+            if claim.client or claim.stored is None:  # a total is alone in its table, and stays
+                claim.stored = table.find(claim.key, table.buckets)
+            # A new client gets no entry in the table, and so displaces nobody, until it spends.
+            claim.bucket = claim.stored or blank()
+            claim.delay = wait = algorithm.wait(claim, now + table.parts.clock_offset, claim.cost)
             if wait and algorithm.max_wait and may_wait():
                 wait -= algorithm.max_wait
-            if wait > 0.0:
-                bucket[REFUSED_UNTIL] = bucket[CLEAR_AT]
-                if refusal is None or wait > refusal.resets_in:
-                    refusal = RateDecision(False, claim.limit, 0, wait)
+            if wait > 0.0 and (refusal is None or wait > refusal.resets_in):
+                refusal = RateDecision(False, claim.limit, 0, wait)
         return refusal
 
     def spend(self, now: float, may_wait: Callable[[], bool]) -> RateDecision:
         """Spends from every limit, unless one refuses. Nothing is decided after the first spend."""
         if refusal := self.refusal(now, may_wait):
             return refusal
+        for claim in self.claims:
+            if claim.stored is None:
+                self._store(claim, now + claim.table.parts.clock_offset)
         tightest, delay = None, 0.0
         for claim in self.claims:
-            limit, bucket = claim.limit, claim.bucket
-            if bucket[KEY] != claim.key and isinstance(limit.buckets, BucketTable):
-                bucket = limit.buckets.add(claim.key, now, [each.key for each in self.claims])
-            remaining, resets_in = limit.algorithm.spend(bucket, now, claim.cost)
+            limit, table = claim.limit, claim.table
+            spent = limit.algorithm.spend(claim, now + table.parts.clock_offset, claim.cost)
+            if claim.bucket[CLEAR_AT] > table.header[EXPIRES]:
+                table.header[EXPIRES] = claim.bucket[CLEAR_AT]
             if claim.delay > delay:
                 delay = claim.delay
-            if tightest is None or remaining < tightest[1]:
-                tightest = limit, int(remaining), resets_in
+            if tightest is None or spent[0] < tightest[1]:
+                tightest = limit, int(spent[0]), spent[1]
         assert tightest is not None
         return RateDecision(True, *tightest, delay)
 
     def refund(self, spent_at: float) -> None:
         """Gives back what `spend` took at that time."""
         for claim in self.claims:
-            buckets = claim.limit.buckets
-            if bucket := buckets.find(claim.key) if isinstance(buckets, BucketTable) else buckets:
-                claim.limit.algorithm.refund(bucket, spent_at, claim.cost)
+            table = claim.table
+            if bucket := table.find(claim.key, table.buckets):
+                claim.bucket = bucket
+                claim.limit.algorithm.refund(claim, spent_at + table.parts.clock_offset, claim.cost)
+
+    def _store(self, claim: Claim, now: float) -> None:
+        others = [c.key for c in self.claims if c.table is claim.table and c is not claim]
+        claim.stored = claim.table.add(claim.key, now, others)
+        claim.stored[:] = claim.bucket
+        claim.bucket = claim.stored

@@ -17,11 +17,11 @@ from math import inf, log
 
 from guardrail import Guard, Rule
 from guardrail._admission.permit import Permit
+from guardrail._admission.shadow import ShadowedPermit
 from guardrail._admission.steps import Pause
-from guardrail._routing.pattern import parse_pattern
-from guardrail._routing.tables import RouteTable
 from guardrail._signals.wait import Wait
 from guardrail._state.store import Store
+from tests.support.tables import PatternTable
 
 PLACES = ("workers", "threads", "pool")
 
@@ -149,6 +149,7 @@ class _Exchange:
     worker: object
     permit: Permit | None = None
     pause: Pause | None = None
+    has_client, transfer = True, None
 
     @property
     def blocks_a_thread(self):
@@ -177,7 +178,7 @@ class _Model:
         self.dice, self.now, self.requests = random.Random(seed), 0.0, []
         self._events, self._order, self._queue = [], itertools.count(), deque()
         rules = {f"/{t.name}": Rule(priority=t.priority, **t.settings) for t in traffic}
-        table = RouteTable(tuple(parse_pattern(f"/{t.name}") for t in traffic if not t.path))
+        table = PatternTable(f"/{t.name}" for t in traffic if not t.path)
         count, store = servers if where == "workers" else 1, Store()
         self.guards = [Guard(rules=rules, clock=lambda: self.now, **guard) for _ in range(count)]
         for each in self.guards:
@@ -232,7 +233,8 @@ class _Model:
     def _enter(self, exchange):
         traffic = exchange.request.traffic
         path = traffic.path(self.dice) if traffic.path else f"/{traffic.name}"
-        exchange.permit = Permit(exchange.worker.find(traffic.method, path), path)
+        route = exchange.worker.find(traffic.method, path)
+        exchange.permit = (ShadowedPermit if route.shadow else Permit)(route, path)
         self._follow(exchange, exchange.permit.admit(exchange))
 
     def _follow(self, exchange, step):

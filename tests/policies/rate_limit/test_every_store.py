@@ -79,13 +79,12 @@ def test_headers_count_down_the_tightest_limit(fleet):
         assert before + 59.9 <= int(each["x-ratelimit-reset"]) <= time.time() + 61
 
 
-def test_a_free_request_is_told_the_true_reset_and_does_not_put_it_off(fleet, monkeypatch):
+def test_a_free_request_gets_no_headers_and_does_not_put_the_reset_off(fleet):
     app = fleet(rate_limit=limit("1/minute", cost=cost_of))
-    monkeypatch.setattr("guardrail._admission.permit.time", lambda: 0)
-    assert app.call(**costing(0)).headers["x-ratelimit-reset"] == "60"
+    assert "x-ratelimit-limit" not in app.call(**costing(0)).headers
     app.call(**costing(1))
     app.clock.advance(2)
-    assert app.call(**costing(0)).headers["x-ratelimit-reset"] == "58"
+    assert app.call(**costing(0)).status == 200
     assert app.call(**costing(1)).retry_after == 58
 
 

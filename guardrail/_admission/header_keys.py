@@ -1,0 +1,30 @@
+"""The keys that an app may read from a header, so that no way of writing one gets a new budget."""
+
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Sequence
+from contextlib import suppress
+
+# Commas join repeated lines, but some values hold them, as Digest's does. No part of those is this.
+_KEY = re.compile(r"\s*+(?:\w++\s++)?[\w.~+/:-]++=*+\s*+")
+_SCHEMES = ("Bearer", "Basic", "Token")
+
+
+def header_keys(name: str, lines: Sequence[str]) -> list[str]:
+    """Frameworks read the first line of a repeated header, or the last. So both are counted."""
+    values = [lines[0], lines[-1]] if len(lines) > 1 else [*lines]
+    if lines and ("," in lines[0] or "," in lines[-1]):
+        ends = lines[0].partition(",")[0], lines[-1].rpartition(",")[2]
+        values += filter(_KEY.fullmatch, ends)
+    plain = map(_plain_credentials if name == "authorization" else str.strip, values)
+    return list(dict.fromkeys(filter(None, plain)))
+
+
+def _plain_credentials(value: str) -> str:
+    """Apps accept a scheme in any letter case, any spacing, and stray characters in Base64."""
+    scheme, *rest = value.split() or [""]
+    scheme = scheme.capitalize() if scheme.capitalize() in _SCHEMES else scheme
+    if scheme == "Basic":
+        with suppress(ValueError):
+            rest = [b64encode(b64decode("".join(rest))).decode()]
+    return " ".join([scheme, *rest])

@@ -1,0 +1,64 @@
+"""The policy for a CORS preflight, which a browser sends before the request that it is for."""
+
+from dataclasses import replace
+
+from guardrail._config.rate_limit import Rate, RateLimit
+from guardrail._config.rule import Limits
+from guardrail._config.values import LARGEST_COUNT
+from guardrail._routing.modes import Budget
+from guardrail._routing.rulebook import Policy
+
+# Any client can send one, and a view that runs for every method would then have no limit.
+_TIMES_THE_BUDGET = 4
+
+
+def for_preflights(policy: Policy, has_cors: bool) -> Policy:
+    """A preflight has rate limits of its own, and says nothing of the handler's health.
+
+    With `cors_origins` nothing else refuses it, or the page could not read the refusal that its
+    real request gets.
+    """
+    caps = [each._replace(limits=_with(each, rate_limit=())) for each in policy.budgets]
+    rates = [
+        Budget(each.name, f"preflights {each.key}", _only_rates(each), each.mode)
+        for each in policy.budgets
+        if each.limits.rate_limit
+    ]
+    adaptive = policy.settings.adaptive and not has_cors
+    return replace(
+        policy,
+        budgets=(*([] if has_cors else caps), *rates),
+        settings=policy.settings.model_copy(update={"breaker": None, "adaptive": adaptive}),
+        shadow=policy.shadow and for_preflights(policy.shadow, has_cors),
+    )
+
+
+def lacks_its_key(policy: Policy) -> bool:
+    """Whether preflights are counted by address in place of a key, which they do not carry.
+
+    Many users may share that address, so those that a CORS layer answers are free.
+    """
+    limits = (limit for budget in policy.budgets for limit in budget.limits.rate_limit)
+    return any(limit.per not in ("all", "client") for limit in limits)
+
+
+def _only_rates(budget: Budget) -> Limits:
+    return _with(
+        budget, max_concurrency=None, rate_limit=tuple(map(_bound, budget.limits.rate_limit))
+    )
+
+
+def _bound(limit: RateLimit) -> RateLimit:
+    def more(count: int) -> int:
+        return min(LARGEST_COUNT, _TIMES_THE_BUDGET * count)
+
+    return RateLimit.model_construct(
+        rate=tuple(Rate(more(count), period) for count, period in limit.rate),
+        per="all" if limit.per == "all" else "client",
+        burst=limit.burst and more(limit.burst),
+        mode=limit.mode,
+    )
+
+
+def _with(budget: Budget, **changes: object) -> Limits:
+    return budget.limits.model_copy(update=changes)

@@ -1,0 +1,89 @@
+"""Binds rules to the app's handlers, so that every URL of a handler meets its rule."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+
+from guardrail._routing.pattern import Kind, Pattern
+from guardrail._routing.tables import AppRoute, RouteTable
+
+_Outline = tuple[str | None, ...]  # a pattern's segments, with None for each parameter
+
+
+class Bindings:
+    """A rule names a route if it has the same text, with a parameter wherever the route has one.
+
+    Converters need not agree, unless another route fits the rule exactly.
+    """
+
+    def __init__(self, rules: Sequence[Pattern], table: RouteTable) -> None:
+        self._rules, self._table = rules, table
+        self._by_outline = _grouped(rules)
+        self._by_path: dict[str, list[Pattern]] = {}
+        for rule in rules:
+            self._by_path.setdefault(rule.path, []).append(rule)
+
+    def of_route(self, route: AppRoute, method: str) -> list[Pattern]:
+        """The rules that name this route."""
+        by_name = self._by_path.get(route.pattern.path + route.suffix, ())
+        return [*self._naming(route.pattern, method), *(r for r in by_name if r.takes(method))]
+
+    def of_aliases(self, route: AppRoute, method: str) -> list[Pattern]:
+        """The rules that name another way to its handler."""
+        aliases = self._table.aliases(route) if self._rules else ()
+        return [rule for alias in aliases for rule in self._naming(alias, method)]
+
+    def likely_typos(self) -> list[Pattern]:
+        """The rules that match nothing which the app serves."""
+        table = self._table
+        if not (table.routes and self._rules):
+            return []
+        served = [p for route in table.routes for p in (route.pattern, *route.aliases)]
+        by_start: dict[str, list[Pattern]] = {}
+        for pattern in (served := served + table.other_patterns):
+            by_start.setdefault(_literal_start(pattern), []).append(pattern)
+
+        def is_typo(rule: Pattern) -> bool:
+            start = _literal_start(rule)
+            near = by_start.get(start, []) + by_start.get("", []) if start else served
+            return not any(map(rule.overlaps, near))
+
+        if not (suspects := list(filter(is_typo, self._rules))):
+            return []
+        names = {route.pattern.path + route.suffix for route in table.routes if route.suffix}
+        translated = [alias for route in table.routes for alias in table.aliases(route)]
+        return [r for r in suspects if r.path not in names and not any(map(r.overlaps, translated))]
+
+    def _naming(self, route: Pattern, method: str) -> Iterator[Pattern]:
+        outline = _outline(route)
+        for rule in self._by_outline.get(outline, ()):
+            if rule.segments == route.segments:
+                fits = True
+            else:  # "/{page}" does not name a catch-all, nor a rule the sibling of its own route
+                siblings = (each for each in self._routes.get(outline, ()) if each.takes(method))
+                is_catch_all = route.is_open_ended and not (rule.is_open_ended or any(outline))
+                fits = not (is_catch_all or any(rule.segments == p.segments for p in siblings))
+            if fits and rule.takes(method):
+                yield rule
+
+    @cached_property
+    def _routes(self) -> dict[_Outline, list[Pattern]]:
+        return _grouped(route.pattern for route in self._table.routes)
+
+
+def _grouped(patterns: Iterable[Pattern]) -> dict[_Outline, list[Pattern]]:
+    groups: dict[_Outline, list[Pattern]] = {}
+    for pattern in patterns:
+        groups.setdefault(_outline(pattern), []).append(pattern)
+    return groups
+
+
+def _outline(pattern: Pattern) -> _Outline:
+    return tuple(
+        None if segment.takes_any_value else f"{segment.kind}{segment.text}"
+        for segment in pattern.segments
+    )
+
+
+def _literal_start(pattern: Pattern) -> str:
+    first = pattern.segments[:1]
+    return first[0].text if first and first[0].kind is Kind.LITERAL else ""

@@ -1,0 +1,194 @@
+"""The routes of Django, with those of REST framework and Channels."""
+
+import io
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
+from itertools import product
+from typing import Any, NamedTuple
+
+from guardrail._routing.frameworks.django_regex import templates_of
+from guardrail._routing.pattern import Pattern, route_pattern
+from guardrail._routing.tables import AppRoute, Found, RouteTable
+
+_MOST_TEMPLATES = 16  # of one route: each optional part doubles them
+
+
+class _Entry(NamedTuple):
+    pattern: Any  # the framework's
+    may_convert: bool  # False for an app's own converters, which may query its database
+    leads_to: "AppRoute | RouteTable | list[_Entry]"
+
+
+class DjangoTable(RouteTable):
+    """Asks each URL pattern in turn whether it matches, as the resolver does.
+
+    A route is named without its language prefix and its format suffix, so that all of its URLs
+    share one breaker.
+    """
+
+    def read(self) -> Iterable[AppRoute]:
+        self._settings = sys.modules["django.conf"].settings
+        self._translation = import_module("django.utils.translation")
+        self._in_languages: dict[AppRoute, tuple[Any, ...]] = {}  # with their patterns
+        self._is_translated = False
+        routes: list[AppRoute] = []
+        with self._translation.override(self._settings.LANGUAGE_CODE):
+            self._entries = list(self._read(self._url_patterns(), (), routes))
+        if (static := self._settings.STATIC_URL) and static.startswith("/"):
+            self.other_patterns.append(route_pattern(f"{static}*", ()))
+        return routes
+
+    def find(self, method: str, path: str, host: str) -> Found | None:
+        for language in self._languages(path):
+            with language:
+                if found := self._find(self._entries, method, path.removeprefix("/"), host):
+                    return found
+        return None
+
+    def route_path(self, root: str, path: str) -> str:
+        if not (asgi := sys.modules.get("django.core.handlers.asgi")):
+            return path
+        if not (
+            isinstance(self.app, asgi.ASGIHandler) and asgi.get_script_prefix({"root_path": root})
+        ):
+            return path
+        scope = {"path": path, "root_path": root, "method": "GET"}
+        return str(asgi.ASGIRequest(scope, io.BytesIO()).path_info)
+
+    def aliases(self, route: AppRoute) -> Iterator[Pattern]:
+        yield from route.aliases
+        if chain := self._in_languages.get(route):
+            for code, _ in self._settings.LANGUAGES:
+                with self._translation.override(code) if self._is_translated else nullcontext():
+                    yield from [*self._patterns(chain, f"{code}/"), *self._patterns(chain, "")]
+
+    def _url_patterns(self) -> Sequence[Any]:
+        return list(import_module("django.urls").get_resolver().url_patterns)
+
+    def _read(
+        self, urls: Sequence[Any], above: tuple[Any, ...], routes: list[AppRoute]
+    ) -> Iterator[_Entry]:
+        last: AppRoute | None = None
+        for url in urls:
+            pattern, chain = url.pattern, (*above, url.pattern)
+            converters = pattern.converters.values()
+            may_convert = all(c.to_python.__module__.startswith("django.") for c in converters)
+            if hasattr(url, "url_patterns"):
+                yield _Entry(pattern, may_convert, [*self._read(url.url_patterns, chain, routes)])
+            elif last and last.handler is url.callback and "format" in pattern.regex.groupindex:
+                last.aliases += self._patterns(chain, "")  # REST framework's twin, as "a.json"
+                yield _Entry(pattern, may_convert, last)
+            else:
+                leads_to = self._endpoint(url, chain, routes)
+                last = leads_to if isinstance(leads_to, AppRoute) else None
+                yield _Entry(pattern, may_convert, leads_to)
+
+    def _endpoint(
+        self, url: Any, chain: tuple[Any, ...], routes: list[AppRoute]
+    ) -> AppRoute | RouteTable:
+        pattern, *others = self._patterns(chain, "")
+        # Only plain values: showing a queryset would query the database.
+        given = [each for each in url.default_args.items() if isinstance(each[1], str | int)]
+        routes.append(route := AppRoute(pattern, url.callback, str(given), others))
+        is_translated = any(map(_is_translated, chain))
+        self._is_translated |= is_translated
+        if is_translated or any(map(_is_language_prefix, chain)):
+            self._in_languages[route] = chain
+            route.aliases += self._patterns(chain, "<language>/")
+        return route
+
+    def _patterns(self, chain: tuple[Any, ...], language: str) -> list[Pattern]:
+        """The ways to write a route, the fullest first."""
+        pieces = [
+            [language] if _is_language_prefix(each) else _templates(each, each is chain[-1])
+            for each in chain
+        ]
+        texts = zip(range(_MOST_TEMPLATES), product(*pieces), strict=False)
+        return [route_pattern(f"{self._prefix}/{''.join(text)}", ()) for _, text in texts]
+
+    def _languages(self, path: str) -> Iterator[AbstractContextManager[object]]:
+        """Those that `LocaleMiddleware` may have chosen, the likeliest first."""
+        if not self._in_languages:
+            yield nullcontext()
+            return
+        by_path = self._translation.get_language_from_path(path)
+        yield self._translation.override(by_path or self._settings.LANGUAGE_CODE)
+        if self._is_translated and not by_path:  # then a header or a cookie decides
+            yield from (self._translation.override(code) for code, _ in self._settings.LANGUAGES)
+
+    def _find(self, entries: list[_Entry], method: str, path: str, host: str) -> Found | None:
+        for pattern, may_convert, leads_to in entries:
+            if not (match := pattern.match(path) if may_convert else _match_text(pattern, path)):
+                continue
+            rest, unnamed, named = match
+            found: Found | None
+            if isinstance(leads_to, AppRoute):
+                found = leads_to, {"*": rest}
+            elif isinstance(leads_to, RouteTable):
+                found = leads_to.find(method, f"/{rest}", host)
+            else:
+                found = self._find(leads_to, method, rest, host)
+            if found:
+                numbered = {f"_{number}": value for number, value in enumerate(unnamed)}
+                return found[0], {**numbered, **named, **found[1]}
+        return None
+
+
+class ChannelsTable(DjangoTable):
+    """`URLRouter`, whose patterns lead to consumers, to further routers, or to Django."""
+
+    def route_path(self, root: str, path: str) -> str:
+        return path.removeprefix(root)
+
+    def _url_patterns(self) -> Sequence[Any]:
+        return list(self.app.routes)
+
+    def _endpoint(
+        self, url: Any, chain: tuple[Any, ...], routes: list[AppRoute]
+    ) -> AppRoute | RouteTable:
+        if hasattr(url.callback, "consumer_class"):
+            return super()._endpoint(url, chain, routes)
+        table, inner = self._mount(url.callback, "/" + _templates(url.pattern, False)[0])
+        routes += inner
+        return table
+
+
+class ProtocolsTable(RouteTable):
+    """Channels' `ProtocolTypeRouter`."""
+
+    def read(self) -> Iterable[AppRoute]:
+        apps = self.app.application_mapping
+        if "websocket" in apps:
+            self.other_patterns += [each.pattern for each in self._mount(apps["websocket"], "")[1]]
+        self._http, routes = self._mount(apps.get("http"), "")
+        return routes
+
+    def find(self, method: str, path: str, host: str) -> Found | None:
+        return self._http.find(method, path, host)
+
+    def route_path(self, root: str, path: str) -> str:
+        return self._http.route_path(root, path)
+
+    def aliases(self, route: AppRoute) -> Iterable[Pattern]:
+        return self._http.aliases(route)
+
+
+def _templates(pattern: Any, is_last: bool) -> list[str]:
+    is_regex = type(pattern).__name__ == "RegexPattern"
+    return templates_of(str(pattern), is_last) if is_regex else [str(pattern)]
+
+
+def _match_text(pattern: Any, path: str) -> tuple[str, tuple[()], dict[str, str]] | None:
+    match = pattern.regex.search(path)
+    return (path[match.end() :], (), match.groupdict()) if match else None
+
+
+def _is_language_prefix(pattern: Any) -> bool:
+    return hasattr(pattern, "language_prefix")
+
+
+def _is_translated(pattern: Any) -> bool:
+    """Its text is then a lazy string."""
+    return not isinstance(getattr(pattern, "_route", getattr(pattern, "_regex", "")), str)

@@ -1,0 +1,51 @@
+"""The routes of Litestar."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from guardrail._routing.pattern import route_pattern
+from guardrail._routing.tables import AppRoute, Found, RouteTable
+
+
+class LitestarTable(RouteTable):
+    """Asks the app's router."""
+
+    def read(self) -> Iterator[AppRoute]:
+        self._by_handler: dict[tuple[int, str], AppRoute] = {}  # a handler can have several paths
+        self._mounts: dict[int, tuple[str, RouteTable]] = {}
+        for route in self.app.routes:
+            if route.scope_type == "websocket":
+                self.other_patterns.append(route_pattern(self._prefix + route.path, ()))
+                continue
+            for handler in getattr(route, "route_handlers", None) or [route.route_handler]:
+                if getattr(handler, "is_mount", False):
+                    table, routes = self._mount(handler.fn, route.path)
+                    self._mounts[id(handler)] = route.path.rstrip("/"), table
+                    yield from routes
+                else:
+                    own = self._route(route.path, getattr(handler, "http_methods", ()), handler.fn)
+                    self._by_handler[id(handler), route.path_format] = own
+                    self._by_handler.setdefault((id(handler), ""), own)
+                    yield own
+
+    def find(self, method: str, path: str, host: str) -> Found | None:
+        try:
+            _, handler, rest, values, template = self.app.asgi_router.handle_routing(
+                path=sys.modules["litestar.utils"].normalize_path(path), method=method
+            )
+        except sys.modules["litestar.exceptions"].HTTPException:
+            return None
+        if mount := self._mounts.get(id(handler)):
+            return mount[1].find(method, rest, host)
+        by_handler = self._by_handler
+        route = by_handler.get((id(handler), template)) or by_handler.get((id(handler), ""))
+        return (route, values) if route else None
+
+    def route_path(self, root: str, path: str) -> str:
+        return path.split(root, 1)[-1] if root else path
+
+    def path_before_routing(self, scope: Mapping[str, Any]) -> str:
+        """Litestar's middleware runs after its router, which has cut off a mount's own path."""
+        mount = self._mounts.get(id(scope.get("route_handler")))
+        return f"{mount[0]}/{scope['path'].lstrip('/')}" if mount else str(scope["path"])

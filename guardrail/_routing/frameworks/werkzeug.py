@@ -1,0 +1,85 @@
+"""The routes of Flask and Quart, and of apps that Werkzeug's dispatcher has put together."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlparse
+
+from guardrail._routing.pattern import route_pattern
+from guardrail._routing.tables import AppRoute, Found, RouteTable
+
+
+class FlaskTable(RouteTable):
+    """Asks the app's URL map."""
+
+    def read(self) -> Iterator[AppRoute]:
+        app = self.app
+        self._map, self._by_rule = _without_own_conversions(app.url_map), {}
+        self.reads_host = bool(app.url_map.host_matching or app.subdomain_matching)
+        for rule in self._map.iter_rules():
+            if rule.websocket:
+                self.other_patterns.append(route_pattern(self._prefix + rule.rule, ()))
+            else:
+                view = app.view_functions.get(rule.endpoint, rule)
+                name = str(rule.endpoint).rpartition(".")[2]  # without its blueprint's
+                self._by_rule[id(rule)] = route = self._route(rule.rule, rule.methods, view, name)
+                yield route
+
+    def find(self, method: str, path: str, host: str) -> Found | None:
+        host, subdomain = host.lower().removesuffix(":80").removesuffix(":443"), None
+        if self.reads_host and not self._map.host_matching:
+            server_name = (self.app.config["SERVER_NAME"] or host).lower()
+            subdomain = f".{host}".removesuffix(f".{server_name}").removeprefix(".")
+        try:
+            adapter = self._map.bind(host, subdomain=subdomain)
+            rule, values = adapter.match(path, method, return_rule=True)
+        except sys.modules["werkzeug.exceptions"].HTTPException:  # an error, or a redirect
+            return None
+        route = self._by_rule.get(id(rule))
+        return (route, values) if route else None
+
+
+class QuartTable(FlaskTable):
+    def route_path(self, root: str, path: str) -> str:
+        path = path if path.startswith("/") else urlparse(path).path
+        if root and (ask := getattr(sys.modules["quart.asgi"], "_normalise_path", None)):
+            return str(ask(path, root))
+        return path.split(root, 1)[-1] if root else path  # as older versions do
+
+
+class DispatcherTable(RouteTable):
+    """`DispatcherMiddleware`: the longest mount that fits, or else the default app."""
+
+    def read(self) -> Iterator[AppRoute]:
+        self._tables: dict[str, RouteTable] = {}
+        for path, app in sorted([*self.app.mounts.items(), ("", self.app.app)], key=_longest_first):
+            self._tables[path], routes = self._mount(app, path)
+            yield from routes
+
+    def find(self, method: str, path: str, host: str) -> Found | None:
+        start = next((each for each in self._tables if f"{path}/".startswith(f"{each}/")), "")
+        return self._tables[start].find(method, path[len(start) :], host)
+
+
+def _longest_first(mount: tuple[str, object]) -> int:
+    return -len(mount[0])
+
+
+def _without_own_conversions(url_map: Any) -> Any:
+    """The map, or a copy whose converters only match. An app's own may query its database."""
+    own = {
+        name: type(kind.__name__, (kind,), {"to_python": lambda self, value: value})
+        for name, kind in url_map.converters.items()
+        if not kind.to_python.__module__.startswith("werkzeug.")
+    }
+    if not own:
+        return url_map
+    options = ("default_subdomain", "strict_slashes", "merge_slashes", "host_matching")
+    copy = type(url_map)(
+        converters=url_map.converters | own, **{name: getattr(url_map, name) for name in options}
+    )
+    for rule in url_map.iter_rules():
+        twin = rule.empty()
+        twin.websocket, twin.merge_slashes = rule.websocket, rule.merge_slashes
+        copy.add(twin)
+    return copy

@@ -1,0 +1,94 @@
+"""The settings that a request inherits from its rules: those enforced, and those only tried.
+
+Shadow mode covers what it is set on. A request meets the enforced settings as if no shadow rule
+had been written, and shadow mode predicts what the others would add.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from guardrail._config.rate_limit import RateLimit
+from guardrail._config.rule import BUDGETS, Limits, Rule
+from guardrail._config.values import Mode
+
+WHOLE_APP = "*"
+_Given = dict[str, Any]
+
+
+class Budget(NamedTuple):
+    """One rule as the owner of a cap and of rate limits."""
+
+    name: str
+    key: str  # the same in every worker, however the pattern is spelt
+    limits: Limits
+    mode: Mode = "enforce"  # its own, or else the guard's
+
+    def has_cap(self, mode: Mode) -> bool:
+        return bool(self.limits.max_concurrency) and self.mode == mode
+
+    def rate_limits(self, mode: Mode) -> list[RateLimit]:
+        return [each for each in self.limits.rate_limit if (each.mode or self.mode) == mode]
+
+    def breaker_mode(self) -> Mode:
+        return (self.limits.breaker and self.limits.breaker.mode) or self.mode
+
+
+def enforced_settings(budgets: Sequence[Budget], is_health_check: bool) -> Rule:
+    """`budgets` are a request's, the most specific first."""
+    return _inherited(_as_enforced(budgets), is_health_check)
+
+
+def shadow_settings(budgets: Sequence[Budget], is_health_check: bool) -> Rule | None:
+    """None if nothing is being tried on the request."""
+    layers = ((_inheritable(each.limits), each.limits.protects()) for each in reversed(budgets))
+    if not is_guarded(whole := _inherited(layers, is_health_check)):
+        return None
+    breaker = whole.breaker if _giver(budgets, "breaker").breaker_mode() == "shadow" else None
+    adaptive = whole.adaptive and _giver(budgets, "adaptive").mode == "shadow"
+    has_budgets = any(each.has_cap("shadow") or each.rate_limits("shadow") for each in budgets)
+    if not (breaker or adaptive or has_budgets):
+        return None
+    return whole.model_copy(update={"breaker": breaker, "adaptive": adaptive, "mode": "shadow"})
+
+
+def is_guarded(settings: Rule) -> bool:
+    return not settings.exempt and settings.mode != "off"
+
+
+def _as_enforced(budgets: Sequence[Budget]) -> Iterator[tuple[_Given, bool]]:
+    """What each gives, outermost first, and whether it enforces a limit."""
+    for budget in reversed(budgets):
+        limits, is_outermost = budget.limits, budget is budgets[-1]
+        given = _inheritable(limits)
+        if given.get("mode") == "shadow":
+            given = given | {"mode": "enforce"} if is_outermost else {}
+        if budget.mode != "enforce":
+            given.pop("response_timeout", None)
+            if limits.adaptive and (is_outermost or "adaptive" in limits.model_fields_set):
+                given["adaptive"] = False
+        if limits.breaker and budget.breaker_mode() == "shadow":
+            given.pop("breaker", None)
+        elif limits.breaker:
+            given["breaker"] = limits.breaker if budget.breaker_mode() == "enforce" else None
+        has_budgets = budget.has_cap("enforce") or budget.rate_limits("enforce")
+        yield given, bool(has_budgets or given.get("breaker") or given.get("response_timeout"))
+
+
+def _inherited(layers: Iterator[tuple[_Given, bool]], is_health_check: bool) -> Rule:
+    settings, _ = next(layers)
+    if is_health_check:
+        settings["adaptive"] = False
+    for given, protects in layers:
+        if protects:  # a broad exemption must not cancel a narrower rule's limits
+            settings["exempt"] = False
+        settings |= given
+    return Rule.model_construct(**settings)
+
+
+def _giver(budgets: Sequence[Budget], setting: str) -> Budget:
+    return next((each for each in budgets if setting in each.limits.model_fields_set), budgets[-1])
+
+
+def _inheritable(limits: Limits) -> _Given:
+    names = Rule.model_fields.keys() - BUDGETS
+    return {name: value for name, value in limits.given().items() if name in names}

@@ -1,0 +1,17 @@
+"""The address at the other end of a connection, where the server has put a forwarded one first."""
+
+from contextlib import suppress
+
+from guardrail._adapter.asgi import Receive, Scope, Send
+from guardrail._admission.clients import A_PROXY
+from guardrail._signals.descriptors import transport_of
+
+
+def connected_peer(scope: Scope, receive: Receive, send: Send) -> str | None:
+    if transport := transport_of(receive):  # uvicorn
+        peer = transport.get_extra_info("peername")
+        return str(peer[0]) if isinstance(peer, tuple) else None
+    with suppress(AttributeError, IndexError):  # daphne's `send` is bound to Twisted's request
+        return getattr(send.args[0].getClientAddress(), "host", None)  # type: ignore[attr-defined]
+    host, port = scope.get("client") or (None, None)
+    return A_PROXY if port == 0 else host  # no connection comes from port 0

@@ -1,0 +1,154 @@
+"""A client pays only for what it got, and is told one truth about what it has left."""
+
+import flask
+import pytest
+from fastapi import FastAPI
+from starlette.middleware.httpsredirect import HTTPSRedirectMiddleware
+from starlette.responses import Response, StreamingResponse
+from starlette.testclient import TestClient
+
+from guardrail import Breaker, Guard, Guardrail, RateLimit, Refused, Rule, WSGIGuardrail
+from tests.support.raw_requests import call_asgi, call_wsgi
+from tests.support.redis_servers import new_name
+
+ONCE = RateLimit("1/minute", per="client")
+PREFLIGHT = {"Origin": "https://a.example", "Access-Control-Request-Method": "POST"}
+DATABASE_IS_AWAY = Refused("circuit_open", 5, "db")
+
+
+@pytest.fixture(params=["local", "redis"])
+def once_a_minute(request):
+    redis = request.getfixturevalue("redis_server").url if request.param == "redis" else None
+    return Guard(rules={"/codes/": Rule(rate_limit=ONCE)}, redis=redis, name=new_name())
+
+
+@pytest.mark.parametrize("https", [False, True])
+def test_fastapis_own_redirects_spend_nothing(once_a_minute, https):
+    app = FastAPI()
+    app.post("/codes/")(lambda: "sent")
+    if https:
+        app.add_middleware(HTTPSRedirectMiddleware)
+    client = TestClient(Guardrail(app, guard=once_a_minute))
+    reply = client.post("/codes?a=1")
+    assert [each.status_code for each in (*reply.history, reply)] == [307] * (1 + https) + [200]
+    assert "x-ratelimit-remaining" not in reply.history[0].headers
+    assert client.post("/codes/").status_code == 429
+
+
+def test_flasks_own_redirect_spends_nothing(once_a_minute):
+    app = flask.Flask(__name__)
+    app.post("/codes/")(lambda: "sent")
+    app.wsgi_app = WSGIGuardrail(app.wsgi_app, guard=once_a_minute)
+    post = app.test_client().post
+    assert [post("/codes", follow_redirects=True).status_code for _ in range(2)] == [200, 429]
+
+
+@pytest.mark.parametrize(
+    ("status", "location"),
+    [(302, "/codes/"), (303, "/codes"), (307, "/other"), (301, "/codes/?page=2"), (308, "//[")],
+)
+def test_a_handlers_redirect_is_paid_for(status, location):
+    app = FastAPI()
+    app.post("/codes/")(lambda: Response(status_code=status, headers={"location": location}))
+    app = Guardrail(app, rate_limit=ONCE)
+    assert [call_asgi(app, "POST /codes/").status for _ in range(2)] == [status, 429]
+
+
+def test_a_dependencys_refusal_spends_nothing(guarded):
+    service = guarded(rate_limit=ONCE)
+    assert [service.call(answer=DATABASE_IS_AWAY).status for _ in range(3)] == [503] * 3
+    assert [service.call().status for _ in range(2)] == [200, 429]
+
+
+def test_nor_does_it_where_the_framework_catches_it():
+    def view():
+        raise DATABASE_IS_AWAY
+
+    app = flask.Flask(__name__)
+    app.get("/")(view)
+    app.wsgi_app = WSGIGuardrail(app.wsgi_app, rate_limit=ONCE)
+    replies = [call_wsgi(app, "GET /") for _ in range(3)]
+    assert {(each.status, "x-ratelimit-limit" in each.headers) for each in replies} == {
+        (503, False)
+    }
+
+
+@pytest.mark.parametrize("protocol", ["asgi", "wsgi"])
+def test_an_inner_guards_refusal_spends_nothing_of_an_outer_ones(protocol):
+    kind, call = (Guardrail, call_asgi) if protocol == "asgi" else (WSGIGuardrail, call_wsgi)
+    inner = kind(Response() if protocol == "asgi" else flask.Response())
+    outer = kind(inner, rate_limit=ONCE)
+    inner.guard.open("*")
+    assert [call(outer, "GET /").status for _ in range(2)] == [503, 503]
+    inner.guard.reset("*")
+    assert [call(outer, "GET /").status for _ in range(2)] == [200, 429]
+
+
+@pytest.mark.parametrize("options", [{"mode": "off"}, {"rules": {"/": Rule(exempt=True)}}])
+def test_a_dependencys_refusal_is_a_503_where_nothing_is_guarded(guarded, options):
+    reply = guarded(**options).call(answer=DATABASE_IS_AWAY)
+    assert (reply.status, reply.retry_after, reply.error) == (503, 5, None)
+    assert isinstance(guarded(**options).call(answer=KeyError()).error, KeyError)
+
+
+def test_so_it_is_from_a_wsgi_app_that_is_a_generator():
+    def app(environ, start_response):
+        raise DATABASE_IS_AWAY
+        yield
+
+    assert call_wsgi(WSGIGuardrail(app, mode="off"), "GET /").status == 503
+
+
+@pytest.mark.parametrize("window", [{}, {"window_calls": 20}])
+@pytest.mark.parametrize("protocol", ["asgi", "wsgi"])
+def test_a_stream_that_a_refusal_breaks_off_is_no_success(protocol, window):
+    def chunks():
+        yield b"a"
+        raise DATABASE_IS_AWAY
+
+    guard = Guard(breaker=Breaker(**window))
+    with pytest.raises(Refused):
+        if protocol == "asgi":
+            call_asgi(Guardrail(StreamingResponse(chunks()), guard=guard), "GET /")
+        else:
+            call_wsgi(WSGIGuardrail(flask.Response(chunks()), guard=guard), "GET /")
+    [route] = guard.snapshot().routes.values()
+    assert (route.outcomes["success"], route.outcomes["ignored"], route.breaker.calls) == (0, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("apps_own", "shown"), [("7", ["7"]), ("500", ["99"]), ("many", ["99"]), (None, ["99"])]
+)
+def test_the_client_sees_one_value_of_the_limit_that_has_less_left(apps_own, shown):
+    headers = {"X-RateLimit-Limit": "1000"} | (
+        {"X-RateLimit-Remaining": apps_own} if apps_own else {}
+    )
+    limit = RateLimit("100/minute", per="all")
+    asgi = TestClient(Guardrail(Response(headers=headers), rate_limit=limit)).get("/").headers
+    site = flask.Flask(__name__)
+    site.get("/")(lambda: ("", headers))
+    site.wsgi_app = WSGIGuardrail(site.wsgi_app, rate_limit=limit)
+    for values in asgi.get_list, site.test_client().get("/").headers.getlist:
+        assert values("x-ratelimit-remaining") == shown
+        assert values("x-ratelimit-limit") == ["1000" if apps_own == "7" else "100"]
+
+
+def test_a_limit_that_a_request_does_not_spend_from_gives_it_no_headers(guarded):
+    free = RateLimit("5/minute", per="client", cost=lambda request: 0)
+    service = guarded(rate_limit=[free, RateLimit("1000/minute", per="client")])
+    assert service.call().headers["x-ratelimit-limit"] == "1000"
+
+
+@pytest.mark.parametrize("options", [{}, {"cors_origins": "*"}])
+@pytest.mark.parametrize("per", ["client", "all", "header:X-API-Key"])
+def test_preflights_have_a_bound_of_their_own(guarded, per, options):
+    service = guarded(rate_limit=RateLimit("3/minute", per=per), **options)
+    assert sum(service.call("OPTIONS /", headers=PREFLIGHT).entered for _ in range(30)) == 12
+    assert [service.call("POST /").status for _ in range(4)] == [200, 200, 200, 429]
+
+
+def test_users_who_share_an_address_but_not_a_key_do_not_run_out_of_preflights():
+    answer = Response(headers={"Access-Control-Allow-Methods": "POST"})
+    app = Guardrail(answer, rate_limit=RateLimit("1/minute", per="header:X-API-Key"))
+    headers = [(name.lower(), value) for name, value in PREFLIGHT.items()]
+    assert {call_asgi(app, "OPTIONS /", headers=headers).status for _ in range(20)} == {200}
