@@ -9,7 +9,7 @@ import flask_limiter
 import pyresilience
 import ratelimit
 import slowapi
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from flask import Flask
 from pyresilience.contrib.fastapi import ResilientMiddleware
 from ratelimit.backends.simple import MemoryBackend
@@ -153,6 +153,36 @@ async def rate_limiters(connection):
     show_added(await microseconds(connection, contenders), "an empty Flask route", "Flask-Limiter")
 
 
+async def by_user(connection):
+    """Each app authenticates in a dependency, and then counts that user."""
+
+    def app_with(spend=None, decorate=lambda function: function):
+        app = FastAPI()
+
+        async def current_user(request: Request):
+            request.state.user = user = request.scope["client"][0].replace(".", "-")
+            if spend:
+                await spend(user)
+
+        @app.get("/", dependencies=[Depends(current_user)])
+        @decorate
+        async def empty(request: Request):
+            return None
+
+        return app
+
+    limiter = slowapi.Limiter(key_func=lambda request: request.state.user)
+    guard = Guard(limits={"api": RateLimit(f"{PLENTY}/minute")})
+    apps = {
+        (bare := "a FastAPI route with a dependency"): app_with(),
+        "guardrail": Guardrail(app_with(guard.limit("api").aspend), guard=guard),
+        "slowapi": app_with(decorate=limiter.limit(f"{PLENTY}/minute")),
+    }
+    scopes = [connection.scope(client=client) for client in addresses(5000)]
+    contenders = {name: asgi_requests(connection, app, scopes) for name, app in apps.items()}
+    show_added(await microseconds(connection, contenders), bare, "slowapi", ", 5,000 users in turn")
+
+
 async def sharing(connection):
     apps = {"one process": Guardrail(empty_asgi, share="process", **EVERYTHING)}
     with contextlib.ExitStack() as siblings:
@@ -224,7 +254,7 @@ async def scale(connection):
 
 async def main():
     logging.getLogger("guardrail").setLevel(logging.ERROR)
-    for section in middlewares, slow_calls, rate_limiters, sharing, scale:
+    for section in middlewares, slow_calls, rate_limiters, by_user, sharing, scale:
         await section(Connection())
 
 

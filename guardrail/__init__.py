@@ -1,8 +1,9 @@
 """Middleware that lets a service refuse, at once and cheaply, what it cannot serve in time."""
 
-from guardrail._admission.marks import mark_failure, mark_ignored
+from guardrail._admission.marks import client_address, mark_failure, mark_ignored
 from guardrail._admission.refusal import Refused
 from guardrail._config.breaker import Breaker
+from guardrail._config.cap import Cap
 from guardrail._config.errors import ConfigError
 from guardrail._config.fallback import Fallback
 from guardrail._config.rate_limit import RateLimit
@@ -15,6 +16,7 @@ from guardrail.wsgi import WSGIGuardrail
 
 __all__ = [
     "Breaker",
+    "Cap",
     "ConfigError",
     "Dependency",
     "Fallback",
@@ -25,6 +27,7 @@ __all__ = [
     "Retry",
     "Rule",
     "WSGIGuardrail",
+    "client_address",
     "mark_failure",
     "mark_ignored",
 ]

@@ -12,6 +12,7 @@ from guardrail._runtime.rules_file import RulesFile
 from guardrail._runtime.runtime import Runtime
 from guardrail._runtime.sharing import next_label
 from guardrail.cluster import broadcast
+from guardrail.limits import Limit
 from guardrail.snapshot import Snapshot, take_snapshot
 
 
@@ -35,6 +36,10 @@ class Guard:
         """Reads a TOML file, and follows its changes. `options` add what a file cannot hold."""
         file = RulesFile(path, options)
         return cls._around(Runtime(file.settings, next_label(file.settings.name), file))
+
+    def limit(self, name: str) -> Limit:
+        """The handle of one of its named `limits`. Raises ConfigError for an unknown name."""
+        return Limit(self._runtime, name)
 
     def snapshot(self) -> Snapshot:
         """The live counts and states of the whole server."""

@@ -160,7 +160,7 @@ def _route(
         return [sum(column) for column in zip(*arrays, strict=True)]
 
     def named(name: str, names: Sequence[str]) -> dict[str, int]:
-        return dict(zip(names, totals(name), strict=True))
+        return dict(zip(names, totals(name), strict=False))
 
     queueing = totals("queueing")
     queueing[0] += max(0, total("started") - sum(queueing))  # those whose wait was not measured

@@ -1,4 +1,4 @@
-"""The response to a request whose handler let a dependency's `Refused` escape."""
+"""The response to a request whose handler let `Refused` escape."""
 
 import sys
 from http import HTTPStatus
@@ -7,7 +7,13 @@ from typing import Any
 from guardrail._adapter.asgi import App, Message, send_response
 from guardrail._admission.marks import PERMITS, permits_of
 from guardrail._admission.permit import Permit
-from guardrail._admission.refusal import Refusal, Response, passed_on, refused_in, responses_for
+from guardrail._admission.refusal import (
+    LimitRefused,
+    Refusal,
+    Response,
+    passed_on,
+    refused_in,
+)
 from guardrail._state.counters import IGNORED
 
 
@@ -21,8 +27,11 @@ def pass_on(error: BaseException, permit: Permit) -> Refusal | None:
     if permit.has_responded or permit.response_is_complete:
         permit.mark(IGNORED)
         return None
+    if isinstance(refused, LimitRefused) and not permit.is_refused_inside:
+        permit.is_refused_inside = True
+        permit.report_refusal(refused.code, refused.retry_after)
     _was_not_served(permit)
-    return passed_on(refused, permit.route.responses)
+    return passed_on(refused, permit.route.method, permit.route.settings.fallback)
 
 
 def tell_outer_guards(request: Any) -> None:
@@ -39,7 +48,7 @@ def response_to(error: BaseException, request: object, method: str) -> Response 
     for permit in permits_of(request):  # the innermost comes last, and its fallback wins
         refusal = pass_on(refused, permit)
     # No CORS headers: this response goes out through the app's own CORS layer.
-    return (refusal or passed_on(refused, responses_for(method))).response
+    return (refusal or passed_on(refused, method)).response
 
 
 def refusal_behind(start: Message) -> BaseException | None:

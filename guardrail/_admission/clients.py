@@ -42,7 +42,12 @@ def packed(text: str | None) -> bytes | None:
     return address[12:] if address.startswith(_IPV4_INSIDE) else address
 
 
-class _Networks:
+def key_of_address(address: bytes) -> bytes:
+    """An IPv4 address, or the /64 of an IPv6 one, since one household has all of that."""
+    return address[:8]
+
+
+class Networks:
     """A set of networks. It holds None, the peer of a Unix socket, if it was given "unix"."""
 
     def __init__(self, proxies: Sequence[Proxy]) -> None:
@@ -66,29 +71,47 @@ class _Networks:
 class Clients:
     """Identifies clients by address, and warns of a proxy that should be trusted and is not."""
 
-    def __init__(self, trusted_proxies: Sequence[Proxy], warn: Callable[[str], None]) -> None:
-        self._trusted = _Networks(trusted_proxies) if trusted_proxies else None
-        self._private = _Networks(["unix", *map(ip_network, _PRIVATE)])
+    def __init__(
+        self,
+        trusted_proxies: Sequence[Proxy],
+        warn: Callable[[str], None],
+        header: str | None = None,
+    ) -> None:
+        """`header` holds the address, in place of X-Forwarded-For."""
+        self._header = header and header.lower()
+        self._trusted = Networks(trusted_proxies) if trusted_proxies else None
+        self._private = Networks(["unix", *map(ip_network, _PRIVATE)])
         self._warn = warn
         self._watching = _WATCH_FOR
         self._suspect: tuple[bytes | None, int] = None, 0
 
     def identify(self, request: Request, is_for_a_limit: bool = True) -> bytes:
-        """An IPv4 address, or the /64 of an IPv6 one, since one household has all of that."""
+        address, peer = self.address(request, is_for_a_limit)
+        # A test client's name is no address, but still tells one client from another.
+        return (
+            key_of_address(address) if address else _UNKNOWN + (peer or "").encode(errors="replace")
+        )
+
+    def address(
+        self, request: Request, is_for_a_limit: bool = True
+    ) -> tuple[bytes | None, str | None]:
+        """The client's address, and the peer's as text."""
         peer = request.peer()
         forwarded = self._trusted and request.header("x-forwarded-for")
         if forwarded and peer and peer in forwarded:  # the server may have believed the header
             peer = request.connected_peer()
         address = packed(peer)
         if self._trusted and (peer == A_PROXY or address in self._trusted):
-            address = self._forwarded_for(forwarded or "", self._trusted) or address
+            if self._header:  # the proxy's value comes last
+                address = packed((request.header(self._header) or "").rpartition(",")[2]) or address
+            else:
+                address = self._forwarded_for(forwarded or "", self._trusted) or address
         elif self._watching > 0 and is_for_a_limit:
             self._watch_for_a_proxy(request, address)
-        # A test client's name is no address, but still tells one client from another.
-        return address[:8] if address else _UNKNOWN + (peer or "").encode(errors="replace")
+        return address, peer
 
     @staticmethod
-    def _forwarded_for(header: str, trusted: _Networks) -> bytes | None:
+    def _forwarded_for(header: str, trusted: Networks) -> bytes | None:
         """The last forwarded address that is not a proxy's. The client wrote any before that.
 
         Only X-Forwarded-For counts. A proxy that sets one header passes a forged other one on.

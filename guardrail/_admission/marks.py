@@ -1,4 +1,4 @@
-"""Lets a handler overrule what its status code says."""
+"""What a handler can tell its guard about a request, and ask of it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,10 +25,26 @@ def mark_ignored(request: object) -> None:
         permit.mark(IGNORED)
 
 
+def client_address(request: object) -> str | None:
+    """The address that `per="client"` would use, behind trusted proxies too. None if it has none.
+
+    `request` is a framework's request, an ASGI scope or a WSGI environ.
+    """
+    if permits := permits_of(request):
+        return permits[-1].client_address()
+    raw = _raw(request)  # no guard has trusted proxies, or it would have a permit
+    peer: str | None = raw.get("REMOTE_ADDR") or (raw.get("client") or [None])[0]
+    return peer
+
+
 def permits_of(request: Any) -> tuple[Permit, ...]:
     """The permits of a framework's request, a scope or an environ, outermost first."""
+    permits: tuple[Permit, ...] = _raw(request).get(PERMITS, ())
+    return permits
+
+
+def _raw(request: object) -> Mapping[str, Any]:
     for holder in (getattr(request, "scope", None), getattr(request, "environ", None), request):
         if isinstance(holder, Mapping):
-            permits: tuple[Permit, ...] = holder.get(PERMITS, ())
-            return permits
+            return holder
     raise TypeError(f"pass the request, its scope or its environ, not a {type(request).__name__}")

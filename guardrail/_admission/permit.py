@@ -7,21 +7,25 @@
 No verb raises, blocks or does I/O. An error inside one is logged once, and serving goes on.
 """
 
-from functools import partial
-from math import ceil
-from time import time
+from collections.abc import Sequence
+from functools import partial, reduce
+from ipaddress import ip_address
+from typing import cast
 
 from guardrail._admission.loads import LONGEST_PATH
 from guardrail._admission.refusal import RateValues, Refusal
 from guardrail._admission.route import Route
 from guardrail._admission.spending import Spending
 from guardrail._admission.steps import CallFunctions, Pause, Request, RunBlocking, Step
+from guardrail._admission.who import Results
 from guardrail._policies.breaker.circuit import Ticket
 from guardrail._policies.breaker.slow_calls import Tracked
 from guardrail._policies.cap import LEVELS, CapLimiter
+from guardrail._policies.keyed_cap import KeyedSlot
 from guardrail._policies.overload.controller import Arrival
 from guardrail._policies.overload.load import Load
 from guardrail._policies.queue import Waiter
+from guardrail._policies.rate_limit.table import TableFull
 from guardrail._state.counters import (
     ABANDONED,
     CONCURRENCY,
@@ -30,10 +34,13 @@ from guardrail._state.counters import (
     QUEUE_FULL,
     QUEUE_TIMEOUT,
     REASONS,
+    REFUSED_INSIDE,
     SUCCESS,
 )
 from guardrail.events import RequestRefused
 
+_MOST_SPENDINGS = 100  # that can be given back; a handler may spend in a loop
+_SERVER_ERROR = 500  # what a server sends for an exception
 _OVERLOAD_FAILED = "overload could not be judged; other limits still hold"
 
 
@@ -49,16 +56,19 @@ class Permit:
         self._arrival: Arrival | None = None  # if overload control has sampled it
         self.outcome: int | None = None  # once it is recorded
         self.rate_values: RateValues | None = None  # for the response's headers
-        self.has_responded = self.is_released = False
+        self.has_responded = self.is_released = self.is_refused_inside = False
         # The adapter sets these two, which decide whether an error is the route's failure.
         self.client_left = False
         self.response_is_complete = False
         # What it holds.
         self.ticket: Ticket | None = None  # from the breaker
-        self.slots = 0  # of the route's caps, the first so many
+        self._caps: Sequence[KeyedSlot | CapLimiter] = route.caps  # its client's own come first
+        self.slots = 0  # of those, the first so many
         self._waiter: Waiter | None = None  # for the next of them
         self._tracked: Tracked | None = None
-        self._spending: Spending | None = None
+        self._spending: Spending | None = None  # until it is decided
+        self._spent: tuple[Spending, ...] = ()  # by its rules, and then by its handler
+        self.counts_by_status = route.counts_by_status  # some of that may be given back
         # When things happened.
         self._arrived = 0.0
         self._waited: float | None = None  # before it arrived, if that was measured
@@ -145,12 +155,15 @@ class Permit:
                 self._withdraw()
             elif self.outcome is None:
                 self.record(ABANDONED)
+            if self.counts_by_status and self.outcome == FAILURE and not self.has_responded:
+                self.refund(status=_SERVER_ERROR)
             with store.lock if self.slots else store.thread_lock:
                 if self.slots:
                     self._free_slots(self.clock())
                 if self._load and self._started is not None:
                     self._leave_app(self.clock(), None)
-                route.counters.outcomes[ABANDONED if self.outcome is None else self.outcome] += 1
+                outcome = ABANDONED if self.outcome is None else self.outcome
+                route.counters.outcomes[REFUSED_INSIDE if self.is_refused_inside else outcome] += 1
             if store.deferred:
                 store.run_deferred()
         except Exception as error:
@@ -163,19 +176,42 @@ class Permit:
         if self.outcome is not None:
             Permit.record(self)
 
-    def refund(self, is_awaited: bool = False) -> RunBlocking | None:
-        """Gives back what it has spent. If that `is_awaited`, Redis's part is left as a step."""
+    def add_spending(self, spending: Spending, counts_by_status: bool) -> None:
+        """Takes in what its handler has spent from a named limit."""
+        if not self.has_responded:
+            self._spent = *self._spent[-_MOST_SPENDINGS:], spending
+            self.counts_by_status |= counts_by_status
+            self.rate_values = _tightest(self.rate_values, spending.values)
+
+    def refund(self, is_awaited: bool = False, status: int | None = None) -> RunBlocking | None:
+        """Gives back all that it has spent, or what that status does not count.
+
+        If that `is_awaited`, Redis's part is left as a step.
+        """
         state = self.route.state
         try:
-            with self.route.lock:
-                receipt = self._refund_here()
-            if state.redis and receipt and is_awaited:
-                return RunBlocking(partial(state.redis.refund_now, receipt))
-            if state.redis and receipt:
-                state.redis.refund(receipt)
+            with state.store.lock:
+                receipts = self._refund_here(status)
+            if state.redis and receipts and is_awaited:
+                return RunBlocking(partial(state.redis.refund_now, receipts))
+            if state.redis and receipts:
+                state.redis.refund(receipts)
         except Exception as error:
             state.reporter.once("a rate limit could not be refunded", error)
         return None
+
+    def report_refusal(self, reason: int, retry_after: int, is_shadow: bool = False) -> None:
+        route, state = self.route, self.route.state
+        with state.store.thread_lock:
+            state.count_refusal(route.name, reason, is_shadow)
+        if state.reporter.listeners:
+            state.reporter.emit(RequestRefused(route.name, REASONS[reason], retry_after, is_shadow))
+
+    def client_address(self) -> str | None:
+        if not (request := self._request):
+            return None
+        address, peer = self.route.state.clients.address(request)
+        return str(ip_address(address)) if address else peer or None
 
     def lose_slots(self) -> None:
         """Gives its slots back before its end. Any thread may call it."""
@@ -210,7 +246,7 @@ class Permit:
         if route.preflight and request.header("origin"):
             is_preflight = request.header("access-control-request-method")
             self.route = route = route.preflight if is_preflight else route
-            self._load = self._load if route.load else None
+            self._load, self._caps = self._load if route.load else None, route.caps
         is_due = self._arrived >= route.overload.next_sample
         if self._load and is_due and self._is_shed(request, self._load):
             return route.refusal(OVERLOAD)
@@ -219,12 +255,19 @@ class Permit:
         if route.caps and route.settings.max_queueing_time and self._waited is None:
             wait = request.wait() if any(cap.looks_full() for cap in route.caps) else None
             self._waited = route.overload.offset.queued(wait) if wait else None
-        if limiter := route.rate_limiter:
-            if limiter.functions:
-                return CallFunctions(limiter.functions)
-            if check := limiter.same_for_all or limiter.check_for(request):
-                self._spending = Spending(check, state)
+        if route.functions:
+            return CallFunctions(route.functions)
+        if route.rate_limiter or route.keyed_caps:
+            self._identify(request, {})
         return None
+
+    def _identify(self, request: Request, results: Results) -> None:
+        """Finds out whose budgets it counts against."""
+        route, limiter = self.route, self.route.rate_limiter
+        if route.keyed_caps:
+            self._caps = *route.keyed_slots(request, results), *route.caps
+        if limiter and (check := limiter.same_for_all or limiter.check_for(request, results)):
+            self._spending = Spending(check, route.state)
 
     def _is_shed(self, request: Request, load: Load) -> bool:
         route, state, settings = self.route, self.route.state, self.route.settings
@@ -253,12 +296,15 @@ class Permit:
             self.ticket = route.circuit.admit(now, self.ticket, self._client)
             if self.ticket is None:
                 return route.open_refusal(now)
-        for cap in route.caps[self.slots :]:
-            is_taken = cap.acquire(now, LEVELS[route.settings.priority])
+        for cap in self._caps[self.slots :]:
+            try:
+                is_taken = cap.acquire(now, LEVELS[route.settings.priority])
+            except TableFull as full:
+                return RunBlocking(full.grow)
             if not is_taken:
                 return self._queue_or_refuse(request, now, cap)
             self.slots += 1
-        if spending and not spending.is_decided and (result := self._spend(request, now, spending)):
+        if spending and (result := self._spend(request, now, spending)):
             return result
         if self._arrival and (result := self._hold(now, self._arrival)):
             return result
@@ -274,13 +320,19 @@ class Permit:
             route.state.held_routes.add(route.name)
         return Pause(seconds, arrival.waiter, outlasts_client=True) if seconds else None
 
-    def _queue_or_refuse(self, request: Request, now: float, cap: CapLimiter) -> Refusal | Step:
+    def _queue_or_refuse(
+        self, request: Request, now: float, cap: KeyedSlot | CapLimiter
+    ) -> Refusal | Step:
         """A rate limit's refusal comes before the cap's, and only a request within it may queue."""
-        route = self.route
-        spending = None if self._spending and self._spending.is_decided else self._spending
-        if not route.settings.max_queueing_time:
-            over = spending and spending.refusal(now, request.may_wait)
-            return route.rate_refusal(over) if over else route.refusal(CONCURRENCY)
+        route, spending = self.route, self._spending
+        if isinstance(cap, KeyedSlot) or not route.settings.max_queueing_time:
+            if over := spending and spending.refusal(now, request.may_wait):
+                return route.rate_refusal(over)
+            return (
+                route.keyed_refusal(cap)
+                if isinstance(cap, KeyedSlot)
+                else route.refusal(CONCURRENCY)
+            )
         if spending and (result := self._spend(request, now, spending)):
             return result
         self._waited = self._waited or 0.0
@@ -288,7 +340,9 @@ class Permit:
         if (left := route.settings.max_queueing_time - waited) <= 0:
             return route.refusal(QUEUE_TIMEOUT)
         level, blocks = LEVELS[route.settings.priority], request.blocks_a_thread
-        self._waiter = cap.enqueue(now, level, blocks) if request.may_wait() else None
+        self._waiter = (
+            cap.enqueue(now, level, blocks, self._client()) if request.may_wait() else None
+        )
         if self._waiter is None:
             return route.refusal(QUEUE_FULL)
         route.counters.queued += 1
@@ -302,8 +356,7 @@ class Permit:
         if isinstance(decision, RunBlocking):
             result = decision
         elif decision.allowed:
-            limit, resets_at = decision.limit.algorithm.capacity, ceil(time() + decision.resets_in)
-            self.rate_values = limit, decision.remaining, resets_at
+            self._spending, self._spent, self.rate_values = None, (spending,), spending.values
             result = Pause(decision.delay) if decision.delay else None
         else:
             result = self.route.rate_refusal(decision)
@@ -314,9 +367,8 @@ class Permit:
     def _after_step(self, request: Request, done: Step) -> Refusal | None:
         """Takes in the result of a step."""
         route = self.route
-        if isinstance(done, CallFunctions) and route.rate_limiter:
-            check = route.rate_limiter.check_for(request, done.results)
-            self._spending = Spending(check, route.state) if check else None
+        if isinstance(done, CallFunctions):
+            self._identify(request, done.by_id())
         if isinstance(done, CallFunctions | RunBlocking):
             return None
         arrival = self._arrival if self._arrival and self._arrival.waiter else None
@@ -353,14 +405,11 @@ class Permit:
             self._tracked = route.circuit.track(now, self.ticket, now, self._client())
 
     def _refuse(self, refusal: Refusal) -> None:
-        route, state = self.route, self.route.state
+        route = self.route
         with route.lock:
             self._give_back(self.clock())
-            state.count_refusal(route.name, refusal.reason, route.is_shadow)
         self.is_released, self._request = True, None
-        if state.reporter.listeners:
-            reason, retry_after = REASONS[refusal.reason], refusal.retry_after
-            state.reporter.emit(RequestRefused(route.name, reason, retry_after, route.is_shadow))
+        self.report_refusal(refusal.reason, refusal.retry_after, route.is_shadow)
 
     def _client(self) -> int:
         """A number for its client, by which the breaker tells one's failures from everybody's."""
@@ -432,13 +481,15 @@ class Permit:
         self._free_slots(now)
         if route.circuit and self.ticket:
             route.circuit.withdraw(self.ticket)
-        if (receipt := self._refund_here()) and state.redis:
-            state.store.deferred.append(partial(state.redis.refund, receipt))
+        if (receipts := self._refund_here(None)) and state.redis:
+            state.store.deferred.append(partial(state.redis.refund, receipts))
         self.ticket = None
 
-    def _refund_here(self) -> object:
-        spending, self._spending, self.rate_values = self._spending, None, None
-        return spending and spending.refund()
+    def _refund_here(self, status: int | None) -> list[object]:
+        """Returns the receipts for Redis, where one that is not yet decided may have spent too."""
+        receipts = [each.refund(status) for each in (self._spending, *self._spent) if each]
+        self.rate_values = reduce(_tightest, (each.values for each in self._spent), None)
+        return [each for each in receipts if each]
 
     def _leave_queue(self, now: float) -> bool | None:
         """Returns True if it was given the slot, False if it was displaced, or else None."""
@@ -446,7 +497,7 @@ class Permit:
         assert waiter
         self.route.counters.queued -= 1
         if waiter.granted is None:
-            self.route.caps[self.slots].leave(now, waiter)
+            cast(CapLimiter, self._caps[self.slots]).leave(now, waiter)
         self.slots += bool(waiter.granted)
         return waiter.granted
 
@@ -454,4 +505,9 @@ class Permit:
         self.route.state.stalls.holders.pop(self, None)
         while self.slots:
             self.slots -= 1
-            self.route.caps[self.slots].release(now)
+            self._caps[self.slots].release(now)
+
+
+def _tightest(one: RateValues | None, other: RateValues | None) -> RateValues | None:
+    """The one with less left or, of one limit's, the later."""
+    return one if one and (not other or one[1] < other[1]) else other

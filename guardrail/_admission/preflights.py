@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from guardrail._config.cap import Cap
 from guardrail._config.rate_limit import Rate, RateLimit
 from guardrail._config.rule import Limits
 from guardrail._config.values import LARGEST_COUNT
@@ -18,7 +19,10 @@ def for_preflights(policy: Policy, has_cors: bool) -> Policy:
     With `cors_origins` nothing else refuses it, or the page could not read the refusal that its
     real request gets.
     """
-    caps = [each._replace(limits=_with(each, rate_limit=())) for each in policy.budgets]
+    caps = [
+        each._replace(limits=_with(each, rate_limit=(), max_concurrency=_total(each)))
+        for each in policy.budgets
+    ]
     rates = [
         Budget(each.name, f"preflights {each.key}", _only_rates(each), each.mode)
         for each in policy.budgets
@@ -42,6 +46,10 @@ def lacks_its_key(policy: Policy) -> bool:
     return any(limit.per not in ("all", "client") for limit in limits)
 
 
+def _total(budget: Budget) -> tuple[Cap, ...]:
+    return tuple(cap for cap in budget.limits.caps if cap.is_total)
+
+
 def _only_rates(budget: Budget) -> Limits:
     return _with(
         budget, max_concurrency=None, rate_limit=tuple(map(_bound, budget.limits.rate_limit))
@@ -53,11 +61,18 @@ def _bound(limit: RateLimit) -> RateLimit:
         return min(LARGEST_COUNT, _TIMES_THE_BUDGET * count)
 
     return RateLimit.model_construct(
-        rate=tuple(Rate(more(count), period) for count, period in limit.rate),
+        rate=tuple(Rate(more(count), period) for count, period in limit.rate or _roomiest(limit)),
         per="all" if limit.per == "all" else "client",
         burst=limit.burst and more(limit.burst),
+        exempt=limit.exempt if isinstance(limit.exempt, tuple) else (),
         mode=limit.mode,
     )
+
+
+def _roomiest(limit: RateLimit) -> tuple[Rate, ...]:
+    """A preflight does not show its plan."""
+    plans = filter(None, limit.plans.values())
+    return max(plans, key=lambda rates: min(count / period for count, period in rates))
 
 
 def _with(budget: Budget, **changes: object) -> Limits:

@@ -1,10 +1,15 @@
-"""The tables of one guard's rate limits in one worker, and the news of counts that were dropped."""
+"""The tables of one guard's limits in one worker, and the news of counts that were dropped."""
 
+import time
 from functools import partial
 
+from guardrail._config.cap import Cap
+from guardrail._config.counted import is_a_function
 from guardrail._config.settings import Clock, Settings
+from guardrail._policies.keyed_cap import KeyedCap
 from guardrail._policies.rate_limit.table import FIRST_SIZE, BucketTable
 from guardrail._reporter import Reporter
+from guardrail._routing.modes import NAMED, Budget
 from guardrail._state.status import DroppedCounts
 from guardrail._state.store import Store
 from guardrail.events import CountsDropped
@@ -19,6 +24,7 @@ class RateTables:
     def __init__(self, store: Store, settings: Settings, clock: Clock, reporter: Reporter) -> None:
         self._store, self._clock, self._reporter = store, clock, reporter
         self._most_entries, self._has_own_clock = settings.rate_table_size, bool(settings.clock)
+        self.unix_time = settings.clock or time.time  # for calendar windows
         self._tables: dict[str, BucketTable] = {}
 
     def get(self, limit: str, rule: str, period: float) -> BucketTable:
@@ -29,6 +35,11 @@ class RateTables:
             table = BucketTable(parts, store.lock, self._most_entries, on_dropped)
             table = self._tables.setdefault(limit, table)
         return table
+
+    def keyed_cap(self, config: Cap, budget: Budget) -> KeyedCap:
+        per = "function" if is_a_function(config.per) else config.per
+        name = f"Cap {budget.key if budget.key.startswith(NAMED) else f'{per} {budget.key}'}"
+        return KeyedCap(config, self.get(name, budget.name, 0.0), self._store.workers)
 
     def _note_dropped(self, rule: str, record: DroppedCounts) -> None:
         record.count += 1

@@ -11,20 +11,26 @@ from random import random
 from typing import NamedTuple
 
 from guardrail._config.fallback import BODILESS_STATUSES, Fallback
-from guardrail._state.counters import OVERLOAD, RATE_LIMIT, REASONS
+from guardrail._state.counters import CLIENT_CONCURRENCY, OVERLOAD, RATE_LIMIT, REASONS
 
 RATE_HEADERS = ("X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset")
 _EXPOSED = (
     "Access-Control-Expose-Headers",
     ", ".join(("Retry-After", "Guardrail-Reason", *RATE_HEADERS)),
 )
+_OWN_FAULT = RATE_LIMIT, CLIENT_CONCURRENCY
 
 Headers = Sequence[tuple[str, str]]
 RateValues = tuple[int, int, int]  # the values of RATE_HEADERS
 
 
 class Refused(Exception):
-    """A dependency was not called. If it escapes a guarded handler, the client gets a 503."""
+    """A dependency was not called, or a named limit was reached.
+
+    If it escapes a guarded handler, the client gets a 503 or the limit's 429.
+    """
+
+    limit = ""  # the named limit's name
 
     def __init__(self, reason: str, retry_after: int, dependency: str = "") -> None:
         super().__init__(reason, retry_after, dependency)
@@ -33,6 +39,31 @@ class Refused(Exception):
     def __str__(self) -> str:
         who = self.dependency or "the dependency"
         return f"{who} was not called ({self.reason}); retry in {self.retry_after} s"
+
+
+class LimitRefused(Refused):
+    """A named limit's refusal, with all that its response needs."""
+
+    def __init__(
+        self,
+        code: int,
+        retry_after: int,
+        limit: str,
+        fallback: Fallback | None = None,
+        values: RateValues | None = None,
+    ) -> None:
+        super().__init__(REASONS[code], retry_after)
+        self.args = code, retry_after, limit  # for pickle, as in a task queue
+        self.code, self.limit, self._fallback, self._values = code, limit, fallback, values
+
+    def __str__(self) -> str:
+        return (
+            f"the limit {self.limit!r} was reached ({self.reason}); retry in {self.retry_after} s"
+        )
+
+    def refusal(self, method: str) -> "Refusal":
+        response = responses_for(method, self._fallback)[self.code]
+        return refusal_of(self.code, response, self.retry_after, self._values or ())
 
 
 class Response:
@@ -102,7 +133,7 @@ def responses_for(method: str, fallback: Fallback | None = None) -> tuple[Respon
 
 
 def _response(reason: int, method: str, fallback: Fallback | None) -> Response:
-    status = 429 if reason == RATE_LIMIT else 503
+    status = 429 if reason in _OWN_FAULT else 503
     if fallback and "status" in fallback.model_fields_set:
         if fallback.status < HTTPStatus.MULTIPLE_CHOICES and method not in ("GET", "HEAD"):
             fallback = None  # a dropped write is never acknowledged
@@ -125,11 +156,15 @@ def refused_in(error: BaseException) -> Refused | None:
     return max(found, key=lambda each: each.retry_after) if whole else None
 
 
-def passed_on(refused: Refused, responses: Sequence[Response]) -> Refusal:
-    """What the client is told of a dependency's refusal."""
+def passed_on(refused: Refused, method: str, fallback: Fallback | None = None) -> Refusal:
+    """What the client is told of a refusal inside its handler. `fallback` is the route's."""
+    if isinstance(refused, LimitRefused):
+        return refused.refusal(method)
     reason = REASONS.index(refused.reason) if refused.reason in REASONS else OVERLOAD
-    reason = OVERLOAD if reason == RATE_LIMIT else reason  # the client is not at fault
-    return refusal_of(reason, responses[reason], max(1, ceil(refused.retry_after)))
+    reason = OVERLOAD if reason in _OWN_FAULT else reason  # the client is not at fault
+    return refusal_of(
+        reason, responses_for(method, fallback)[reason], max(1, ceil(refused.retry_after))
+    )
 
 
 def soon() -> int:

@@ -10,14 +10,17 @@ from guardrail._admission.free_responses import REDIRECTS
 from guardrail._admission.rate_limiter import RateLimiter
 from guardrail._admission.refusal import Refusal, after_cool_down, refusal_of, responses_for, soon
 from guardrail._admission.state import GuardState
+from guardrail._admission.steps import Request
+from guardrail._admission.who import Results, Who
 from guardrail._config.breaker import SERVER_ERRORS
 from guardrail._config.values import Mode
 from guardrail._policies.breaker.circuit import Circuit
+from guardrail._policies.keyed_cap import KeyedSlot
 from guardrail._policies.rate_limit.check import RateDecision
-from guardrail._routing.modes import Budget
+from guardrail._routing.modes import Budget, is_guarded
 from guardrail._routing.overrides import Override
 from guardrail._routing.rulebook import Policy
-from guardrail._state.counters import CIRCUIT_OPEN, RATE_LIMIT, Counters
+from guardrail._state.counters import CIRCUIT_OPEN, CLIENT_CONCURRENCY, RATE_LIMIT, Counters
 from guardrail._state.status import POLICIES, RouteStatus
 
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
@@ -33,10 +36,13 @@ class Route:
         self, state: GuardState, policy: Policy, method: str, can_be_forced: bool = True
     ) -> None:
         name, settings, breaker = policy.route, policy.settings, policy.settings.breaker
+        if not policy.is_guarded:
+            settings = settings.model_copy(update={"response_timeout": None})
         self.state, self.name, self.settings = state, name, settings
         self.is_shadow = settings.mode == "shadow"
-        self.counters = Counters() if self.is_shadow else state.counters(name)
-        self.responses = responses_for(method, settings.fallback)
+        is_counted = policy.is_guarded and not self.is_shadow
+        self.counters = state.counters(name) if is_counted else Counters()
+        self.method, self.responses = method, responses_for(method, settings.fallback)
         self.failure_statuses = breaker.failure_statuses if breaker else SERVER_ERRORS
         self.preflight: Route | None = None  # for OPTIONS: what a CORS preflight gets instead
         self.shadow: Route | None = None
@@ -48,16 +54,29 @@ class Route:
         is_open = forced and forced.action == "open" and not self.is_shadow
         self.forced_open = forced if is_open else None
         mode: Mode = "shadow" if self.is_shadow else "enforce"
+        is_adaptive = settings.adaptive and policy.is_guarded
         self.overload, loads = state.overloads[mode], state.loads[mode]
-        self.load = loads.by_route[name] if settings.adaptive else None
-        self.load_by_path = loads.by_path if settings.adaptive and policy.is_catch_all else None
+        self.load = loads.by_route[name] if is_adaptive else None
+        self.load_by_path = loads.by_path if is_adaptive and policy.is_catch_all else None
         self.is_write = method not in _SAFE_METHODS
 
-        budgets = () if settings.mode == "off" else policy.budgets
+        budgets = policy.budgets if is_guarded(settings) else ()
         self.caps = tuple(state.cap(each) for each in budgets if each.has_cap(mode))
         self.cuts_stalls = bool(self.caps and settings.stall_timeout and not self.is_shadow)
         with_rates = tuple(each for each in budgets if each.rate_limits(mode))
-        self.rate_limiter = _rate_limiter(state, with_rates, mode, method) if with_rates else None
+        self.rate_limiter = _rate_limiter(state, with_rates, mode) if with_rates else None
+        self.keyed_caps = [
+            (Who(cap, state), state.rate_tables.keyed_cap(cap, budget))
+            for budget in budgets
+            for cap in budget.keyed_caps(mode)
+        ]
+        functions = [
+            f for who, _ in self.keyed_caps for f in (who.per_function, who.exempt_function)
+        ]
+        functions += self.rate_limiter.functions if self.rate_limiter else ()
+        self.functions = list({id(each): each for each in functions if each}.values())
+        self.counts_by_status = bool(self.rate_limiter and self.rate_limiter.counts_by_status)
+        self.counts_by_status |= bool(self.shadow and self.shadow.counts_by_status)
         has_rates = self.rate_limiter or (self.shadow and self.shadow.rate_limiter)
         self.free_statuses = REDIRECTS if has_rates else frozenset[int]()  # `is_free` decides
         self.has_no_handler = policy.has_no_handler
@@ -68,7 +87,7 @@ class Route:
             breaker_is_shadow=self.is_shadow,
         )
         self.circuit: Circuit | None = None
-        if breaker:
+        if breaker and policy.is_guarded:
             status.window, status.window_calls = breaker.window, breaker.window_calls or 0
             status.tracks_slow_calls = bool(breaker.slow_call_duration)
             if not forced:
@@ -76,7 +95,7 @@ class Route:
                 self.circuit = open_circuit(state.store, name, status, breaker, announce)
 
         # Only what other workers write too needs the lock between processes.
-        is_shared = self.caps or self.rate_limiter or self.circuit
+        is_shared = self.caps or self.keyed_caps or self.rate_limiter or self.circuit
         self.lock = state.store.lock if is_shared else state.store.thread_lock
 
     def publish(self) -> "Route":
@@ -103,10 +122,26 @@ class Route:
         return refusal_of(CIRCUIT_OPEN, self.responses[CIRCUIT_OPEN], after_cool_down(seconds))
 
     def rate_refusal(self, decision: RateDecision) -> Refusal:
-        assert self.rate_limiter
         limit, wait = decision.limit, decision.resets_in
         values = limit.algorithm.capacity, 0, ceil(time() + wait)
-        return refusal_of(RATE_LIMIT, self.rate_limiter.responses[limit], ceil(wait), values)
+        return refusal_of(
+            RATE_LIMIT,
+            responses_for(self.method, limit.config.fallback)[RATE_LIMIT],
+            ceil(wait),
+            values,
+        )
+
+    def keyed_refusal(self, slot: KeyedSlot) -> Refusal:
+        response = responses_for(self.method, slot.cap.config.fallback)[CLIENT_CONCURRENCY]
+        return refusal_of(CLIENT_CONCURRENCY, response, soon())
+
+    def keyed_slots(self, request: Request, results: Results) -> list[KeyedSlot]:
+        return [
+            KeyedSlot(cap, key)
+            for who, cap in self.keyed_caps
+            if not (who.has_exemptions and who.is_exempt(request, results))
+            for key in who.keys(request, results)
+        ]
 
     def opened_since(self) -> Override | None:
         """An override that has opened this route since it was bound, for requests that waited."""
@@ -115,16 +150,19 @@ class Route:
 
     def _has_policies(self) -> list[bool]:
         """In the order of `POLICIES`."""
-        return [*map(bool, (self.load, self.settings.breaker, self.caps, self.rate_limiter))]
+        return [
+            *map(
+                bool,
+                (self.load, self.settings.breaker, self.caps or self.keyed_caps, self.rate_limiter),
+            )
+        ]
 
 
-def _rate_limiter(
-    state: GuardState, budgets: Sequence[Budget], mode: Mode, method: str
-) -> RateLimiter:
+def _rate_limiter(state: GuardState, budgets: Sequence[Budget], mode: Mode) -> RateLimiter:
     """Routes under the same limits share one. It keeps its rules alive, so no id is reused."""
-    key = mode, method, *(id(each.limits) for each in budgets), *(each.key for each in budgets)
+    key = mode, *(id(each.limits) for each in budgets), *(each.key for each in budgets)
     if key not in state.rate_limiters:
-        state.rate_limiters[key] = RateLimiter(budgets, mode, method, state), budgets
+        state.rate_limiters[key] = RateLimiter(budgets, mode, state), budgets
     return state.rate_limiters[key][0]
 
 

@@ -49,7 +49,7 @@ class Router:
         if match not in self._routes:
             try:
                 policy = self.rulebook.policy_at(match)
-                self._routes[match] = self._route(policy, method) if policy.is_guarded else None
+                self._routes[match] = self._route(policy, method)
             except Exception as error:
                 self._state.reporter.once("a route could not be bound, so it is unguarded", error)
                 return None
@@ -60,7 +60,10 @@ class Router:
             self._latest[target] = self._routes[match]
         return self._routes[match]
 
-    def _route(self, policy: Policy, method: str) -> Route:
+    def _route(self, policy: Policy, method: str) -> Route | None:
+        if not policy.is_guarded:
+            is_seen = self._state.sees_every_request
+            return Route(self._state, policy, method, can_be_forced=False) if is_seen else None
         route = Route(self._state, policy, method)
         for rule in policy.by_alias:
             self._state.reporter.once(

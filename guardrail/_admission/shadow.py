@@ -49,9 +49,9 @@ class ShadowedPermit(Permit):
         super().mark(outcome)
         self._repeat(lambda permit: permit.mark(outcome))
 
-    def refund(self, is_awaited: bool = False) -> RunBlocking | None:
-        self._repeat(Permit.refund)
-        return super().refund(is_awaited)
+    def refund(self, is_awaited: bool = False, status: int | None = None) -> RunBlocking | None:
+        self._repeat(lambda permit: permit.refund(status=status))
+        return super().refund(is_awaited, status)
 
     def pause(self) -> None:
         super().pause()
@@ -110,6 +110,9 @@ class _Prediction:
         event(self._permit)
 
     def _follow(self, step: Refusal | Step | None) -> None:
+        while isinstance(step, RunBlocking):  # a table must grow, which is rare
+            step.function()
+            step = self._permit.admit(self._request, step)
         self._pause = step if isinstance(step, Pause) else None
         if isinstance(step, Pause):
             timeline, wake = self._timeline, partial(self._wake, step)

@@ -2,37 +2,49 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import ceil
+from time import time
+from typing import Any
 
+from guardrail._admission.refusal import RateValues
 from guardrail._admission.state import GuardState
 from guardrail._admission.steps import RunBlocking
+from guardrail._policies.rate_limit.algorithms import UNLIMITED
 from guardrail._policies.rate_limit.check import RateCheck, RateDecision
 from guardrail._policies.rate_limit.table import TableFull
 
+_READING_TIME = 0.001  # or a reset at a whole second would be announced for the next
+
 
 class Spending:
-    """Use it under the store's lock."""
+    """Use it under the store's lock. A charge is spent even where that overdraws a limit."""
 
-    __slots__ = ("_check", "_state", "_in_redis", "_spent_at", "is_decided")
+    __slots__ = ("_check", "_state", "_is_charge", "_in_redis", "_spent_at", "decision", "values")
 
-    def __init__(self, check: RateCheck, state: GuardState) -> None:
-        self._check, self._state, self.is_decided = check, state, False
+    def __init__(self, check: RateCheck, state: GuardState, is_charge: bool = False) -> None:
+        self._check, self._state, self._is_charge = check, state, is_charge
         self._in_redis: RunBlocking | None = None
         self._spent_at: float | None = None
+        self.decision: RateDecision | None = None
+        self.values: RateValues | None = None  # for the response's headers
 
     def decide(self, now: float, may_wait: Callable[[], bool]) -> RateDecision | RunBlocking:
         """Spends, if the limits allow it. After a step has been taken, call it again."""
-        redis = self._state.redis
+        redis, check = self._state.redis, self._check
         if redis and self._in_redis is None and redis.is_usable():
-            self._in_redis = RunBlocking(partial(redis.spend, self._check, may_wait()))
+            self._in_redis = RunBlocking(partial(redis.spend, check, may_wait(), self._is_charge))
             return self._in_redis
         decision: RateDecision | None = ((self._in_redis and self._in_redis.result) or [None])[0]
         if decision is None or decision.allowed:
             try:  # with Redis too, so that an outage does not start every budget afresh
-                local = self._check.spend(now, may_wait)
+                local = check.spend(now, may_wait, self._is_charge)
             except TableFull as full:
                 return RunBlocking(full.grow)
             self._spent_at, decision = now if local.allowed else None, decision or local
-        self.is_decided = True
+        if (limit := decision.limit.algorithm.capacity) != UNLIMITED:
+            resets_at = ceil(time() + decision.resets_in - _READING_TIME)
+            self.values = limit, decision.remaining, resets_at
+        self.decision = decision
         return decision
 
     def refusal(self, now: float, may_wait: Callable[[], bool]) -> RateDecision | None:
@@ -47,8 +59,19 @@ class Spending:
         except TableFull:
             return None
 
-    def refund(self) -> object:
-        """Gives back what was spent here. Returns the receipt for what was spent in Redis."""
+    def refund(self, status: int | None = None) -> object:
+        """Gives back all, or what that status does not count. Returns any receipt for Redis."""
+        claims = self._check.claims
+        free = [c for c in claims if status is None or not c.limit.config.counts(status)]
+        if not free or self._is_charge:
+            return None
+        self._check = RateCheck([each for each in claims if each not in free])
         if self._spent_at is not None:
-            self._check.refund(self._spent_at)
-        return ((self._in_redis and self._in_redis.result) or [None, None])[1]
+            RateCheck(free).refund(self._spent_at)
+        if status is None:
+            self.values = None
+        elif self.values and self.decision:
+            returned = next((c.cost for c in free if c.limit is self.decision.limit), 0)
+            self.values = self.values[0], self.values[1] + int(returned), self.values[2]
+        receipt: Any = ((self._in_redis and self._in_redis.result) or [None, None])[1]
+        return receipt and receipt._replace(check=RateCheck(free))

@@ -19,7 +19,7 @@ from guardrail._policies.breaker.circuit import Circuit, Transition
 from guardrail._policies.cap import CapLimiter, CapRecord
 from guardrail._policies.overload.controller import Overload
 from guardrail._policies.overload.shedding import OverloadRecord
-from guardrail._policies.rate_limit.check import RateCheck, RateDecision
+from guardrail._policies.rate_limit.check import Left, RateCheck, RateDecision
 from guardrail._reporter import Reporter
 from guardrail._routing.modes import Budget
 from guardrail._routing.overrides import DEPENDENCY, Override
@@ -39,13 +39,21 @@ class RedisLimits(Protocol):
 
     def is_usable(self) -> bool: ...
 
-    def spend(self, check: RateCheck, may_wait: bool) -> tuple[RateDecision, object] | None:
+    def spend(
+        self, check: RateCheck, may_wait: bool, is_charge: bool
+    ) -> tuple[RateDecision, object] | None:
         """Blocks. Returns the decision and any receipt, or None if Redis failed."""
 
-    def refund(self, receipt: Any) -> None:
+    def refund(self, receipts: Sequence[Any]) -> None:
         """Returns at once, and refunds in the background."""
 
-    def refund_now(self, receipt: Any) -> None:
+    def refund_now(self, receipts: Sequence[Any]) -> None:
+        """Blocks."""
+
+    def left(self, check: RateCheck) -> list[Left] | None:
+        """Blocks. Returns None if Redis failed."""
+
+    def reset(self, check: RateCheck) -> None:
         """Blocks."""
 
 
@@ -87,17 +95,22 @@ class GuardState:
         self.overrides: Sequence[Override] = ()
         self.lets_requests_wait = False
         self.rate_limiters: dict[tuple[object, ...], tuple[RateLimiter, Sequence[Budget]]] = {}
-        self._budgets: Mapping[str, Budget] = {}
+        self.budgets: Mapping[str, Budget] = {}
         self.use_settings(settings)
 
     def use_settings(self, settings: Settings) -> None:
         self.cors = Cors(settings.cors_origins) if settings.cors_origins else None
-        self.clients = Clients(settings.trusted_proxies, self.reporter.once)
+        self.clients = Clients(
+            settings.trusted_proxies, self.reporter.once, settings.client_address_header
+        )
+        self.functions, self.has_named_limits = settings.functions, bool(settings.limits)
+        # The app may then ask about a request that is not guarded, which takes a permit too.
+        self.sees_every_request = bool(settings.limits or settings.trusted_proxies)
 
     def configure(self, budgets: Mapping[str, Budget], overrides: Sequence[Override]) -> None:
         """Takes in new rules. Routes must then be bound anew."""
         self.config_version += 1
-        self._budgets, self.overrides, self.rate_limiters = budgets, overrides, {}
+        self.budgets, self.overrides, self.rate_limiters = budgets, overrides, {}
         self.lets_requests_wait = any(
             budget.limits.max_queueing_time
             or any(rate.max_wait for rate in budget.limits.rate_limit)
@@ -127,7 +140,7 @@ class GuardState:
             cap = self.caps.setdefault(budget.key, cap)
         # A request may be binding its route from the rules before the last change.
         is_dependency = budget.key.startswith(DEPENDENCY)
-        self._resize(cap, budget if is_dependency else self._budgets.get(budget.key))
+        self._resize(cap, budget if is_dependency else self.budgets.get(budget.key))
         return cap
 
     # For permits.
@@ -147,7 +160,8 @@ class GuardState:
 
     def count_refusal(self, route: str, reason: int, is_shadow: bool) -> None:
         """Call it under the thread lock."""
-        counters = self._counters[route]
+        if (counters := self._counters.get(route)) is None:
+            return  # it is exempt, and a named limit has refused it
         (counters.shadow_refusals if is_shadow else counters.refusals)[reason] += 1
         self.recent_refusals[route, reason, is_shadow] += 1
 
@@ -210,4 +224,5 @@ class GuardState:
 
 
 def _limit(budget: Budget | None) -> int:
-    return (budget and budget.limits.max_concurrency) or 0
+    cap = budget and budget.limits.total_cap
+    return cap.limit if cap else 0

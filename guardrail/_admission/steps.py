@@ -55,6 +55,9 @@ class CallFunctions:
     functions: Sequence[Callable[[Any], object]]
     results: Sequence[object] = ()
 
+    def by_id(self) -> dict[int, object]:
+        return dict(zip(map(id, self.functions), self.results, strict=True))
+
 
 @dataclass(slots=True)
 class RunBlocking:

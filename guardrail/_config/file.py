@@ -48,8 +48,9 @@ def parse_settings(content: bytes, from_code: Mapping[str, Any]) -> Settings:
     _check_version(table.pop("version", FORMAT_VERSION))
     _check_for_strays(table.get("rules"))
     given = {name: value for name, value in from_code.items() if value is not None}
-    if all(isinstance(each.get("rules"), Mapping) for each in (table, given)):
-        table["rules"] = _merged(table["rules"], given.pop("rules"), "rules")
+    for name in "rules", "limits":
+        if all(isinstance(each.get(name), Mapping) for each in (table, given)):
+            table[name] = _merged(table[name], given.pop(name), name)
     return Settings.read(_merged(table, given))
 
 

@@ -5,9 +5,20 @@ from inspect import iscoroutinefunction
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    InstanceOf,
+    PlainValidator,
+    model_validator,
+)
 
-from guardrail._config.errors import shown
+from guardrail._config.cap import Cap
+from guardrail._config.counted import Function
+from guardrail._config.errors import ConfigError, shown
+from guardrail._config.rate_limit import RateLimit
+from guardrail._config.references import unknown_limits
 from guardrail._config.rule import Limits, Rule
 from guardrail._config.signatures import Converted, default
 from guardrail._config.values import (
@@ -41,6 +52,15 @@ def _not_async(listener: Listener) -> Listener:
     return listener
 
 
+def _named_limit(value: object) -> RateLimit | Cap:
+    if isinstance(value, str):
+        return RateLimit(value)
+    is_cap = isinstance(value, Cap) or (isinstance(value, Mapping) and "limit" in value)
+    return Cap.read(value) if is_cap else RateLimit.read(value)
+
+
+_NamedLimit = Annotated[RateLimit | Cap, PlainValidator(_named_limit)]
+_Named = Annotated[dict[Name, _NamedLimit], Field(max_length=MOST_RULES)]
 _Texts = str | Sequence[str] | None
 _Pattern = Annotated[str, BeforeValidator(lambda key: str(key))]
 _Rules = Annotated[dict[_Pattern, Rule], Field(max_length=MOST_RULES)]
@@ -60,12 +80,15 @@ class Settings(Limits):
     model_config = {"title": "Guard"}
 
     rules: Converted[Mapping[str, Rule], _Rules] = default({})
+    limits: Converted[Mapping[str, RateLimit | Cap], _Named] = default({})
+    functions: Converted[Mapping[str, Function], dict[str, Function]] = default({})
     name: Name | None = None
     share: Choice[Literal["workers", "process"]] = "workers"
     redis: OrOff[_RedisUrl] = Field(default=None, repr=False)
     secret: _Secret | None = Field(default=None, repr=False)
     rate_table_size: Annotated[int, between(64, 4_000_000)] = 524_288
     trusted_proxies: Converted[_Texts, Several[_Proxy]] = default(())
+    client_address_header: OrOff[HeaderName] = None
     request_start_header: OrOff[HeaderName] = None
     max_cpu: OrOff[Ratio] = None
     cors_origins: Converted[_Texts, Several[_Origin]] = default(())
@@ -75,9 +98,15 @@ class Settings(Limits):
     clock: Clock | None = None
 
     @model_validator(mode="after")
-    def _redis_has_a_name(self) -> Self:
+    def _can_work(self) -> Self:
         if self.redis and not self.name:
             raise ValueError(
                 'redis needs a name, so that services on one Redis count apart; add name="shop"'
             )
+        if self.client_address_header and not self.trusted_proxies:
+            raise ValueError(
+                "client_address_header is believed only from a proxy; add trusted_proxies"
+            )
+        if problems := list(unknown_limits(self.rules, self.limits)):
+            raise ConfigError(*problems)
         return self

@@ -12,7 +12,7 @@ _MESSAGES = {
     # pydantic's own error types
     "bool_type": "{value} cannot be used; write true or false, without quotes",
     "callable_type": "{value} cannot be called; pass a function, in code",
-    "dict_type": '{value} cannot be used; write {{"GET /path": Rule(...)}}',
+    "dict_type": "{value} cannot be used; write {example}",
     "extra_forbidden": "{title} has no such setting; {hint}",
     "is_subclass_of": "{value} is not a subclass of {class}; pass one, like OSError",
     "missing": "{title} needs this setting; add it",
@@ -31,6 +31,11 @@ _MESSAGES = {
     "redis_url": "this is not a Redis URL; start it with redis://, rediss://, redis+cluster://, "
     "rediss+cluster:// or unix://",
     "secret": "this secret is too easy to guess; write text of at least 16 characters",
+}
+_TABLES = {
+    "rules": '{"GET /path": Rule(...)}',
+    "limits": '{"name": RateLimit(...)}',
+    "functions": '{"name": function}',
 }
 
 
@@ -77,5 +82,10 @@ def _message(detail: ErrorDetails, title: str, names: list[str]) -> str:
         case "ratio" if isinstance(value, int | float) and 1 < value <= 100:
             return f"{value} is above 1; for {value:g}% write {value / 100:g}"
     template = _MESSAGES.get(detail["type"], "{value} cannot be used; {msg}")
-    words = {"value": shown(value), "title": title, "hint": hint}
+    words = {
+        "value": shown(value),
+        "title": title,
+        "hint": hint,
+        "example": _TABLES.get(field, "a table"),
+    }
     return template.format_map({**detail, **context, **words})

@@ -1,21 +1,25 @@
-"""One cap on concurrency, and its queue: by priority, then by arrival, across all workers.
+"""One cap on concurrency, and its queue: by priority, then fairly between clients, across workers.
 
 Each worker writes only its own count, and the number in flight is the sum. So there is no total to
 drift when a worker is killed. Waiters stay in their own process. It publishes how many it has and
 the rank of the first, and whoever frees a slot notifies the worker whose turn it is.
+
+Fairness is by turns, as in start-time fair queueing: a client's waiter gets the turn after its last
+one, and at the earliest the turn after the one being served. Within a turn, arrival decides.
 
 Every method needs the store's lock. That includes `release`: without it, a worker that frees a
 slot and one that starts to wait could each miss what the other has just written.
 """
 
 from collections.abc import Set
-from ctypes import Structure, c_char, c_double, c_int32, c_uint32
+from ctypes import Structure, c_char, c_double, c_int32, c_int64, c_uint32
 
 from guardrail._policies.queue import Defer, Waiter, WaitQueue
 from guardrail._state.workers import MOST_WORKERS, Workers
 
 LEVELS = {"high": 0, "normal": 1, "low": 2}
-_LEVEL_STEP = 1e10  # seconds; above any reading of the clock, so priority outranks arrival
+_LEVEL_STEP = 1e15  # above any turn, so that priority comes first
+_CLIENTS = 256  # clients share these by a hash, and two that do are served as one
 _REACTS_WITHIN = 0.05  # a worker that was notified this long ago is stopped, and loses its turn
 
 
@@ -29,7 +33,9 @@ class CapRecord(Structure):
         ("contended", c_int32),  # some worker may have waiters
         ("held", c_int32 * MOST_WORKERS),
         ("waiting", c_int32 * MOST_WORKERS),
-        ("first_rank", c_double * MOST_WORKERS),
+        ("turn", c_int64),  # of the waiter that was last served
+        ("last_turns", c_int64 * _CLIENTS),
+        ("first_rank", c_double * 2 * MOST_WORKERS),
         ("notified_at", c_double * MOST_WORKERS),
         ("by_level", c_int32 * len(LEVELS) * MOST_WORKERS),  # `waiting`, by priority
         ("displaced", c_int32 * len(LEVELS) * MOST_WORKERS),  # of those, how many must give way
@@ -54,7 +60,9 @@ class CapLimiter:
     def acquire(self, now: float, level: int) -> bool:
         """Takes a slot, if one is free beyond those that earlier waiters will have."""
         record = self.record
-        if self.take(self._ahead(now, _rank(level, now)) if record.contended else 0):
+        if self.take(
+            self._ahead(now, _rank(level, _LEVEL_STEP - 1, now)) if record.contended else 0
+        ):
             return True
         if record.workers_version == self._workers.table.version:
             return False
@@ -82,15 +90,22 @@ class CapLimiter:
             return self.queue_size
         return self.limit if blocks_a_thread else 10 * self.limit
 
-    def enqueue(self, now: float, level: int, blocks_a_thread: bool) -> Waiter | None:
-        """Returns None if the queue is full, and has nobody of a lower priority to displace."""
+    def enqueue(
+        self, now: float, level: int, blocks_a_thread: bool, client: int = 0
+    ) -> Waiter | None:
+        """Returns None if the queue is full, and has nobody with a weaker claim to displace."""
         record, size = self.record, self._workers.table.size
         room = self.queue_room(blocks_a_thread)
+        if not record.contended:
+            record.last_turns[:] = [0] * _CLIENTS
+        # Bounded, or waiters that timed out would put their client back for ever.
+        turn = max(record.turn, min(record.last_turns[client % _CLIENTS], record.turn + room)) + 1
         if (waiting := sum(record.waiting[:size])) >= room:
             leaving = sum(sum(record.displaced[i][:]) for i in range(size) if record.waiting[i])
-            if waiting - leaving >= room and not self._displace(level):
+            if waiting - leaving >= room and not self._displace(level, turn):
                 return None
-        waiter = self._queue.add(level, now)
+        record.last_turns[client % _CLIENTS] = turn
+        waiter = self._queue.add(level, now, turn)
         self.dispatch(now)
         return waiter
 
@@ -104,6 +119,10 @@ class CapLimiter:
         return bool(
             self.record.contended or sum(self._held[: self._workers.table.size]) >= self.limit
         )
+
+    def held(self, now: float) -> int:
+        self.refresh(now)
+        return int(sum(self._held[: self._workers.table.size]))
 
     def has_waiters(self) -> bool:
         """Whether any wait in this worker."""
@@ -121,16 +140,17 @@ class CapLimiter:
         self._drop_displaced()
         self._publish()
         while first := self._queue.first():
-            if not self.take(self._ahead(now, _rank(first.level, first.since), own)):
+            if not self.take(self._ahead(now, _rank(first.level, first.turn, first.since), own)):
                 break
             self._queue.end_wait(first, granted=True)
+            record.turn = max(record.turn, first.turn)
         self._publish()
         record.notified_at[own] = 0
         record.contended = any(record.waiting[:size])
         free = self.limit - sum(self._held[:size])
         if free > 0 and record.contended:
             others = [i for i in range(size) if i != own and self._is_in_line(now, i)]
-            for other in sorted(others, key=record.first_rank.__getitem__):
+            for other in sorted(others, key=lambda index: record.first_rank[index][:]):
                 record.notified_at[other] = record.notified_at[other] or now
                 self._workers.notify(other)
                 # Those further back would only notify each other, over and over.
@@ -142,17 +162,17 @@ class CapLimiter:
         is_stopped = 0 < record.notified_at[index] < now - _REACTS_WITHIN
         return bool(record.waiting[index]) and not is_stopped
 
-    def _ahead(self, now: float, rank: float, own: int = MOST_WORKERS) -> int:
+    def _ahead(self, now: float, rank: list[float], own: int = MOST_WORKERS) -> int:
         """How many wait in the workers whose first waiter comes before that rank."""
         record = self.record
         return sum(
             waiting
             for i, waiting in enumerate(record.waiting[: self._workers.table.size])
-            if waiting and (record.first_rank[i], i) < (rank, own) and self._is_in_line(now, i)
+            if waiting and (record.first_rank[i][:], i) < (rank, own) and self._is_in_line(now, i)
         )
 
-    def _displace(self, level: int) -> bool:
-        """Asks for the place of a waiter of the lowest priority below `level`, in any worker."""
+    def _displace(self, level: int, turn: int) -> bool:
+        """Asks for the place of a lower priority in any worker, or of a later turn in this one."""
         record, own = self.record, self._workers.index
         for lower in range(len(LEVELS) - 1, level, -1):
             for index in (own, *range(self._workers.table.size)):
@@ -161,25 +181,28 @@ class CapLimiter:
                     if index != own:
                         self._workers.notify(index)
                     return True
-        return False
+        if is_later := any(last.turn > turn for last in self._queue.by_level[level][-1:]):
+            record.displaced[own][level] += 1
+            self._drop_displaced()
+        return is_later
 
     def _drop_displaced(self) -> None:
         displaced = self.record.displaced[self._workers.index]
         if any(counts := displaced[:]):
             for queue, count in zip(self._queue.by_level, counts, strict=True):
                 for _ in range(min(count, len(queue))):
-                    self._queue.end_wait(next(reversed(queue)), granted=False)
+                    self._queue.end_wait(queue[-1], granted=False)
             displaced[:] = [0] * len(LEVELS)
 
     def _publish(self) -> None:
         record, own = self.record, self._workers.index
         if first := self._queue.first():
-            record.first_rank[own] = _rank(first.level, first.since)
+            record.first_rank[own][:] = _rank(first.level, first.turn, first.since)
             record.contended = True
         record.by_level[own][:] = counts = list(map(len, self._queue.by_level))
         record.waiting[own] = sum(counts)
 
 
-def _rank(level: int, now: float) -> float:
+def _rank(level: int, turn: float, now: float) -> list[float]:
     """A waiter's place in line among all workers' waiters, lowest first."""
-    return level * _LEVEL_STEP + now
+    return [level * _LEVEL_STEP + turn, now]

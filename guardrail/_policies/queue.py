@@ -1,18 +1,21 @@
 """The requests that wait in one worker, for a cap's slot or under the adaptive limit."""
 
-from collections import OrderedDict
+from bisect import bisect_left, insort
 from collections.abc import Callable
+from itertools import count
+from operator import attrgetter
 
 Defer = Callable[[Callable[[], object]], None]  # runs a function once the lock is released
+_place = attrgetter("place")
 
 
 class Waiter:
     """A request in a queue. `granted` is None while it waits, and False if it was displaced."""
 
-    __slots__ = ("level", "since", "granted", "wake")
+    __slots__ = ("level", "turn", "since", "place", "granted", "wake")
 
-    def __init__(self, level: int, now: float) -> None:
-        self.level, self.since = level, now
+    def __init__(self, level: int, turn: int, now: float, number: int) -> None:
+        self.level, self.turn, self.since, self.place = level, turn, now, (turn, number)
         self.granted: bool | None = None
         self.wake: Callable[[], object] | None = None
 
@@ -22,21 +25,23 @@ class Waiter:
 
 
 class WaitQueue:
-    """Waiters in order of level, lowest first, and then of arrival."""
+    """Waiters in order of level, lowest first, then of their turns, and then of arrival."""
 
     def __init__(self, levels: int, defer: Defer) -> None:
-        self.by_level: list[OrderedDict[Waiter, None]] = [OrderedDict() for _ in range(levels)]
-        self._defer = defer
+        self.by_level: list[list[Waiter]] = [[] for _ in range(levels)]
+        self._defer, self._numbers = defer, count()
 
     def __bool__(self) -> bool:
         return any(self.by_level)
 
-    def add(self, level: int, now: float) -> Waiter:
-        self.by_level[level][waiter := Waiter(level, now)] = None
+    def add(self, level: int, now: float, turn: int = 0) -> Waiter:
+        waiter = Waiter(level, turn, now, next(self._numbers))
+        insort(self.by_level[level], waiter, key=_place)
         return waiter
 
     def remove(self, waiter: Waiter) -> None:
-        del self.by_level[waiter.level][waiter]
+        waiters = self.by_level[waiter.level]
+        del waiters[bisect_left(waiters, waiter.place, key=_place)]
 
     def end_wait(self, waiter: Waiter, granted: bool) -> None:
         """Takes a waiter out of the queue, and wakes it."""
@@ -45,11 +50,9 @@ class WaitQueue:
         self._defer(waiter.notify)
 
     def first(self, newest: bool = False) -> Waiter | None:
-        """The next to be served: the oldest of the lowest level, or else its `newest`."""
-        for waiters in self.by_level:
-            if waiters:
-                return next(reversed(waiters) if newest else iter(waiters))
-        return None
+        """The next to be served: the first of the lowest level, or else its `newest`."""
+        return next((each[-1 if newest else 0] for each in self.by_level if each), None)
 
     def longest_wait(self, now: float) -> float:
-        return max((now - next(iter(each)).since for each in self.by_level if each), default=0.0)
+        """Among waiters that have no turns."""
+        return max((now - each[0].since for each in self.by_level if each), default=0.0)

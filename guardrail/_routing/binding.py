@@ -1,9 +1,10 @@
 """Binds rules to the app's handlers, so that every URL of a handler meets its rule."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
-from guardrail._routing.pattern import Kind, Pattern
+from guardrail._routing.pattern import WEBSOCKET, Kind, Pattern
 from guardrail._routing.tables import AppRoute, RouteTable
 
 _Outline = tuple[str | None, ...]  # a pattern's segments, with None for each parameter
@@ -44,6 +45,7 @@ class Bindings:
 
         def is_typo(rule: Pattern) -> bool:
             start = _literal_start(rule)
+            rule = replace(rule, methods=frozenset()) if WEBSOCKET in rule.methods else rule
             near = by_start.get(start, []) + by_start.get("", []) if start else served
             return not any(map(rule.overlaps, near))
 

@@ -7,11 +7,13 @@ had been written, and shadow mode predicts what the others would add.
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from guardrail._config.cap import Cap
 from guardrail._config.rate_limit import RateLimit
 from guardrail._config.rule import BUDGETS, Limits, Rule
 from guardrail._config.values import Mode
 
 WHOLE_APP = "*"
+NAMED = "limit:"  # in front of the name of a named limit's budget
 _Given = dict[str, Any]
 
 
@@ -24,13 +26,30 @@ class Budget(NamedTuple):
     mode: Mode = "enforce"  # its own, or else the guard's
 
     def has_cap(self, mode: Mode) -> bool:
-        return bool(self.limits.max_concurrency) and self.mode == mode
+        """Whether it has one on everybody together."""
+        cap = self.limits.total_cap
+        return cap is not None and (cap.mode or self.mode) == mode
+
+    def keyed_caps(self, mode: Mode) -> list[Cap]:
+        return [c for c in self.limits.caps if not c.is_total and (c.mode or self.mode) == mode]
+
+    def limits_in(self, mode: Mode) -> bool:
+        """Whether it has a cap or a rate limit in that mode."""
+        return bool(self.has_cap(mode) or self.keyed_caps(mode) or self.rate_limits(mode))
 
     def rate_limits(self, mode: Mode) -> list[RateLimit]:
         return [each for each in self.limits.rate_limit if (each.mode or self.mode) == mode]
 
     def breaker_mode(self) -> Mode:
         return (self.limits.breaker and self.limits.breaker.mode) or self.mode
+
+
+def named_budget(name: str, limit: RateLimit | Cap, of_guard: Mode, of_rule: Mode) -> Budget:
+    """A rule that only tries an enforced limit must not spend from it, so it gets a twin."""
+    mode = limit.mode or of_rule
+    key = NAMED + name + ("" if mode == (limit.mode or of_guard) else f" ({mode})")
+    setting = "max_concurrency" if isinstance(limit, Cap) else "rate_limit"
+    return Budget(key, key, Rule.model_construct(None, **{setting: (limit,)}), mode)
 
 
 def enforced_settings(budgets: Sequence[Budget], is_health_check: bool) -> Rule:
@@ -45,7 +64,7 @@ def shadow_settings(budgets: Sequence[Budget], is_health_check: bool) -> Rule | 
         return None
     breaker = whole.breaker if _giver(budgets, "breaker").breaker_mode() == "shadow" else None
     adaptive = whole.adaptive and _giver(budgets, "adaptive").mode == "shadow"
-    has_budgets = any(each.has_cap("shadow") or each.rate_limits("shadow") for each in budgets)
+    has_budgets = any(each.limits_in("shadow") for each in budgets)
     if not (breaker or adaptive or has_budgets):
         return None
     return whole.model_copy(update={"breaker": breaker, "adaptive": adaptive, "mode": "shadow"})
@@ -70,7 +89,9 @@ def _as_enforced(budgets: Sequence[Budget]) -> Iterator[tuple[_Given, bool]]:
             given.pop("breaker", None)
         elif limits.breaker:
             given["breaker"] = limits.breaker if budget.breaker_mode() == "enforce" else None
-        has_budgets = budget.has_cap("enforce") or budget.rate_limits("enforce")
+        has_budgets = budget.limits_in("enforce") or (
+            limits.limit_names and budget.mode == "enforce"
+        )
         yield given, bool(has_budgets or given.get("breaker") or given.get("response_timeout"))
 
 

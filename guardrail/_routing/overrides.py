@@ -87,6 +87,8 @@ def make_override(
         raise ConfigError("there is nothing to set; give a setting, such as max_concurrency=4")
     if override.route == WHOLE_APP and "exempt" in override.settings:
         raise ConfigError(Problem(("exempt",), 'only a rule can be exempt; use mode="off"'))
+    if not override.pattern and "limits" in override.settings:
+        raise ConfigError(Problem(("limits",), 'only a rule can use them; set them on "/*"'))
     try:
         json.dumps(override.settings)
     except TypeError:

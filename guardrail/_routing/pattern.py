@@ -24,7 +24,8 @@ _WEBDAV_METHODS = (
     "REPORT",
     "SEARCH",
 )
-METHODS = frozenset((*HTTPMethod.__members__, *_WEBDAV_METHODS, "QUERY", "PURGE"))
+WEBSOCKET = "WEBSOCKET"  # it stands in for a method, and only a pattern that names it matches
+METHODS = frozenset((*HTTPMethod.__members__, *_WEBDAV_METHODS, "QUERY", "PURGE", WEBSOCKET))
 
 _PARAMETER = re.compile(
     r"\{\s*+(?P<braced_name>\w+)\s*+(?::\s*+(?P<braced>\w+)\s*+)?\}"
@@ -117,7 +118,9 @@ class Pattern:
     def takes(self, method: str) -> bool:
         """Whether it matches this HTTP method. A pattern for GET also matches HEAD."""
         methods = self.methods
-        return not methods or method in methods or (method == "HEAD" and "GET" in methods)
+        if not methods:
+            return method != WEBSOCKET
+        return method in methods or (method == "HEAD" and "GET" in methods)
 
     def includes(self, other: "Pattern") -> bool:
         """Whether every request that matches `other` is sure to match this too."""

@@ -14,9 +14,10 @@ from guardrail._routing.modes import (
     Budget,
     enforced_settings,
     is_guarded,
+    named_budget,
     shadow_settings,
 )
-from guardrail._routing.pattern import Pattern, parse_pattern
+from guardrail._routing.pattern import WEBSOCKET, Pattern, parse_pattern
 from guardrail._routing.tables import AppRoute, Resolution, RouteTable
 
 OTHER_ROUTES = "(other)"
@@ -89,6 +90,11 @@ def budgets_of(outermost: Limits, rules: Iterable[tuple[Pattern, Rule]]) -> dict
         Budget(pattern.name, pattern.key, rule, rule.given().get("mode", outermost.mode))
         for pattern, rule in rules
     ]
+    named = getattr(outermost, "limits", None) or {}
+    used = {(name, each.mode) for each in budgets for name in each.limits.limit_names}
+    for name, mode in used | {(name, outermost.mode) for name in named}:
+        if name in named:  # an override may name one that is not there
+            budgets.append(named_budget(name, named[name], outermost.mode, mode))
     budgets.append(Budget(WHOLE_APP, WHOLE_APP, outermost, outermost.mode))
     return {each.key: each for each in budgets}
 
@@ -146,8 +152,10 @@ class Rulebook:
         before, after = (self._with_budgets(each, but=own) for each in (possible, aliased))
 
         keys = *dict.fromkeys(each.key for each in (*before, *own, *after)), WHOLE_APP
+        if method == WEBSOCKET:
+            return self._for_websockets(own or before, keys[:-1])
         if (policy := self._policies.get((bool(check), *keys))) is None:
-            budgets = tuple(self._budgets[key] for key in keys)
+            budgets = self._with_named([self._budgets[key] for key in keys])
             policy = self._policies[bool(check), *keys] = Policy.of("", budgets, bool(check))
         pattern = _as_requested(route, method) if route else check
         named = policy.named(
@@ -156,6 +164,26 @@ class Rulebook:
             has_no_handler=self._has_routes and route is None,
         )
         return replace(named, by_alias=tuple(each.name for each in after)) if after else named
+
+    def _with_named(self, budgets: list[Budget]) -> tuple[Budget, ...]:
+        """In one order for all routes, as a request holds one cap while it waits for the next."""
+        limits, mode = getattr(self._outermost, "limits", None) or {}, self._outermost.mode
+        keys = {
+            named_budget(name, limits[name], mode, each.mode).key
+            for each in budgets
+            for name in each.limits.limit_names
+            if name in limits
+        }
+        return *budgets[:-1], *(self._budgets[key] for key in sorted(keys)), budgets[-1]
+
+    def _for_websockets(self, rules: list[Pattern], keys: Sequence[str]) -> Policy:
+        """Of the guard's own settings, only its mode holds for them."""
+        mode = self._outermost.mode if rules else "off"
+        outermost = Budget("", "", Rule.model_construct(adaptive=False, mode=mode), mode)
+        budgets = self._with_named([*(self._budgets[key] for key in keys), outermost])
+        return Policy.of(
+            replace(rules[0], methods=frozenset([WEBSOCKET])).name if rules else "", budgets
+        )
 
     def _decides(self, pattern: Pattern) -> bool:
         """Whether a rule says how its route is limited, so that those of its aliases do not."""

@@ -7,7 +7,7 @@ from functools import cached_property
 from inspect import ismethod
 from typing import Any, NamedTuple
 
-from guardrail._routing.pattern import Pattern, filled, route_pattern
+from guardrail._routing.pattern import WEBSOCKET, Pattern, filled, route_pattern
 
 
 @dataclass(slots=True, eq=False)
@@ -79,7 +79,7 @@ class RouteTable:
         own_path = path
         try:
             own_path = self.route_path(root, path)
-            found = self.find_under(root, method, path, host)
+            found = None if method == WEBSOCKET else self.find_under(root, method, path, host)
         except Exception as error:
             return Resolution(None, (own_path,), path, error)
         if found is None:

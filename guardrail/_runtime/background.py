@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from guardrail._reporter import log
+from guardrail._runtime.descriptions import describe, in_store
 from guardrail._runtime.rules_file import RulesFile
 from guardrail._signals.cpu import CpuMeter, ProcessMeter
 from guardrail._state.counters import REASONS
@@ -36,6 +37,7 @@ class Background:
         self._cpu, self._own_cpu = CpuMeter(), ProcessMeter()
         self._threads: dict[int, threading.Thread] = {}  # by process
         self._due: dict[str, float] = {}
+        self._described: object = None
         self.has_stale_rules = False
 
     def start(self) -> None:
@@ -65,6 +67,7 @@ class Background:
             (runtime.follow_overrides, _TICK / 2),
             (self._watch_workers, _TICK / 2),
             (runtime.backlogs.look, _TICK / 2),
+            (self._describe_limits, 0.0),
             (self._start_redis, 0.0),
             (self._tend_overload, 0.25),
             (self._follow_file, 0.3),
@@ -97,6 +100,18 @@ class Background:
             store.reap_if_due()
             if self._runtime.state.lets_requests_wait:
                 self._runtime.state.worker_count = count_workers()
+
+    def _describe_limits(self) -> None:
+        runtime, state = self._runtime, self._runtime.state
+        if self._described != (version := (id(state), state.config_version)):
+            self._described, settings = version, runtime.settings
+            limits = describe(state.budgets.values(), bool(settings.redis), bool(settings.secret))
+            if limits and runtime.redis:
+                runtime.redis.describe(limits)
+            if limits and runtime.sharing.store:
+                described = in_store(state.store)
+                with state.store.lock:
+                    described.write(limits)
 
     def _start_redis(self) -> None:
         if self._runtime.redis:

@@ -4,11 +4,12 @@ That thread also makes the breaker's probes, so no request pays for finding out 
 It is not the guard's background thread, whose waiters would starve behind a Redis that hangs.
 """
 
+import json
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
@@ -16,7 +17,7 @@ from typing import TYPE_CHECKING, TypeVar
 from guardrail._config.breaker import Breaker
 from guardrail._policies.breaker.circuit import CLOSED, Circuit, CircuitRecord, Transition
 from guardrail._policies.breaker.window import CountWindow, WindowRecord
-from guardrail._policies.rate_limit.check import RateCheck, RateDecision
+from guardrail._policies.rate_limit.check import Left, RateCheck, RateDecision
 from guardrail._runtime.broadcasts import BroadcastFollower
 from guardrail._state.counters import FAILURE, SUCCESS
 from guardrail._state.store import Store
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _POLL_EVERY = 0.25
+_DESCRIBE_EVERY = 60.0  # as Redis may have been flushed
 _MOST_REFUNDS = 10_000
 _WINDOW = 20
 
@@ -52,7 +54,8 @@ class RedisClient:
         self._problem = ""
         self._lock = threading.Lock()  # never held across I/O
         self._wake: threading.Event | None = None
-        self._next_poll = 0.0
+        self._next_poll = self._describe_at = 0.0
+        self._description = ""
         breaker = Breaker(
             error_count=3,
             slow_call_duration=self._connection.timeout / 2,
@@ -69,20 +72,32 @@ class RedisClient:
     def is_usable(self) -> bool:
         return bool(self._circuit.record.state == CLOSED)
 
-    def spend(self, check: RateCheck, may_wait: bool) -> tuple[RateDecision, object] | None:
+    def spend(
+        self, check: RateCheck, may_wait: bool, is_charge: bool
+    ) -> tuple[RateDecision, object] | None:
         # It may have failed while this request waited for a thread.
         if not self.is_usable():
             return None
-        return self._call(partial(self._rates.spend, check, may_wait))
+        return self._call(partial(self._rates.spend, check, may_wait, is_charge))
 
-    def refund(self, receipt: Receipt) -> None:
-        self._refunds.append(receipt)
+    def refund(self, receipts: Sequence[Receipt]) -> None:
+        self._refunds.extend(receipts)
         if self._wake:
             self._wake.set()
 
-    def refund_now(self, receipt: Receipt) -> None:
-        if self.is_usable():
+    def refund_now(self, receipts: Sequence[Receipt]) -> None:
+        for receipt in receipts if self.is_usable() else ():
             self._call(partial(self._rates.refund, receipt))
+
+    def left(self, check: RateCheck) -> list[Left] | None:
+        return self._call(partial(self._rates.left, check))
+
+    def reset(self, check: RateCheck) -> None:
+        self._call(partial(self._rates.reset, check))
+
+    def describe(self, limits: object) -> None:
+        """Keeps that description of the rate limits in Redis."""
+        self._description, self._describe_at = json.dumps(limits), 0.0
 
     def start(self) -> None:
         """Starts the thread, unless it runs. Only the background thread calls it."""
@@ -108,6 +123,11 @@ class RedisClient:
                 if log := self._call(partial(read_log, self._connection, self._follower.applied())):
                     self._follower.follow(log)
                 self._runtime.state.status.redis_down = not self.is_usable()
+            if self._description and time.monotonic() >= self._describe_at and self.is_usable():
+                self._describe_at = time.monotonic() + _DESCRIBE_EVERY
+                self._call(
+                    partial(self._connection.run, "descriptions", ["limits"], self._description)
+                )
             while self._refunds and self.is_usable() and time.monotonic() < self._next_poll:
                 self._call(partial(self._rates.refund, self._refunds.popleft()))
         except Exception as error:

@@ -12,6 +12,7 @@ from guardrail._admission.route_names import RouteNames
 from guardrail._admission.router import Router
 from guardrail._admission.state import GuardState
 from guardrail._config.errors import ConfigError
+from guardrail._config.references import unknown_functions, unknown_limits
 from guardrail._config.rule import Limits, Rule
 from guardrail._config.settings import Settings
 from guardrail._reporter import Reporter, log
@@ -49,6 +50,7 @@ class Runtime:
 
     def __init__(self, settings: Settings, label: str = "", file: RulesFile | None = None) -> None:
         """`label` tells this guard from the others in a worker, in the same way in every worker."""
+        _check_names(settings)
         self._rules, self.settings = parse_rules(settings), settings
         self.clock = settings.clock or time.monotonic
         self.reporter = Reporter(settings.on_event)
@@ -197,6 +199,7 @@ class Runtime:
                 self.state.circuits.pop(name, None)
 
     def _check(self, settings: Settings) -> None:
+        _check_names(settings)
         for check in list(self.checks.values()):
             check(settings)
 
@@ -224,3 +227,14 @@ class Runtime:
     def _report_typos(self, app: GuardedApp) -> None:
         for pattern in app.router.rulebook.bindings.likely_typos():
             self.reporter.once(f"the rule {pattern.name!r} matches no route of the app; a typo?")
+
+
+def _check_names(settings: Settings) -> None:
+    """Not part of `Settings`, since the command reads a file without its functions."""
+    rules, limits = settings.rules, settings.limits
+    problems = [
+        *unknown_limits(rules, limits),
+        *unknown_functions(settings, rules, limits, settings.functions),
+    ]
+    if problems:
+        raise ConfigError(*problems)

@@ -8,9 +8,19 @@ from itertools import chain, count
 from guardrail._state.store import Store
 
 OUTCOMES = ("success", "failure", "ignored", "abandoned")
-SUCCESS, FAILURE, IGNORED, ABANDONED = range(len(OUTCOMES))
-REASONS = ("concurrency", "queue_full", "queue_timeout", "overload", "circuit_open", "rate_limit")
-CONCURRENCY, QUEUE_FULL, QUEUE_TIMEOUT, OVERLOAD, CIRCUIT_OPEN, RATE_LIMIT = range(len(REASONS))
+SUCCESS, FAILURE, IGNORED, ABANDONED, REFUSED_INSIDE = range(len(OUTCOMES) + 1)  # by a named limit
+REASONS = (
+    "concurrency",
+    "queue_full",
+    "queue_timeout",
+    "overload",
+    "circuit_open",
+    "rate_limit",
+    "client_concurrency",
+)
+CONCURRENCY, QUEUE_FULL, QUEUE_TIMEOUT, OVERLOAD, CIRCUIT_OPEN, RATE_LIMIT, CLIENT_CONCURRENCY = (
+    range(len(REASONS))
+)
 # Upper bounds in seconds; one more bucket takes the rest.
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
 
@@ -26,7 +36,7 @@ class Counters(Structure):
         ("slow_calls", c_int64),
         ("latency_sum", c_double),
         ("queueing_sum", c_double),
-        ("outcomes", c_int64 * len(OUTCOMES)),
+        ("outcomes", c_int64 * (len(OUTCOMES) + 1)),
         ("refusals", c_int64 * len(REASONS)),
         ("shadow_refusals", c_int64 * len(REASONS)),
         ("latency", c_int64 * (len(BUCKETS) + 1)),

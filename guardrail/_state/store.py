@@ -12,6 +12,7 @@ from guardrail._state.parts import Parts
 from guardrail._state.workers import Workers, WorkerTable
 
 R = TypeVar("R", bound=Structure)
+_LOCK_WAIT = 0.01
 
 
 class Store:
@@ -67,6 +68,14 @@ class Store:
             except IndexError:  # another thread took the last
                 return
             callback()
+
+    def call_when_unlocked(self, function: Callable[[], object]) -> None:
+        """For a function that takes the lock, where the collector may call it under that lock."""
+        if self.thread_lock.acquire(timeout=_LOCK_WAIT):
+            self.thread_lock.release()
+            function()
+        else:
+            self.deferred.append(function)
 
     def after_fork(self) -> None:
         """Makes the store harmless in a child, which may yet unwind the request that forked it."""

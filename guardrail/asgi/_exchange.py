@@ -7,6 +7,7 @@ import anyio
 
 from guardrail._adapter.asgi import Message, Receive, Scope, Send, header, send_response
 from guardrail._adapter.escaped import refusal_behind, tell_outer_guards
+from guardrail._adapter.threads import in_thread
 from guardrail._admission import discarding
 from guardrail._admission.free_responses import is_free
 from guardrail._admission.permit import Permit
@@ -16,7 +17,6 @@ from guardrail._admission.stalls import CutOff, Transfer
 from guardrail._signals import descriptors
 from guardrail._signals.wait import Wait
 from guardrail.asgi._peers import connected_peer
-from guardrail.asgi._threads import in_thread
 from guardrail.asgi._waits import AsgiWaitReader
 
 _LIMIT, _REMAINING, _RESET = (name.lower().encode() for name in RATE_HEADERS)
@@ -43,6 +43,10 @@ class Exchange:
         self._waits = waits
         if permit.route.cuts_stalls:
             self.transfer = Transfer(descriptors.of_asgi, receive)
+
+    @property
+    def raw(self) -> Scope:
+        return self.scope
 
     def header(self, name: str) -> str | None:
         return header(self.scope, name)
@@ -89,6 +93,8 @@ class Exchange:
                 return
             if message["status"] in permit.route.free_statuses:
                 message = await self._refund_if_free(message)
+            if permit.counts_by_status:
+                await self.settle(message["status"])
             permit.record(status=message["status"])
             if permit.rate_values:
                 limit, left, reset = permit.rate_values
@@ -118,6 +124,11 @@ class Exchange:
                 transfer.sending_since = None
         if is_last:
             permit.response_is_complete = True
+
+    async def settle(self, status: int) -> None:
+        """Gives back what that status does not count, before the client can ask again."""
+        if step := self.permit.refund(is_awaited=True, status=status):
+            await in_thread(step.function)
 
     def refuse(self, refusal: Refusal) -> Awaitable[None]:
         tell_outer_guards(self.scope)

@@ -1,5 +1,6 @@
 """`Guardrail`, the ASGI middleware."""
 
+from functools import partial
 from typing import Any
 
 from pydantic import Field
@@ -7,6 +8,8 @@ from pydantic import Field
 from guardrail._adapter.asgi import App, Receive, Scope, Send, header, send_response
 from guardrail._adapter.escaped import pass_on, run_answering_refused
 from guardrail._adapter.middleware import Middleware, is_same_path, takes_arguments
+from guardrail._adapter.threads import in_thread
+from guardrail._admission.current import current
 from guardrail._admission.marks import PERMITS
 from guardrail._admission.permit import Permit
 from guardrail._admission.refusal import Refusal
@@ -16,6 +19,7 @@ from guardrail._config.settings import Settings
 from guardrail._config.signatures import takes
 from guardrail._routing.frameworks.litestar import LitestarTable
 from guardrail._routing.frameworks.starlette import mount_path
+from guardrail._routing.pattern import WEBSOCKET
 from guardrail._runtime.runtime import GuardedApp
 from guardrail._runtime.sharing import next_label
 from guardrail._state.counters import FAILURE
@@ -23,8 +27,8 @@ from guardrail._state.discovery import Server
 from guardrail.asgi._exchange import Exchange
 from guardrail.asgi._litestar import app_being_built, serve_before_routing
 from guardrail.asgi._steps import run_with_tasks, take_steps
-from guardrail.asgi._threads import in_thread
 from guardrail.asgi._waits import AsgiWaitReader
+from guardrail.asgi._websockets import run_websocket
 from guardrail.guard import Guard
 
 
@@ -38,7 +42,8 @@ class _Arguments(Settings):
 class Guardrail(Middleware):
     """Guards an ASGI app: `app.add_middleware(Guardrail)`, or `app = Guardrail(app)`.
 
-    It takes `guard=`, or the arguments of `Guard`. Lifespan and WebSockets pass through.
+    It takes `guard=`, or the arguments of `Guard`. Lifespan passes through, and so do
+    WebSockets that no "WEBSOCKET /path" rule names.
     """
 
     @takes(_Arguments)
@@ -51,7 +56,8 @@ class Guardrail(Middleware):
                 serve_before_routing(litestar, self._serve_metrics)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if scope["type"] != "http":
+        is_http = scope["type"] == "http"
+        if not (is_http or scope["type"] == "websocket"):
             self._label = "root" if scope["type"] == "lifespan" else self._label
             await self.app(scope, receive, send)
             return
@@ -61,18 +67,29 @@ class Guardrail(Middleware):
         table = guarded.table
         if self._is_per_handler and isinstance(table, LitestarTable):
             path, root = table.path_before_routing(scope), ""
-        elif self._runtime.settings.metrics_path and await self._serve_metrics(scope, send):
+        elif (
+            self._runtime.settings.metrics_path
+            and is_http
+            and await self._serve_metrics(scope, send)
+        ):
             return
-        name = names.of(scope) if (names := self._runtime.route_names) else None
+        method = scope["method"] if is_http else WEBSOCKET
+        name = names.of(scope) if (names := self._runtime.route_names) and is_http else None
         host = (table.reads_host and header(scope, "host")) or ""
-        if (route := guarded.router.find(scope["method"], path, name, root, host)) is None:
-            await run_answering_refused(self.app, scope, receive, send)
+        if (route := guarded.router.find(method, path, name, root, host)) is None:
+            await (partial(run_answering_refused, self.app) if is_http else self.app)(
+                scope, receive, send
+            )
             return
 
         permit = (ShadowedPermit if route.shadow else Permit)(route, path)
         exchange = Exchange(permit, scope, receive, send, self._waits)
         outer_permits = scope.get(PERMITS, ())
+        token = current.set(exchange) if route.state.has_named_limits else None
         try:
+            if not is_http:
+                await run_websocket(self.app, exchange, send)
+                return
             first = permit.admit(exchange)
             step = await take_steps(exchange, first) if first else None
             if isinstance(step, Refusal):
@@ -88,7 +105,7 @@ class Guardrail(Middleware):
             if permit.outcome is None:
                 permit.record(FAILURE)  # the server will respond with a 500
         except Exception as error:
-            if refusal := pass_on(error, permit):
+            if is_http and (refusal := pass_on(error, permit)):
                 permit.release()  # discarding the request's body needs no slot
                 await exchange.refuse(refusal)
             elif not (exchange.transfer and exchange.transfer.is_cut):
@@ -96,6 +113,8 @@ class Guardrail(Middleware):
                 raise
         finally:
             permit.release()
+            if token:
+                current.reset(token)
             if outer_permits:
                 scope[PERMITS] = outer_permits
             else:

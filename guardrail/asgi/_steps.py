@@ -1,29 +1,22 @@
 """The longer way for an ASGI request: its permit's steps, a wait in a queue, and a deadline."""
 
-import inspect
-from collections.abc import Callable
-from typing import Any
-
 import anyio
 from anyio.abc import TaskGroup
 
-from guardrail._adapter.asgi import App, Scope
+from guardrail._adapter.asgi import App
+from guardrail._adapter.taking_steps import take_async
 from guardrail._adapter.waiting import pause_task
 from guardrail._admission.refusal import Refusal
 from guardrail._admission.steps import CallFunctions, Pause, RunBlocking, Step
 from guardrail.asgi._deadline import Deadline
 from guardrail.asgi._exchange import Exchange
 from guardrail.asgi._read_ahead import ReadAhead
-from guardrail.asgi._threads import in_thread
 
 
 async def take_steps(exchange: Exchange, step: Refusal | Step | None) -> Refusal | Pause | None:
     """Takes the permit's steps until it has decided, or must pause."""
     while isinstance(step, CallFunctions | RunBlocking):
-        if isinstance(step, CallFunctions):
-            step.results = [await _result(each, exchange.scope) for each in step.functions]
-        else:
-            step.result = await in_thread(step.function)
+        await take_async(step, exchange.scope)
         step = exchange.permit.admit(exchange, step)
     return step
 
@@ -70,11 +63,3 @@ async def _run(app: App, exchange: Exchange, tasks: TaskGroup) -> None:
     tasks.start_soon(deadline.watch)
     with deadline.handler:
         await app(exchange.scope, deadline.receive, deadline.send)
-
-
-async def _result(function: Callable[[Any], object], scope: Scope) -> object:
-    try:
-        result = function(scope)
-        return await result if inspect.isawaitable(result) else result
-    except Exception as error:
-        return error

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from guardrail._config.errors import ConfigError
-from guardrail.cli import load, override_commands, rules, status, suggest
+from guardrail.cli import limit_commands, load, override_commands, rules, status, suggest
 from guardrail.cli.dashboard.command import dashboard
 from guardrail.cli.formatting import format_error
 from guardrail.cli.server_discovery import ServerError
@@ -30,6 +30,7 @@ class _CommandGroup(click.Group):
         status.status,
         dashboard,
         *override_commands.COMMANDS,
+        limit_commands.limit,
         rules.check,
         rules.explain,
         suggest.suggest,

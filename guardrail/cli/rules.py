@@ -1,6 +1,7 @@
 """`guardrail check` and `explain`: read a rules file just as a server would."""
 
 import json
+from ipaddress import IPv4Network, IPv6Network
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -9,7 +10,7 @@ import click
 from guardrail._config.breaker import Breaker
 from guardrail._config.errors import ConfigError, suggestion
 from guardrail._config.model import Model
-from guardrail._config.rate_limit import Rate
+from guardrail._config.rate_limit import Rate, RateLimit
 from guardrail._config.rule import BUDGETS, Rule
 from guardrail._routing.pattern import METHODS
 from guardrail._routing.rulebook import Policy, Rulebook, parse_rules
@@ -84,7 +85,11 @@ def _as_the_app_sees(target: str) -> str:
 
 
 def _budgets(limits: Model) -> dict[str, Any]:
-    return {name: value for name, value in sorted(limits.given().items()) if name in BUDGETS}
+    return {
+        name: value
+        for name, value in sorted(limits.given().items())
+        if name in BUDGETS and not isinstance(value, dict)
+    }
 
 
 def _tried(policy: Policy) -> dict[str, Any]:
@@ -115,19 +120,23 @@ def _plain(value: Any) -> Any:
         pairs = [(field.alias or name, getattr(value, name)) for name, field in fields]
         if isinstance(value, Breaker):
             pairs = list((dict(pairs) | _as_written(value)).items())
+        if isinstance(value, RateLimit) and value.window != "calendar":
+            pairs = [pair for pair in pairs if pair[0] not in ("window", "timezone")]
         return {
             name: json.loads(each) if name == "json" else _plain(each)
             for name, each in pairs
-            if each not in (None, ())
+            if each not in (None, (), {}, frozenset())
         }
     if isinstance(value, dict):
-        return {name: _plain(each) for name, each in value.items()}
+        return {name: "unlimited" if each == () else _plain(each) for name, each in value.items()}
     if isinstance(value, tuple) and value and isinstance(value[0], Rate):
         return ";".join(f"{rate.limit}/{rate.period:.15g}s" for rate in value)
     if isinstance(value, frozenset):
         numbers = sorted(value)
         is_a_run = len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1
         return f"{numbers[0]} to {numbers[-1]}" if is_a_run else numbers
+    if isinstance(value, IPv4Network | IPv6Network):
+        return str(value)
     return [_plain(each) for each in value] if isinstance(value, tuple) else value
 
 

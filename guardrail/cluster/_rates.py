@@ -10,7 +10,7 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from guardrail._config.settings import Settings
-from guardrail._policies.rate_limit.check import Claim, RateCheck, RateDecision
+from guardrail._policies.rate_limit.check import Claim, Left, RateCheck, RateDecision
 from guardrail.cluster._connection import RedisConnection
 
 _KEY_SIZE = 16
@@ -32,8 +32,11 @@ class RedisRates:
         self._own_secret = settings.secret
         self._agreed_secret = "" if settings.secret else secrets.token_hex(32)
 
-    def spend(self, check: RateCheck, may_wait: bool) -> tuple[RateDecision, Receipt | None]:
-        allowed, delay, number, remaining, resets_in, now = self._run(check, may_wait, "")
+    def spend(
+        self, check: RateCheck, may_wait: bool, is_charge: bool = False
+    ) -> tuple[RateDecision, Receipt | None]:
+        reply = self._run(check, "charge" if is_charge else "spend", may_wait)
+        allowed, delay, number, remaining, resets_in, now = reply
         limit = check.claims[number - 1].limit
         if not allowed:
             return RateDecision(False, limit, 0, float(resets_in)), None
@@ -41,15 +44,24 @@ class RedisRates:
         return decision, Receipt(check, float(now))
 
     def refund(self, receipt: Receipt) -> None:
-        self._run(receipt.check, False, receipt.spent_at)
+        self._run(receipt.check, "spend", spent_at=receipt.spent_at)
 
-    def _run(self, check: RateCheck, may_wait: bool, spent_at: float | str) -> Any:
+    def left(self, check: RateCheck) -> list[Left]:
+        reply = self._run(check, "left")
+        return list(zip(reply[::2], map(float, reply[1::2]), strict=True))
+
+    def reset(self, check: RateCheck) -> None:
+        self._run(check, "reset")
+
+    def _run(
+        self, check: RateCheck, action: str, may_wait: bool = False, spent_at: float | str = ""
+    ) -> Any:
         described = json.dumps([_describe(claim, may_wait) for claim in check.claims])
         for _ in range(_TRIES_TO_AGREE):
             agreed = self._agreed_secret
             keys = ["secret", *_keys(self._own_secret or agreed, check)]
             now = self._clock() if self._clock else ""
-            reply = self._connection.run("rates", keys, agreed, now, spent_at, described)
+            reply = self._connection.run("rates", keys, agreed, now, spent_at, described, action)
             if len(reply) != 1:
                 return reply
             self._agreed_secret = reply[0] if isinstance(reply[0], str) else reply[0].decode()

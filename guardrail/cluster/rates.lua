@@ -1,12 +1,14 @@
--- Spends from all of a request's rate limits or none, or refunds them.
+-- Spends from all of a request's rate limits or none; or charges, refunds, reads or resets them.
 -- It mirrors _policies/rate_limit: change them together.
 --
 -- KEYS: the agreed secret, then a bucket for each claim.
 -- ARGV: the secret that hashed the keys ("" if it is the user's own); the time ("" for Redis's);
---       when the claims were spent ("" unless this is a refund); the claims, as JSON.
+--       when the claims were spent ("" unless this is a refund); the claims, as JSON;
+--       and "spend", "charge", "left" or "reset".
 
 local HOUR = 3600000
 local secret, refunded, claims = ARGV[1], tonumber(ARGV[3]), cjson.decode(ARGV[4])
+local action = ARGV[5]
 local now, lingering = tonumber(ARGV[2]), HOUR -- keys expire by Redis's clock, whichever counts
 if not now then
   local time = redis.call("TIME")
@@ -37,11 +39,12 @@ function window.wait(bucket, terms, cost)
   return terms.span
 end
 
+function window.left(bucket, terms)
+  return terms.capacity - bucket.used, bucket.slices[1] and bucket.slices[1].expires - now or 0
+end
+
 function window.spend(bucket, terms, cost)
   local slices, number = bucket.slices, math.floor(now / terms.width)
-  if cost == 0 then
-    return terms.capacity - bucket.used, slices[1] and slices[1].expires - now or terms.span
-  end
   -- If the clock was set back, the newest slice takes the request.
   if #slices == 0 or slices[#slices].number < number then
     table.insert(slices, { number = number, expires = now, count = 0 })
@@ -82,11 +85,15 @@ function tokens.wait(bucket, terms, cost)
   return math.max(0, full_in(bucket) - spare * terms.interval - terms.slack)
 end
 
+function tokens.left(bucket, terms)
+  local used = math.ceil((full_in(bucket) - terms.slack) / terms.interval)
+  return terms.capacity - math.min(terms.capacity, used), full_in(bucket)
+end
+
 function tokens.spend(bucket, terms, cost)
   bucket.refill = cost * terms.interval
   bucket.debt, bucket.at = full_in(bucket) + bucket.refill, now
-  local used = math.ceil((bucket.debt - terms.slack) / terms.interval)
-  return terms.capacity - math.min(terms.capacity, used), bucket.debt
+  return tokens.left(bucket, terms)
 end
 
 function tokens.refund(bucket, terms, cost)
@@ -96,6 +103,35 @@ end
 
 function tokens.stored(bucket)
   return bucket, full_in(bucket)
+end
+
+-- A calendar window's bucket lasts until the end of the period in which it began.
+local calendar = {}
+
+function calendar.read(bucket, terms)
+  if bucket and now < bucket.ends then return bucket end
+  return { began = now, ends = now + terms.ends_in, used = 0 }
+end
+
+function calendar.wait(bucket, terms, cost)
+  return bucket.used + cost > terms.capacity and bucket.ends - now or 0
+end
+
+function calendar.left(bucket, terms)
+  return terms.capacity - bucket.used, bucket.ends - now
+end
+
+function calendar.spend(bucket, terms, cost)
+  bucket.used = bucket.used + cost
+  return calendar.left(bucket, terms)
+end
+
+function calendar.refund(bucket, terms, cost)
+  if refunded >= bucket.began then bucket.used = math.max(0, bucket.used - cost) end
+end
+
+function calendar.stored(bucket)
+  return bucket, bucket.ends - now
 end
 
 local function save(number, claim)
@@ -124,8 +160,8 @@ end
 
 for number, claim in ipairs(claims) do
   local packed = redis.call("GET", KEYS[number + 1])
-  claim.algorithm = claim.terms.interval and tokens or window
-  claim.bucket = claim.algorithm.read(packed and cmsgpack.unpack(packed))
+  claim.algorithm = claim.terms.interval and tokens or claim.terms.ends_in and calendar or window
+  claim.bucket = claim.algorithm.read(packed and cmsgpack.unpack(packed), claim.terms)
 end
 
 if refunded then
@@ -136,16 +172,27 @@ if refunded then
   return {}
 end
 
+if action == "left" or action == "reset" then
+  local reply = {}
+  for number, claim in ipairs(claims) do
+    local left, resets_in = claim.algorithm.left(claim.bucket, claim.terms)
+    if left <= 0 then left, resets_in = 0, claim.algorithm.wait(claim.bucket, claim.terms, 1) end
+    reply[2 * number - 1], reply[2 * number] = left, exact(resets_in)
+    if action == "reset" then redis.call("DEL", KEYS[number + 1]) end
+  end
+  return reply
+end
+
 local delay, furthest_over, longest = 0, nil, 0
 for number, claim in ipairs(claims) do
-  local wait = claim.cost > 0 and claim.algorithm.wait(claim.bucket, claim.terms, claim.cost) or 0
+  local wait = claim.algorithm.wait(claim.bucket, claim.terms, claim.cost)
   if wait <= claim.max_wait then
     delay = math.max(delay, wait)
   elseif wait - claim.max_wait > longest then
     furthest_over, longest = number, wait - claim.max_wait
   end
 end
-if furthest_over then
+if furthest_over and action ~= "charge" then
   return { 0, exact(longest), furthest_over, 0, exact(longest), exact(now) }
 end
 

@@ -1,9 +1,8 @@
 """One try at a dependency: a permit, and what an exception says about the dependency's health."""
 
-import asyncio
-import sys
 from typing import Any, Self
 
+from guardrail._adapter.taking_steps import is_on_an_event_loop
 from guardrail._admission.permit import Permit
 from guardrail._admission.refusal import Refused
 from guardrail._admission.route import Route
@@ -12,8 +11,6 @@ from guardrail._admission.stalls import Transfer
 from guardrail._config.dependency import Exceptions
 from guardrail._policies.breaker.circuit import NOT_A_PROBE
 from guardrail._state.counters import FAILURE, IGNORED, SUCCESS
-
-_LOCK_WAIT = 0.01
 
 
 class Attempt:
@@ -60,7 +57,7 @@ class Attempt:
 
     def may_wait(self) -> bool:
         """Blocking an event loop would stop the very tasks that hold the slots."""
-        return not (self.blocks_a_thread and _is_on_an_event_loop())
+        return not (self.blocks_a_thread and is_on_an_event_loop())
 
     def probe_round(self) -> int | None:
         """The breaker's generation, if this attempt is a probe."""
@@ -77,14 +74,8 @@ class Attempt:
 
     def release(self) -> None:
         """Releases the permit. The collector may be the caller, and so the store's lock be held."""
-        if self.permit.is_released:
-            return
-        store = self.permit.route.state.store
-        if store.thread_lock.acquire(timeout=_LOCK_WAIT):
-            store.thread_lock.release()
-            self.permit.release()
-        else:
-            store.deferred.append(self.permit.release)
+        if not self.permit.is_released:
+            self.permit.route.state.store.call_when_unlocked(self.permit.release)
 
     def _judge(self, error: Exception) -> int:
         if isinstance(error, (Refused, *self._ignored)):
@@ -93,14 +84,3 @@ class Attempt:
             outcomes = set(map(self._judge, error.exceptions))
             return next(each for each in (FAILURE, IGNORED, SUCCESS) if each in outcomes)
         return FAILURE if isinstance(error, self._recorded) else SUCCESS
-
-
-def _is_on_an_event_loop() -> bool:
-    trio = sys.modules.get("trio")
-    for find in (asyncio.get_running_loop, *([trio.lowlevel.current_task] if trio else ())):
-        try:
-            find()
-        except RuntimeError:
-            continue
-        return True
-    return False

@@ -1,11 +1,11 @@
 """One WSGI request. Its `start_response` is watched for its permit, and passed on unchanged."""
 
-import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from guardrail._adapter.escaped import pass_on, tell_outer_guards
+from guardrail._adapter.taking_steps import take
 from guardrail._adapter.waiting import is_in_gevent, pause_thread
 from guardrail._admission.discarding import has_a_body_to_discard
 from guardrail._admission.free_responses import is_free
@@ -13,7 +13,7 @@ from guardrail._admission.permit import Permit
 from guardrail._admission.rate_headers import with_rate_headers
 from guardrail._admission.refusal import RATE_HEADERS, Headers, Refusal
 from guardrail._admission.stalls import Transfer
-from guardrail._admission.steps import CallFunctions, Pause, Step
+from guardrail._admission.steps import Pause, Step
 from guardrail._signals import descriptors
 from guardrail._signals.wait import Wait
 from guardrail._state.counters import FAILURE
@@ -53,6 +53,10 @@ class Exchange:
             self._occupied = workers = state.store.workers
             workers.table.busy[workers.index] = True
 
+    @property
+    def raw(self) -> WSGIEnvironment:
+        return self.environ
+
     def header(self, name: str) -> str | None:
         return header(self.environ, name)
 
@@ -82,10 +86,8 @@ class Exchange:
         while not (step is None or isinstance(step, Refusal)):
             if isinstance(step, Pause):
                 pause_thread(step, self.permit.route.state.store)
-            elif isinstance(step, CallFunctions):
-                step.results = [_result(each, self.environ) for each in step.functions]
             else:
-                step.result = step.function()
+                take(step, self.environ)
             step = self.permit.admit(self, step)
         return step
 
@@ -94,6 +96,8 @@ class Exchange:
         if (code := status[:3]).isdigit():
             if int(code) in permit.route.free_statuses:
                 self._refund_if_free(int(code))
+            if permit.counts_by_status and (step := permit.refund(True, status=int(code))):
+                step.function()  # before the client can ask again
             permit.record(status=int(code))
         if permit.rate_values:
             limit, remaining, reset = permit.rate_values
@@ -143,14 +147,3 @@ class Exchange:
 def _takes_the_whole_worker(environ: WSGIEnvironment) -> bool:
     # gevent's own server says that it is not multithreaded, and yet serves many requests at once.
     return not environ.get("wsgi.multithread") and not is_in_gevent()
-
-
-def _result(function: Callable[[Any], object], environ: WSGIEnvironment) -> object:
-    try:
-        result = function(environ)
-    except Exception as error:
-        return error
-    if inspect.iscoroutine(result):
-        result.close()
-        return TypeError("WSGI cannot await; pass a plain function")
-    return result

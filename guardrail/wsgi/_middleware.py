@@ -8,6 +8,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from pydantic import Field
 
 from guardrail._adapter.middleware import Middleware, is_same_path, takes_arguments
+from guardrail._admission.current import current
 from guardrail._admission.marks import PERMITS
 from guardrail._admission.permit import Permit
 from guardrail._admission.shadow import ShadowedPermit
@@ -60,6 +61,7 @@ class WSGIGuardrail(Middleware):
 
         permit = (ShadowedPermit if route.shadow else Permit)(route, path)
         exchange = Exchange(permit, environ, start_response, self._waits, path)
+        token = current.set(exchange) if route.state.has_named_limits else None
         try:
             if (step := permit.admit(exchange)) and (refusal := exchange.take_steps(step)):
                 return exchange.refuse(refusal)
@@ -75,6 +77,9 @@ class WSGIGuardrail(Middleware):
             if (body := exchange.fail(error)) is not None:
                 return body
             raise
+        finally:
+            if token:
+                current.reset(token)
 
     def _check_app(self, app: Any) -> None:
         if not takes_arguments(app, 2) or inspect.iscoroutinefunction(app):
@@ -112,5 +117,5 @@ def _asgi_only(path: tuple[str, ...], limits: Limits) -> Iterable[Problem]:
             "Breaker(slow_call_duration=...) with max_concurrency, and the server's own time-out",
         )
     for limit in limits.rate_limit:
-        if inspect.iscoroutinefunction(limit.per) or inspect.iscoroutinefunction(limit.cost):
+        if any(map(inspect.iscoroutinefunction, limit.given().values())):
             yield Problem((*path, "rate_limit"), "WSGI cannot await; pass a plain function")

@@ -1,10 +1,11 @@
-"""The two algorithms, which need the same small bucket for each key, whatever the rate.
+"""The algorithms, which need the same small bucket for each key, whatever the rate.
 
-Both can tell the `wait` without spending, so that a request refused by one limit spends none of the
+All can tell the `wait` without spending, so that a request refused by one limit spends none of the
 others, and can `refund` a request that is refused later for another reason. cluster/rates.lua
 does the same inside Redis, from each algorithm's `terms`: change both together.
 """
 
+from abc import ABC, abstractmethod
 from math import ceil, inf
 
 from guardrail._policies.rate_limit.bucket import (
@@ -17,12 +18,35 @@ from guardrail._policies.rate_limit.bucket import (
 )
 from guardrail._policies.rate_limit.table import Entry
 
+UNLIMITED = 10**15  # the capacity of a rate that only counts
 _ROUNDING = 5e-10  # or a wait of 60.00000000000001 s would be announced as 61
 
 Spent = tuple[float, float]  # what is left, and the seconds until more is free
 
 
-class SlidingWindow:
+class Algorithm(ABC):
+    capacity: int
+    max_wait = 0.0
+
+    @property
+    @abstractmethod
+    def terms(self) -> dict[str, float]: ...
+
+    @abstractmethod
+    def wait(self, entry: Entry, now: float, cost: float) -> float:
+        """Seconds until `cost` may be spent: 0 if it may now. Call it before the next two."""
+
+    @abstractmethod
+    def spend(self, entry: Entry, now: float, cost: float) -> Spent: ...
+
+    @abstractmethod
+    def left(self, entry: Entry, now: float) -> Spent: ...
+
+    @abstractmethod
+    def refund(self, entry: Entry, spent_at: float, cost: float) -> None: ...
+
+
+class SlidingWindow(Algorithm):
     """Never admits more than `limit` in any span of `period`.
 
     Requests are counted in slices of a fifteenth of the period, and a slice expires one period
@@ -30,13 +54,15 @@ class SlidingWindow:
     """
 
     def __init__(self, limit: int, period: float) -> None:
-        self.capacity, self.max_wait = limit, 0.0
+        self.capacity = limit
         self._limit = float(limit)  # arithmetic is quicker with one type
         self._span, self._width = period - _ROUNDING, period / MOST_SLICES
-        self.terms = {"capacity": limit, "span": self._span, "width": self._width}
+
+    @property
+    def terms(self) -> dict[str, float]:
+        return {"capacity": self.capacity, "span": self._span, "width": self._width}
 
     def wait(self, entry: Entry, now: float, cost: float) -> float:
-        """Seconds until `cost` fits: 0 if it does now."""
         bucket = entry.bucket
         if now >= bucket[SLICE_ENDS] or now >= bucket[NEXT_EXPIRY]:
             self._slide(entry, now)
@@ -52,13 +78,17 @@ class SlidingWindow:
         return max(free_at - now, _ROUNDING)
 
     def spend(self, entry: Entry, now: float, cost: float) -> Spent:
-        """Call it after `wait`."""
         bucket = entry.bucket
         bucket[CLEAR_AT] = now + self._span
         bucket[USED] = used = bucket[USED] + cost
         bucket[NEWEST] += cost
         frees_in = bucket[NEXT_EXPIRY] - now
         return self._limit - used, frees_in if frees_in < self._span else self._span
+
+    def left(self, entry: Entry, now: float) -> Spent:
+        bucket = entry.bucket
+        frees_at = min(bucket[NEXT_EXPIRY], bucket[CLEAR_AT]) if bucket[USED] else now
+        return self._limit - bucket[USED], frees_at - now
 
     def refund(self, entry: Entry, spent_at: float, cost: float) -> None:
         bucket, slices, newest = entry.bucket, entry.ended_slices(), entry.bucket[NEWEST]
@@ -89,7 +119,7 @@ class SlidingWindow:
         bucket[SLICE_ENDS] = self._slice_end(now)
 
 
-class TokenBucket:
+class TokenBucket(Algorithm):
     """Refills evenly. Its state is the time at which the bucket will be full again.
 
     Without a `burst` it paces: each request goes one interval after the one before it.
@@ -100,16 +130,18 @@ class TokenBucket:
         self._burst, self._interval = burst, period / limit
         self._never = period + max_wait - _ROUNDING
         self._slack = min(self._interval / 1000, 1e-6)  # rounding must not refuse a last token
-        self.terms = {
+
+    @property
+    def terms(self) -> dict[str, float]:
+        return {
             "capacity": self.capacity,
-            "burst": burst or 0,
+            "burst": self._burst or 0,
             "interval": self._interval,
             "never": self._never,
             "slack": self._slack,
         }
 
     def wait(self, entry: Entry, now: float, cost: float) -> float:
-        """Seconds until `cost` may run: 0 if it may now."""
         if cost > self.capacity:
             return self._never
         spare = self._burst - cost if self._burst else 0
@@ -118,17 +150,19 @@ class TokenBucket:
 
     def spend(self, entry: Entry, now: float, cost: float) -> Spent:
         bucket, refill = entry.bucket, cost * self._interval
-        bucket[CLEAR_AT] = full_at = max(bucket[CLEAR_AT], now) + refill
-        bucket[NEXT_EXPIRY] = now + refill
-        used = min(self.capacity, ceil((full_at - now - self._slack) / self._interval))
-        bucket[USED] = used
-        return self.capacity - used, full_at - now
+        bucket[CLEAR_AT], bucket[NEXT_EXPIRY] = max(bucket[CLEAR_AT], now) + refill, now + refill
+        left, full_in = self.left(entry, now)
+        bucket[USED] = self.capacity - left
+        return left, full_in
+
+    def left(self, entry: Entry, now: float) -> Spent:
+        full_in = max(0.0, entry.bucket[CLEAR_AT] - now)
+        return self.capacity - min(
+            self.capacity, ceil((full_in - self._slack) / self._interval)
+        ), full_in
 
     def refund(self, entry: Entry, spent_at: float, cost: float) -> None:
         bucket, refill = entry.bucket, cost * self._interval
         # A token that has long since grown back must not be paid for with a later request's.
         least = 0.0 if bucket[NEXT_EXPIRY] == spent_at + refill else bucket[NEXT_EXPIRY]
         bucket[CLEAR_AT] = max(bucket[CLEAR_AT] - refill, least)
-
-
-Algorithm = SlidingWindow | TokenBucket

@@ -19,6 +19,7 @@ Slices = list[tuple[float, float]]  # a window's ended slices, oldest first: exp
 # their own: when the last expires, and then all expiries and all counts.
 MOST_SLICES = 15
 _SLICES = struct.Struct(f"{1 + MOST_SLICES}d{MOST_SLICES}I4x")
+_LARGEST = 2**32 - 1
 SLICE_FLOATS = _SLICES.size // 8
 
 
@@ -35,4 +36,4 @@ def read_slices(row: Bucket) -> Slices:
 
 def write_slices(row: Bucket, slices: Slices) -> None:
     expiries, counts = zip(*slices, *[(0.0, 0)] * (MOST_SLICES - len(slices)), strict=True)
-    _SLICES.pack_into(row, 0, slices[-1][0], *expiries, *map(int, counts))
+    _SLICES.pack_into(row, 0, slices[-1][0], *expiries, *(min(int(n), _LARGEST) for n in counts))

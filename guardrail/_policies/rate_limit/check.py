@@ -13,16 +13,19 @@ from guardrail._policies.rate_limit.bucket import CLEAR_AT, Bucket, blank
 from guardrail._policies.rate_limit.table import KEY_SIZE, BucketTable, Entry
 from guardrail._state.parts import EXPIRES
 
+Left = tuple[int, float]  # what a key may still spend, and the seconds until that is more
+
 
 class Limit:
     """One rate of one `RateLimit`, under one rule."""
 
-    __slots__ = ("name", "config", "algorithm", "table", "hasher")
+    __slots__ = ("name", "config", "period", "algorithm", "table", "hasher")
 
     def __init__(
-        self, name: str, config: RateLimit, algorithm: Algorithm, table: BucketTable
+        self, name: str, config: RateLimit, period: float, algorithm: Algorithm, table: BucketTable
     ) -> None:
         self.name, self.config, self.algorithm, self.table = name, config, algorithm, table
+        self.period = period
         self.hasher = blake2b(f"{name}\0".encode(), key=table.parts.secret, digest_size=KEY_SIZE)
 
 
@@ -55,7 +58,7 @@ class RateDecision(NamedTuple):
 class RateCheck:
     """One request's claims, of which it has at least one. Use it under the store's lock.
 
-    `refusal` and `spend` raise `TableFull`.
+    `refusal`, `spend` and `left` raise `TableFull`.
     """
 
     __slots__ = ("claims",)
@@ -79,9 +82,11 @@ class RateCheck:
                 refusal = RateDecision(False, claim.limit, 0, wait)
         return refusal
 
-    def spend(self, now: float, may_wait: Callable[[], bool]) -> RateDecision:
+    def spend(
+        self, now: float, may_wait: Callable[[], bool], is_charge: bool = False
+    ) -> RateDecision:
         """Spends from every limit, unless one refuses. Nothing is decided after the first spend."""
-        if refusal := self.refusal(now, may_wait):
+        if (refusal := self.refusal(now, may_wait)) and not is_charge:
             return refusal
         for claim in self.claims:
             if claim.stored is None:
@@ -95,9 +100,26 @@ class RateCheck:
             if claim.delay > delay:
                 delay = claim.delay
             if tightest is None or spent[0] < tightest[1]:
-                tightest = limit, int(spent[0]), spent[1]
+                tightest = limit, int(spent[0]) if spent[0] > 0 else 0, spent[1]
         assert tightest is not None
         return RateDecision(True, *tightest, delay)
+
+    def left(self, now: float) -> list[Left]:
+        """For each claim. With nothing left, the time is that until one more may be spent."""
+        self.refusal(now, bool)
+        found = []
+        for claim in self.claims:
+            algorithm, own_now = claim.limit.algorithm, now + claim.table.parts.clock_offset
+            left, resets_in = algorithm.left(claim, own_now)
+            found.append(
+                (int(left), resets_in) if left > 0 else (0, algorithm.wait(claim, own_now, 1))
+            )
+        return found
+
+    def reset(self) -> None:
+        for claim in self.claims:
+            if bucket := claim.table.find(claim.key, claim.table.buckets):
+                bucket[:] = blank()
 
     def refund(self, spent_at: float) -> None:
         """Gives back what `spend` took at that time."""

@@ -6,7 +6,7 @@ the bound, the client that has spent least is forgotten instead, so that a flood
 cannot wipe out the count of one that is being refused.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager
 from itertools import pairwise
 from math import inf
@@ -56,7 +56,7 @@ class _Sets:
 
     def column(self, key: bytes, field: int, in_use: Container[bytes]) -> tuple[int, list[float]]:
         """The first entry of a key's set, and one field of each: `inf` for the keys in use."""
-        first = (int.from_bytes(key) >> self.shift) % self.count * self.ways
+        first = self.first(key)
         start = first * self.width + field
         values = list(self.floats[start : start + self.ways * self.width : self.width])
         for way in range(self.ways) if in_use else ():
@@ -64,8 +64,21 @@ class _Sets:
                 values[way] = inf
         return first, values
 
+    def entries_of(self, key: bytes) -> list[int]:
+        first = self.first(key)
+        keys = self.keys[first * KEY_SIZE : (first + self.ways) * KEY_SIZE].cast("Q").tolist()
+        wanted = memoryview(key).cast("Q")[0]
+        return [first + way for way, each in enumerate(keys) if each == wanted]
+
+    def first(self, key: bytes) -> int:
+        """The first entry of a key's set."""
+        return (int.from_bytes(key) >> self.shift) % self.count * self.ways
+
+    def row(self, entry: int) -> Bucket:
+        return self.floats[entry * self.width : (entry + 1) * self.width]
+
     def give(self, entry: int, key: bytes) -> Bucket:
-        row = self.floats[entry * self.width : (entry + 1) * self.width]
+        row = self.row(entry)
         row[:] = blank(self.width)
         self.keys[entry * KEY_SIZE : (entry + 1) * KEY_SIZE] = key
         return row
@@ -103,6 +116,20 @@ class BucketTable:
                 start = (first + at // KEY_SIZE) * sets.width
                 return sets.floats[start : start + sets.width]
         return None
+
+    def find_all(self, key: bytes) -> list[Bucket]:
+        """The buckets of a key that may have several."""
+        if self.find(key, self.buckets) is None:
+            return []
+        return [sets.row(entry) for sets in self.buckets for entry in sets.entries_of(key)]
+
+    def in_full_sets(self, key: bytes) -> Iterator[Bucket]:
+        """The buckets in a key's way, up to the first of its sets that has one that is free."""
+        for sets in self.buckets:
+            first, free_at = sets.column(key, CLEAR_AT, ())
+            if not all(free_at):
+                return
+            yield from map(sets.row, range(first, first + sets.ways))
 
     def add(self, key: bytes, now: float, in_use: Container[bytes] = ()) -> Bucket:
         """A bucket for a key that has none. Raises `TableFull`. The keys `in_use` keep theirs."""

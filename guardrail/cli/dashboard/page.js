@@ -18,6 +18,7 @@ const REASONS = {
   overload: "overloaded",
   circuit_open: "breaker is open",
   rate_limit: "rate limit",
+  client_concurrency: "one client's cap",
 };
 
 let metrics = { tick: 0, servers: [] };

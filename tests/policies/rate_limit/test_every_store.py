@@ -91,7 +91,9 @@ def test_a_free_request_gets_no_headers_and_does_not_put_the_reset_off(fleet):
 def test_a_slow_answer_does_not_put_the_reset_off(guarded, monkeypatch):
     service = guarded(rate_limit=limit("2/minute"))
     began = service.clock()
-    monkeypatch.setattr("guardrail._admission.permit.time", lambda: 5000 + service.clock() - began)
+    monkeypatch.setattr(
+        "guardrail._admission.spending.time", lambda: 5000 + service.clock() - began
+    )
     assert service.call(takes=30).headers["x-ratelimit-reset"] == "5060"
 
 

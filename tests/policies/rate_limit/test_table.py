@@ -25,7 +25,7 @@ def admitted(service, clients, path="/"):
     """Past the adapter, which would take four times as long."""
     route, count = service.guard._runtime.app(RouteTable()).router.find("GET", path), 0
     for number in clients:
-        spending = Spending(route.rate_limiter.check_for(_Stranger(number)), route.state)
+        spending = Spending(route.rate_limiter.check_for(_Stranger(number), {}), route.state)
         while isinstance(decision := spending.decide(service.clock(), bool), RunBlocking):
             decision.function()
         count += decision.allowed

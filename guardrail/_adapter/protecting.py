@@ -1,0 +1,41 @@
+"""Wraps a view of any kind in a block that depends on the view's own arguments."""
+
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, aclosing
+from functools import wraps
+from typing import Any
+
+Block = Callable[..., AbstractContextManager[object]]
+AsyncBlock = Callable[..., Awaitable[AbstractAsyncContextManager[object]]]
+
+
+def protected(view: Callable[..., Any], block: Block, async_block: AsyncBlock) -> Any:
+    """Frameworks look at a view's kind and signature, so the wrapper has the same."""
+
+    def plain(*arguments: Any, **named: Any) -> Any:
+        with block(*arguments, **named):
+            return view(*arguments, **named)
+
+    def generator(*arguments: Any, **named: Any) -> Iterator[Any]:
+        with block(*arguments, **named):
+            yield from view(*arguments, **named)
+
+    async def coroutine(*arguments: Any, **named: Any) -> Any:
+        async with await async_block(*arguments, **named):
+            return await view(*arguments, **named)
+
+    async def async_generator(*arguments: Any, **named: Any) -> AsyncIterator[Any]:
+        async with (
+            await async_block(*arguments, **named),
+            aclosing(view(*arguments, **named)) as items,
+        ):
+            async for item in items:
+                yield item
+
+    kinds: list[tuple[Callable[[Any], bool], Callable[..., Any]]] = [
+        (inspect.iscoroutinefunction, coroutine),
+        (inspect.isasyncgenfunction, async_generator),
+        (inspect.isgeneratorfunction, generator),
+    ]
+    return wraps(view)(next((wrapper for is_so, wrapper in kinds if is_so(view)), plain))

@@ -1,0 +1,211 @@
+"""A named limit, as the app's own code uses it. Each use yields the steps that it needs taken."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import ceil
+from typing import TypeAlias, TypeVar
+
+from guardrail._admission.current import Current
+from guardrail._admission.rate_limiter import RateRule
+from guardrail._admission.rates import rates_of
+from guardrail._admission.refusal import LimitRefused, soon
+from guardrail._admission.spending import Spending
+from guardrail._admission.state import GuardState
+from guardrail._admission.steps import CallFunctions, Pause, RunBlocking, Step
+from guardrail._admission.who import Function, Results, Who, given_key, is_a_name
+from guardrail._config.cap import Cap
+from guardrail._config.errors import shown
+from guardrail._policies.cap import LEVELS, CapLimiter
+from guardrail._policies.keyed_cap import KeyedSlot
+from guardrail._policies.rate_limit.algorithms import UNLIMITED
+from guardrail._policies.rate_limit.bucket import USED
+from guardrail._policies.rate_limit.check import Claim, RateCheck
+from guardrail._policies.rate_limit.table import TableFull
+from guardrail._routing.modes import NAMED, Budget
+from guardrail._state.counters import CLIENT_CONCURRENCY, CONCURRENCY, RATE_LIMIT
+
+T = TypeVar("T")
+Steps: TypeAlias = Generator[Step, None, T]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What a key has left. `limit` and `remaining` are None where there is no limit."""
+
+    limit: int | None
+    remaining: int | None
+    resets_in: float  # seconds until it has more; 0 for a cap, and if nothing is spent
+
+
+_NO_LIMIT = Usage(None, None, 0.0)
+
+
+class _Named:
+    _who: Who
+    _per: object
+
+    def __init__(self, budget: Budget, state: GuardState) -> None:
+        self.name, self.state = budget.key.removeprefix(NAMED), state
+        self.config_version, self._mode = state.config_version, budget.mode
+
+    def _keys(
+        self, key: object, request: Current | None, *more: Function | None
+    ) -> Steps[tuple[Sequence[bytes], Results]]:
+        """No keys if the request is exempt. `more` are further functions to call."""
+        who, results = self._who, {}
+        if request:
+            wanted = who.exempt_function, who.per_function if key is None else None, *more
+            if functions := [each for each in wanted if each]:
+                yield (step := CallFunctions(functions))
+                results = step.by_id()
+            if who.has_exemptions and who.is_exempt(request, results):
+                return (), results
+        if key is not None or self._per == "all":
+            if not is_a_name(key):
+                raise TypeError(f"{shown(key)} cannot be a key; pass text, a number or an id")
+            return (given_key(self._per, key),), results
+        if request is None:
+            raise ValueError(f"outside a request the limit {self.name!r} needs a key; pass one")
+        return who.keys(request, results), results
+
+    def _refuse(self, refused: LimitRefused, request: Current | None) -> None:
+        if self._mode == "enforce":
+            raise refused
+        if request:
+            request.permit.report_refusal(refused.code, refused.retry_after, is_shadow=True)
+
+
+class NamedRate(_Named):
+    def __init__(self, budget: Budget, state: GuardState) -> None:
+        super().__init__(budget, state)
+        rates = next(rates_of(budget, budget.mode, state.rate_tables), None)
+        self._rule = RateRule(rates, state) if rates and budget.mode != "off" else None
+        self._per = budget.limits.rate_limit[0].per
+        self._who = Who(budget.limits.rate_limit[0], state)
+
+    def spend(
+        self,
+        key: object,
+        cost: int,
+        plan: object,
+        request: Current | None,
+        may_wait: Callable[[], bool],
+        is_charge: bool = False,
+    ) -> Steps[None]:
+        state = self.state
+        if (check := (yield from self._check(key, cost, plan, request))) is None or not cost:
+            return
+        spending = Spending(check, state, is_charge)
+        while True:
+            with state.store.lock:
+                decision = spending.decide(state.clock(), may_wait)
+            if state.store.deferred:
+                state.store.run_deferred()
+            if not isinstance(decision, RunBlocking):
+                break
+            yield decision
+        config = decision.limit.config
+        if not decision.allowed:
+            wait = ceil(decision.resets_in)
+            self._refuse(
+                LimitRefused(RATE_LIMIT, wait, self.name, config.fallback, spending.values), request
+            )
+            return
+        if self._mode == "shadow":
+            spending.values = None
+        if request:
+            request.permit.add_spending(spending, counts_by_status=bool(config.count_statuses))
+        if decision.delay and self._mode == "enforce" and not is_charge:
+            yield Pause(decision.delay)
+
+    def usage(self, key: object, plan: object, request: Current | None) -> Steps[Usage]:
+        if (check := (yield from self._check(key, 0, plan, request))) is None:
+            return _NO_LIMIT
+        left = None
+        if (redis := self.state.redis) and redis.is_usable():
+            yield (step := RunBlocking(partial(redis.left, check)))
+            left = step.result
+        left = left or (yield from _under_lock(self.state, check.left))
+        limits = [claim.limit.algorithm.capacity for claim in check.claims]
+        usages = [Usage(n, *each) for n, each in zip(limits, left, strict=True) if n != UNLIMITED]
+        return min(usages, key=lambda each: (each.remaining, -each.resets_in), default=_NO_LIMIT)
+
+    def reset(self, key: object, request: Current | None) -> Steps[None]:
+        if check := (yield from self._check(key, 0, None, request)):
+            yield from _under_lock(self.state, lambda now: check.reset())
+            if (redis := self.state.redis) and redis.is_usable():
+                yield RunBlocking(partial(redis.reset, check))
+
+    def _check(
+        self, key: object, cost: int, plan: object, request: Current | None
+    ) -> Steps[RateCheck | None]:
+        rule = self._rule
+        plan_function = rule.plan_function if rule and plan is None else None
+        keys, results = yield from self._keys(key, request, plan_function)
+        if rule is None:
+            return None
+        limits = rule.rates.of_plan(rule.plan(results) if plan is None else plan)
+        claims = [Claim(limit, each, cost) for each in keys for limit in limits]
+        return RateCheck(claims) if claims else None
+
+
+class NamedCap(_Named):
+    def __init__(self, budget: Budget, state: GuardState, is_on_a_rule: bool) -> None:
+        super().__init__(budget, state)
+        self._config = config = budget.limits.caps[0]
+        if "per" not in config.model_fields_set and not is_on_a_rule:
+            config = Cap.model_construct(**config.given(), per=None)  # the app says who is counted
+        self._per, self._who = config.per, Who(config, state)
+        self._total = state.cap(budget) if config.per == "all" else None
+        self._keyed = None if self._total else state.rate_tables.keyed_cap(config, budget)
+
+    def hold(self, key: object, request: Current | None) -> Steps[Callable[[], None]]:
+        """Returns the function that gives the slot back."""
+        keys, _ = yield from self._keys(key, request)
+        slots: list[KeyedSlot | CapLimiter] = [self._total] if self._total else []
+        if self._keyed:
+            slots += [KeyedSlot(self._keyed, each) for each in keys]
+
+        def take_all(now: float) -> bool:
+            while len(held) < len(slots) and slots[len(held)].acquire(now, LEVELS["normal"]):
+                held.append(slots[len(held)])
+            return len(held) == len(slots)
+
+        def release() -> None:
+            with self.state.store.lock:
+                while held:
+                    held.pop().release(self.state.clock())
+            self.state.store.run_deferred()
+
+        held: list[KeyedSlot | CapLimiter] = []
+        is_taken = False
+        try:
+            is_taken = self._mode == "off" or (yield from _under_lock(self.state, take_all))
+        finally:
+            if not is_taken:
+                release()
+        if not is_taken:
+            reason = CONCURRENCY if self._total else CLIENT_CONCURRENCY
+            self._refuse(LimitRefused(reason, soon(), self.name, self._config.fallback), request)
+        return partial(self.state.store.call_when_unlocked, release)
+
+    def usage(self, key: object, plan: object, request: Current | None) -> Steps[Usage]:
+        keys, _ = yield from self._keys(key, request)
+        if not keys or self._mode == "off":
+            return _NO_LIMIT
+        with self.state.store.lock:
+            if self._keyed:
+                held = sum(row[USED] for row in self._keyed.held(self._keyed.key(keys[0])))
+            else:
+                held = self._total.held(self.state.clock()) if self._total else 0
+        return Usage(self._config.limit, max(0, self._config.limit - int(held)), 0.0)
+
+
+def _under_lock(state: GuardState, function: Callable[[float], T]) -> Steps[T]:
+    while True:
+        try:
+            with state.store.lock:
+                return function(state.clock())
+        except TableFull as full:
+            yield RunBlocking(full.grow)

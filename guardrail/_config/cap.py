@@ -1,0 +1,39 @@
+"""How many requests at once, and for whom."""
+
+from typing import TYPE_CHECKING, Self
+
+from pydantic import Field, model_validator
+
+from guardrail._config.counted import Exempt, Per
+from guardrail._config.fallback import Fallback
+from guardrail._config.model import Model
+from guardrail._config.signatures import default
+from guardrail._config.values import Choice, Count, Mode, OrOff
+
+
+class Cap(Model):
+    """At most so many requests at once: `Cap(8)` in all, or `Cap(2, per="client")` for each.
+
+    A request over its own share is refused with a 429, and never waits.
+    """
+
+    limit: Count = Field(kw_only=False)
+    per: Per = "all"
+    exempt: Exempt = default(())
+    fallback: OrOff[Fallback] = None
+    mode: Choice[Mode] | None = None  # or else its rule's
+
+    if not TYPE_CHECKING:  # a type checker reads the signature from the fields
+
+        def __init__(self, /, limit=None, **options):
+            super().__init__(limit=limit, **options)
+
+    @property
+    def is_total(self) -> bool:
+        return self.per in ("all", None)
+
+    @model_validator(mode="after")
+    def _can_work(self) -> Self:
+        if self.is_total and self.exempt:
+            raise ValueError('nobody is exempt from a cap on everybody; add per="client"')
+        return self

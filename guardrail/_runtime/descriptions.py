@@ -1,0 +1,39 @@
+"""Describes a server's rate limits, so that `guardrail limit` can find a key's counts."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from guardrail._config.rule import Rule
+from guardrail._routing.modes import NAMED, Budget
+from guardrail._state.shared_json import SharedJson
+from guardrail._state.store import Store
+
+_ROOM = 65_536  # bytes: some 500 limits
+
+
+def in_store(store: Store) -> SharedJson:
+    return SharedJson(store, "limits", _ROOM)
+
+
+def describe(budgets: Iterable[Budget], uses_redis: bool, has_secret: bool) -> list[dict[str, Any]]:
+    """As many as there is room for, the named ones first. With Redis it is a stored format."""
+    described, size = [], 0
+    with_rates = (each for each in budgets if each.limits.rate_limit and each.name[-1] != ")")
+    for budget in sorted(with_rates, key=lambda each: not each.key.startswith(NAMED)):
+        limits = [each.as_counted() for each in budget.limits.rate_limit]
+        entry: dict[str, Any] = {
+            "name": budget.name,
+            "key": budget.key,
+            "mode": budget.mode,
+            "rate_limit": limits,
+        }
+        entry |= {"redis": uses_redis, "secret": has_secret}
+        if (size := size + len(json.dumps(entry))) > _ROOM:
+            break
+        described.append(entry)
+    return described
+
+
+def budget_from(entry: dict[str, Any]) -> Budget:
+    return Budget(entry["name"], entry["key"], Rule(rate_limit=entry["rate_limit"]), entry["mode"])

@@ -1,0 +1,166 @@
+"""`guardrail limit show` and `reset`: one key's counts, on a host or in Redis."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from guardrail._admission.rate_tables import RateTables
+from guardrail._admission.rates import rates_of
+from guardrail._admission.who import given_key
+from guardrail._config.errors import shown, suggestion
+from guardrail._config.settings import Settings
+from guardrail._policies.rate_limit.algorithms import UNLIMITED
+from guardrail._policies.rate_limit.check import Claim, Left, RateCheck
+from guardrail._policies.rate_limit.table import TableFull
+from guardrail._reporter import Reporter
+from guardrail._routing.modes import NAMED, Budget
+from guardrail._routing.pattern import parse_pattern
+from guardrail._runtime.descriptions import budget_from, in_store
+from guardrail._state.store import Store
+from guardrail.cli.formatting import format_duration, printable
+from guardrail.cli.server_discovery import ServerError, attach_to_one
+from guardrail.cli.terminal import console, json_option, print_json, server_option, table, text
+from guardrail.cluster._connection import RedisConnection
+from guardrail.cluster._rates import RedisRates
+
+
+@dataclass(frozen=True, slots=True)
+class _Counts:
+    """One limit or rule, and the way to its counts."""
+
+    budget: Budget
+    tables: RateTables
+    left: Callable[[RateCheck], list[Left]]
+    reset: Callable[[RateCheck], None]
+
+    def checks(self, key: str) -> Iterator[tuple[str, RateCheck]]:
+        """One for each rate of each plan. An address also stands in for a missing header."""
+        for mode in "enforce", "shadow":
+            for rates in rates_of(self.budget, mode, self.tables):
+                per = rates.config.per
+                keys = {given_key(per, key), given_key("all" if per == "all" else "client", key)}
+                for plan, limits in rates.by_plan.items():
+                    for limit in limits:
+                        yield plan, RateCheck([Claim(limit, each, 0) for each in keys])
+
+
+@click.group()
+def limit() -> None:
+    """See or reset what one client, key or user has spent."""
+
+
+def _command(function: Callable[..., None]) -> click.Command:
+    for decorator in (
+        json_option,
+        click.option(
+            "--secret", envvar="GUARDRAIL_SECRET", help="With --redis, the guards' secret."
+        ),
+        click.option("--name", metavar="GUARD", help="With --redis, the guards' name."),
+        click.option("--redis", metavar="URL", help="Use the counts in the guards' Redis."),
+        server_option,
+        click.argument("key"),
+        click.argument("limit_name", metavar="NAME"),
+    ):
+        function = decorator(function)
+    return limit.command()(function)
+
+
+@_command
+def show(limit_name: str, key: str, as_json: bool, **where: Any) -> None:
+    """Show what KEY has left. NAME is a named limit, or a rule's pattern."""
+    rows: list[dict[str, Any]] = []
+    with _counts_of(limit_name, **where) as counts:
+        for plan, check in counts.checks(key):
+            own = check.claims[0].limit
+            if own.algorithm.capacity != UNLIMITED:
+                remaining, resets_in = min(counts.left(check))
+                rate = {"limit": own.algorithm.capacity, "period": own.period}
+                rows.append(
+                    {"plan": plan or None, **rate, "remaining": remaining, "resets_in": resets_in}
+                )
+    if as_json:
+        print_json({"name": limit_name, "key": key, "rates": rows})
+        return
+    rates = table("Plan", "Rate", right=("Remaining", "More in"))
+    for row in rows:
+        rate_text = f"{row['limit']:,} in {format_duration(row['period'])}"
+        more_in = format_duration(row["resets_in"] or None)
+        rates.add_row(text(str(row["plan"] or "-")), rate_text, f"{row['remaining']:,}", more_in)
+    console().print(rates)
+
+
+@_command
+def reset(limit_name: str, key: str, as_json: bool, **where: Any) -> None:
+    """Forget what KEY has spent. NAME is a named limit, or a rule's pattern."""
+    with _counts_of(limit_name, **where) as counts:
+        for _, check in counts.checks(key):
+            counts.reset(check)
+    if as_json:
+        print_json({"name": limit_name, "key": key, "reset": True})
+    else:
+        click.echo(printable(f"{key} has its whole budget of {limit_name!r} again"))
+
+
+@contextmanager
+def _counts_of(
+    limit_name: str, selector: str | None, redis: str | None, name: str | None, secret: str | None
+) -> Iterator[_Counts]:
+    if bool(redis) != bool(name) or (redis and selector):
+        raise click.UsageError("give --redis with --name for every host, or --server for one")
+    with ExitStack() as stack:
+        try:
+            if redis and name:
+                connection = stack.enter_context(closing(RedisConnection(redis, name)))
+                yield _in_redis(limit_name, connection, secret)
+            else:
+                yield _on_a_host(limit_name, stack.enter_context(attach_to_one(selector)).store)
+        except OSError as error:
+            raise ServerError(f"the counts cannot be reached: {error}") from None
+
+
+def _in_redis(limit_name: str, connection: RedisConnection, secret: str | None) -> _Counts:
+    entry = _find(limit_name, json.loads(connection.run("descriptions", ["limits"]) or "[]"))
+    if entry["secret"] and not secret:
+        raise ServerError("these guards hash keys with a secret; set GUARDRAIL_SECRET to it")
+    rates = RedisRates(connection, Settings(secret=secret if entry["secret"] else None))
+    return _Counts(budget_from(entry), _tables(Store()), rates.left, rates.reset)
+
+
+def _on_a_host(limit_name: str, store: Store) -> _Counts:
+    entry = _find(limit_name, in_store(store).read()[1])
+    if entry["redis"]:
+        raise ServerError("this server counts in Redis; add --redis URL and --name GUARD")
+
+    def left(check: RateCheck) -> list[Left]:
+        while True:
+            try:
+                with store.lock:
+                    return check.left(time.monotonic())
+            except TableFull as full:
+                full.grow()
+
+    def reset(check: RateCheck) -> None:
+        with store.lock:
+            check.reset()
+
+    return _Counts(budget_from(entry), _tables(store), left, reset)
+
+
+def _tables(store: Store) -> RateTables:
+    return RateTables(store, Settings(), time.monotonic, Reporter())
+
+
+def _find(name: str, described: list[dict[str, Any]]) -> dict[str, Any]:
+    keys = [NAMED + name, name]
+    with suppress(ValueError):
+        keys.append(parse_pattern(name).key)
+    if found := next((each for key in keys for each in described if each["key"] == key), None):
+        return found
+    names = [each["name"].removeprefix(NAMED) for each in described]
+    hint = suggestion(name, names) if names else "no running server has any"
+    raise ServerError(f"there is no rate limit {shown(name)}; {hint}")
