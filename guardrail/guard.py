@@ -45,8 +45,7 @@ class Guard:
         """The live counts and states of the whole server."""
         runtime = self._runtime
         runtime.follow_overrides()
-        runtime.state.timeline.advance()
-        runtime.state.review_breakers()
+        runtime.state.catch_up()
         runtime.state.publish_limits()
         return take_snapshot(runtime.state.store, runtime.clock())
 

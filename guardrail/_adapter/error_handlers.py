@@ -1,4 +1,4 @@
-"""Flask, Quart and Django turn an exception into a 500 unseen, so they get an error handler."""
+"""Frameworks turn an exception into a 500 before the guard sees it, so they get error handlers."""
 
 import sys
 from collections.abc import Iterable
@@ -6,8 +6,9 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from guardrail._adapter.escaped import response_to
-from guardrail._admission.refusal import Refused
+from guardrail._adapter.escaped import RefusedMiddleware, response_to
+from guardrail._admission.current import current
+from guardrail._admission.refusal import Refused, refused_in
 
 
 def add_refusal_handlers(apps: Iterable[Any]) -> None:
@@ -21,6 +22,10 @@ def add_refusal_handlers(apps: Iterable[Any]) -> None:
         hooks = getattr(app, "_exception_middleware", None)
         if isinstance(hooks, list) and django_response_to not in hooks:
             hooks.append(django_response_to)
+            import_module("django.core.signals").got_request_exception.connect(_note_escape)
+        if getattr(app, "user_middleware", None) is not None:  # Starlette
+            with suppress(RuntimeError):  # it has begun to serve, as the outermost has
+                app.add_middleware(RefusedMiddleware)
 
 
 def django_response_to(request: Any, error: Exception) -> Any:
@@ -32,6 +37,12 @@ def django_response_to(request: Any, error: Exception) -> Any:
     )
     response._has_been_logged = True  # or Django would log it as an error, and mail the admins
     return response
+
+
+def _note_escape(**details: object) -> None:
+    """Django asks no hook about an error in a middleware, and is now making a 500 of it."""
+    if (request := current.get()) and (error := sys.exception()) and refused_in(error):
+        request.escaped = error
 
 
 def _add_error_handler(framework: Any, app: Any) -> None:
@@ -50,8 +61,9 @@ def _add_error_handler(framework: Any, app: Any) -> None:
     async def handle_async(error: Exception) -> Any:
         return refusal(error) or await app.ensure_async(handlers[Exception])(error)
 
-    with suppress(AssertionError):  # they take no handler after their first request
-        for kind in {Refused, ExceptionGroup} - handlers.keys():
-            app.register_error_handler(
-                kind, handle if framework.__name__ == "flask" else handle_async
-            )
+    own = handle if framework.__name__ == "flask" else handle_async
+    handlers.setdefault(ExceptionGroup, own)
+    handlers.setdefault(Refused, own)
+    for by_status in app.error_handler_spec.values():  # a blueprint's catch-all would come first
+        if Exception in by_status[None]:
+            by_status[None].setdefault(Refused, handlers[Refused])

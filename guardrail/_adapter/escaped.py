@@ -57,30 +57,36 @@ def refusal_behind(start: Message) -> BaseException | None:
     return error if error and refused_in(error) else None
 
 
-async def run_answering_refused(app: App, scope: Any, receive: Any, send: Any) -> None:
-    """Runs an ASGI request that has no permit of its own."""
-    has_begun = False
-    escaped: BaseException | None = None
+def note_own_answer(permit: Permit, status: int) -> None:
+    """An app that has caught a refusal and answers as the guard would has not served its client."""
+    if status in (HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.TOO_MANY_REQUESTS):
+        _was_not_served(permit)
 
-    async def watched_send(message: Message) -> None:
-        nonlocal has_begun, escaped
-        if message["type"] == "http.response.start":
-            escaped = refusal_behind(message)
-            has_begun = not escaped
-        if not escaped:
+
+class RefusedMiddleware:
+    """Answers `Refused` with a 503 or a 429: `app.add_middleware(RefusedMiddleware)`."""
+
+    def __init__(self, app: App) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        has_begun = scope["type"] != "http"
+
+        async def watched_send(message: Message) -> None:
+            nonlocal has_begun
+            has_begun |= message["type"] == "http.response.start"
             await send(message)
 
-    try:
-        await app(scope, receive, watched_send)
-    except Exception as error:
-        if has_begun or not refused_in(error):
-            raise
-        escaped = error
-    if escaped and (response := response_to(escaped, scope, scope["method"])):
-        await send_response(scope, send, response)
+        try:
+            await self.app(scope, receive, watched_send)
+        except Exception as error:
+            if has_begun or (response := response_to(error, scope, scope["method"])) is None:
+                raise
+            await send_response(scope, send, response)
 
 
 def _was_not_served(permit: Permit) -> None:
     permit.mark(IGNORED)
     permit.record(IGNORED)
     permit.refund()
+    permit.is_passed_on = True

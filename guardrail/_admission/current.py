@@ -1,14 +1,16 @@
-"""The request that this code is running for. It is kept only by a guard that has named limits."""
+"""The request that this code is running for."""
 
 from contextvars import ContextVar
 from typing import Any, Protocol
 
 from guardrail._admission.permit import Permit
+from guardrail._admission.refusal import Refused
 from guardrail._admission.steps import Request
 
 
 class Current(Request, Protocol):
     permit: Permit
+    escaped: BaseException | None  # a refusal; the 500 that the app makes of it is dropped
 
     @property
     def raw(self) -> Any:
@@ -16,3 +18,10 @@ class Current(Request, Protocol):
 
 
 current = ContextVar[Current | None]("guardrail request", default=None)
+
+
+def noted(refused: Refused) -> Refused:
+    """Tells the request's permit of a refusal that is about to be raised."""
+    if request := current.get():
+        request.permit.saw_a_refusal = True
+    return refused

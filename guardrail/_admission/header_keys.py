@@ -11,11 +11,8 @@ _SCHEMES = ("Bearer", "Basic", "Token")
 
 
 def header_keys(name: str, lines: Sequence[str]) -> list[str]:
-    """Frameworks read the first line of a repeated header, or the last. So both are counted."""
-    values = [lines[0], lines[-1]] if len(lines) > 1 else [*lines]
-    if lines and ("," in lines[0] or "," in lines[-1]):
-        ends = lines[0].partition(",")[0], lines[-1].rpartition(",")[2]
-        values += filter(_KEY.fullmatch, ends)
+    """`lines` are what an app may read. It may also take the first of lines that were joined."""
+    values = [*lines, *filter(_KEY.fullmatch, (x.partition(",")[0] for x in lines if "," in x))]
     plain = map(_plain_credentials if name == "authorization" else str.strip, values)
     return list(dict.fromkeys(filter(None, plain)))
 

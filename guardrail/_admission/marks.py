@@ -32,7 +32,7 @@ def client_address(request: object) -> str | None:
     """
     if permits := permits_of(request):
         return permits[-1].client_address()
-    raw = _raw(request)  # no guard has trusted proxies, or it would have a permit
+    raw = _raw(request)  # it has passed no guard
     peer: str | None = raw.get("REMOTE_ADDR") or (raw.get("client") or [None])[0]
     return peer
 

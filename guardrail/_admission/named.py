@@ -6,7 +6,7 @@ from functools import partial
 from math import ceil
 from typing import TypeAlias, TypeVar
 
-from guardrail._admission.current import Current
+from guardrail._admission.current import Current, noted
 from guardrail._admission.rate_limiter import RateRule
 from guardrail._admission.rates import rates_of
 from guardrail._admission.refusal import LimitRefused, soon
@@ -71,7 +71,7 @@ class _Named:
 
     def _refuse(self, refused: LimitRefused, request: Current | None) -> None:
         if self._mode == "enforce":
-            raise refused
+            raise noted(refused)
         if request:
             request.permit.report_refusal(refused.code, refused.retry_after, is_shadow=True)
 

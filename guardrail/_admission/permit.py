@@ -17,7 +17,6 @@ from guardrail._admission.refusal import RateValues, Refusal
 from guardrail._admission.route import Route
 from guardrail._admission.spending import Spending
 from guardrail._admission.steps import CallFunctions, Pause, Request, RunBlocking, Step
-from guardrail._admission.who import Results
 from guardrail._policies.breaker.circuit import Ticket
 from guardrail._policies.breaker.slow_calls import Tracked
 from guardrail._policies.cap import LEVELS, CapLimiter
@@ -56,7 +55,10 @@ class Permit:
         self._arrival: Arrival | None = None  # if overload control has sampled it
         self.outcome: int | None = None  # once it is recorded
         self.rate_values: RateValues | None = None  # for the response's headers
-        self.has_responded = self.is_released = self.is_refused_inside = False
+        self.has_responded = self.is_released = False
+        self.is_passed_on = False  # its response is a refusal from further in
+        self.is_refused_inside = False  # by a named limit
+        self.saw_a_refusal = False  # its handler has, and may answer that itself
         # The adapter sets these two, which decide whether an error is the route's failure.
         self.client_left = False
         self.response_is_complete = False
@@ -85,7 +87,10 @@ class Permit:
         """
         state, self._request = self.route.state, request
         try:
-            result = self._arrive(request) if done is None else self._after_step(request, done)
+            if done is None or isinstance(done, CallFunctions):
+                result = self._arrive(request, done)
+            else:
+                result = None if isinstance(done, RunBlocking) else self._after_pause(request, done)
             if result is None:
                 with self.route.lock:
                     result = self._acquire(request, self.clock())
@@ -237,37 +242,33 @@ class Permit:
 
     # Admission. `_acquire` and what it calls run under the route's lock.
 
-    def _arrive(self, request: Request) -> Refusal | Step | None:
-        """The checks that come before anything is taken."""
+    def _arrive(self, request: Request, called: CallFunctions | None) -> Refusal | Step | None:
+        """The checks that come before anything is taken, and whose budgets it counts against."""
         route, state = self.route, self.route.state
-        self._arrived = self.clock()
-        if state.store.deferred:  # the collector may have queued another's release
-            state.store.run_deferred()
-        if route.preflight and request.header("origin"):
-            is_preflight = request.header("access-control-request-method")
-            self.route = route = route.preflight if is_preflight else route
-            self._load, self._caps = self._load if route.load else None, route.caps
-        is_due = self._arrived >= route.overload.next_sample
-        if self._load and is_due and self._is_shed(request, self._load):
-            return route.refusal(OVERLOAD)
-        if route.cuts_stalls and self._arrived >= state.stalls.next_review:
-            state.stalls.review(self._arrived)
-        if route.caps and route.settings.max_queueing_time and self._waited is None:
-            wait = request.wait() if any(cap.looks_full() for cap in route.caps) else None
-            self._waited = route.overload.offset.queued(wait) if wait else None
-        if route.functions:
-            return CallFunctions(route.functions)
-        if route.rate_limiter or route.keyed_caps:
-            self._identify(request, {})
-        return None
-
-    def _identify(self, request: Request, results: Results) -> None:
-        """Finds out whose budgets it counts against."""
-        route, limiter = self.route, self.route.rate_limiter
+        if called is None:
+            self._arrived = self.clock()
+            if state.store.deferred:  # the collector may have queued another's release
+                state.store.run_deferred()
+            if route.preflight and request.header("origin"):
+                is_preflight = request.header("access-control-request-method")
+                self.route = route = route.preflight if is_preflight else route
+                self._load, self._caps = self._load if route.load else None, route.caps
+            is_due = self._arrived >= route.overload.next_sample
+            if self._load and is_due and self._is_shed(request, self._load):
+                return route.refusal(OVERLOAD)
+            if route.cuts_stalls and self._arrived >= state.stalls.next_review:
+                state.stalls.review(self._arrived)
+            if route.caps and route.settings.max_queueing_time and self._waited is None:
+                wait = request.wait() if any(cap.looks_full() for cap in route.caps) else None
+                self._waited = route.overload.offset.queued(wait) if wait else None
+            if route.functions:
+                return CallFunctions(route.functions)
+        results, limiter = called.by_id() if called else {}, route.rate_limiter
         if route.keyed_caps:
             self._caps = *route.keyed_slots(request, results), *route.caps
         if limiter and (check := limiter.same_for_all or limiter.check_for(request, results)):
-            self._spending = Spending(check, route.state)
+            self._spending = Spending(check, state)
+        return None
 
     def _is_shed(self, request: Request, load: Load) -> bool:
         route, state, settings = self.route, self.route.state, self.route.settings
@@ -364,13 +365,8 @@ class Permit:
             self._free_slots(now)
         return result
 
-    def _after_step(self, request: Request, done: Step) -> Refusal | None:
-        """Takes in the result of a step."""
+    def _after_pause(self, request: Request, done: Pause) -> Refusal | None:
         route = self.route
-        if isinstance(done, CallFunctions):
-            self._identify(request, done.by_id())
-        if isinstance(done, CallFunctions | RunBlocking):
-            return None
         arrival = self._arrival if self._arrival and self._arrival.waiter else None
         has_left = bool(arrival) and (self.client_left or request.has_left())
         with route.lock:

@@ -11,6 +11,7 @@ from guardrail._routing.rulebook import Policy
 
 # Any client can send one, and a view that runs for every method would then have no limit.
 _TIMES_THE_BUDGET = 4
+_NEED_NO_KEY = "all", "client"
 
 
 def for_preflights(policy: Policy, has_cors: bool) -> Policy:
@@ -23,8 +24,9 @@ def for_preflights(policy: Policy, has_cors: bool) -> Policy:
         each._replace(limits=_with(each, rate_limit=(), max_concurrency=_total(each)))
         for each in policy.budgets
     ]
+    with_keyed = is_counted_by_a_stand_in(policy)
     rates = [
-        Budget(each.name, f"preflights {each.key}", _only_rates(each), each.mode)
+        Budget(each.name, f"preflights {each.key}", _only_rates(each, with_keyed), each.mode)
         for each in policy.budgets
         if each.limits.rate_limit
     ]
@@ -37,23 +39,23 @@ def for_preflights(policy: Policy, has_cors: bool) -> Policy:
     )
 
 
-def lacks_its_key(policy: Policy) -> bool:
+def is_counted_by_a_stand_in(policy: Policy) -> bool:
     """Whether preflights are counted by address in place of a key, which they do not carry.
 
-    Many users may share that address, so those that a CORS layer answers are free.
+    Many users may share that address, so this is done only where a view may run for a preflight,
+    and no other limit bounds them.
     """
-    limits = (limit for budget in policy.budgets for limit in budget.limits.rate_limit)
-    return any(limit.per not in ("all", "client") for limit in limits)
+    pers = {limit.per for budget in policy.budgets for limit in budget.rate_limits("enforce")}
+    return bool(pers) and pers.isdisjoint(_NEED_NO_KEY) and policy.has_handler is not False
 
 
 def _total(budget: Budget) -> tuple[Cap, ...]:
     return tuple(cap for cap in budget.limits.caps if cap.is_total)
 
 
-def _only_rates(budget: Budget) -> Limits:
-    return _with(
-        budget, max_concurrency=None, rate_limit=tuple(map(_bound, budget.limits.rate_limit))
-    )
+def _only_rates(budget: Budget, with_keyed: bool) -> Limits:
+    limits = (each for each in budget.limits.rate_limit if with_keyed or each.per in _NEED_NO_KEY)
+    return _with(budget, max_concurrency=None, rate_limit=tuple(map(_bound, limits)))
 
 
 def _bound(limit: RateLimit) -> RateLimit:

@@ -79,10 +79,10 @@ class Route:
         self.counts_by_status |= bool(self.shadow and self.shadow.counts_by_status)
         has_rates = self.rate_limiter or (self.shadow and self.shadow.rate_limiter)
         self.free_statuses = REDIRECTS if has_rates else frozenset[int]()  # `is_free` decides
-        self.has_no_handler = policy.has_no_handler
+        self.has_handler = policy.has_handler
 
         self._status = status = RouteStatus(
-            max_concurrency=min((cap.limit for cap in self.caps), default=0),
+            max_concurrency=min(_limits_of(budgets, "enforce", mode), default=0),
             forced=forced.action.encode() if forced else b"",
             breaker_is_shadow=self.is_shadow,
         )
@@ -156,6 +156,11 @@ class Route:
                 (self.load, self.settings.breaker, self.caps or self.keyed_caps, self.rate_limiter),
             )
         ]
+
+
+def _limits_of(budgets: Sequence[Budget], *modes: Mode) -> list[int]:
+    caps = (each.limits.total_cap for each in budgets if any(map(each.has_cap, modes)))
+    return [cap.limit for cap in caps if cap]
 
 
 def _rate_limiter(state: GuardState, budgets: Sequence[Budget], mode: Mode) -> RateLimiter:

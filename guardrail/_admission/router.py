@@ -1,10 +1,10 @@
 """From a request to its route. Each route is bound once, on its first request."""
 
 from guardrail._admission.free_responses import PREFLIGHT_SUCCESSES
-from guardrail._admission.preflights import for_preflights, lacks_its_key
+from guardrail._admission.preflights import for_preflights, is_counted_by_a_stand_in
 from guardrail._admission.route import Route
 from guardrail._admission.state import GuardState
-from guardrail._routing.pattern import METHODS
+from guardrail._routing.pattern import METHODS, WEBSOCKET
 from guardrail._routing.rulebook import Match, Policy, Rulebook
 
 _OTHER_METHOD = "OTHER"
@@ -26,7 +26,7 @@ class Router:
     def find(
         self, method: str, path: str, name: str | None = None, root: str = "", host: str = ""
     ) -> Route | None:
-        """The request's route, or None if it is not guarded. `root` is ASGI's `root_path`."""
+        """The request's route, or None to pass it by. `root` is ASGI's `root_path`."""
         try:
             return self._latest[method, path, name, root, host]
         except KeyError:
@@ -62,8 +62,9 @@ class Router:
 
     def _route(self, policy: Policy, method: str) -> Route | None:
         if not policy.is_guarded:
-            is_seen = self._state.sees_every_request
-            return Route(self._state, policy, method, can_be_forced=False) if is_seen else None
+            # It has no policies and no counts, but its handler may still meet a refusal.
+            is_bare = method != WEBSOCKET
+            return Route(self._state, policy, method, can_be_forced=False) if is_bare else None
         route = Route(self._state, policy, method)
         for rule in policy.by_alias:
             self._state.reporter.once(
@@ -78,6 +79,6 @@ class Router:
         if method == "OPTIONS":
             own = for_preflights(policy, bool(self._state.cors))
             route.preflight = Route(self._state, own, method, can_be_forced=False)
-            if lacks_its_key(policy):
+            if is_counted_by_a_stand_in(policy) and policy.takes_any_method:
                 route.preflight.free_statuses |= PREFLIGHT_SUCCESSES
         return route

@@ -68,7 +68,9 @@ class Transfer:
         waited = min(waited, now - self._reviewed_at)  # a read may span two reviews
         # Bytes that came before the present wait began do not make up for it.
         present = now - max(min(waits), self._reviewed_at) if count is None else 0.0
-        self._stalled = max(present, self._stalled + waited - moved / _SLOWEST)
+        # TCP shows a slow reader's progress in large steps, so a step makes up for later waits too.
+        least = -_LONGEST_UNSEEN if count and (self._stalled > 1 or self._stalled < 0) else present
+        self._stalled = max(least, self._stalled + waited - moved / _SLOWEST)
         self._kernel_count, self._reviewed_at = count, now
         self._waited_before, self._moved_before = self.waited, self.moved
         unseen = min(_LONGEST_UNSEEN, self.pending / _SLOWEST_UNSEEN) if count is None else 0.0

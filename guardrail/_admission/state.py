@@ -103,9 +103,7 @@ class GuardState:
         self.clients = Clients(
             settings.trusted_proxies, self.reporter.once, settings.client_address_header
         )
-        self.functions, self.has_named_limits = settings.functions, bool(settings.limits)
-        # The app may then ask about a request that is not guarded, which takes a permit too.
-        self.sees_every_request = bool(settings.limits or settings.trusted_proxies)
+        self.functions = settings.functions
 
     def configure(self, budgets: Mapping[str, Budget], overrides: Sequence[Override]) -> None:
         """Takes in new rules. Routes must then be bound anew."""
@@ -196,8 +194,9 @@ class GuardState:
         self.store.run_deferred()
         self.timeline.advance()  # shadow mode's waiters go on only there
 
-    def review_breakers(self) -> None:
-        """Applies to each breaker what the passing of time has changed."""
+    def catch_up(self) -> None:
+        """Applies what the passing of time has changed, to predictions and to breakers."""
+        self.timeline.advance()
         for circuit in [each for both in list(self.circuits.values()) for each in both]:
             with self.store.lock:
                 circuit.review(self.clock())

@@ -20,7 +20,7 @@ class Request(Protocol):
         """A header's value. `name` is in lower case. Repeated headers are joined by commas."""
 
     def header_lines(self, name: str) -> Sequence[str]:
-        """Each value that an app could read under that name."""
+        """What an app may read under that name: frameworks take the first line, or the last."""
 
     def peer(self) -> str | None:
         """The client's address, as the server gives it."""

@@ -43,15 +43,15 @@ class Who:
             names = self._names_from(results[id(self.per_function)])
         elif per != "client":
             name = str(per).removeprefix("header:")
-            names = header_keys(name, request.header_lines(name))
-        return [*map(_encoded, names)] if names else (b"@" + self._clients.identify(request),)
+            names = [*map(_encoded, header_keys(name, request.header_lines(name)))]
+        return names or (b"@" + self._clients.identify(request),)
 
-    def _names_from(self, result: object) -> list[Any]:
+    def _names_from(self, result: object) -> list[bytes]:
         try:
             if isinstance(result, Exception):
                 raise result
             if is_a_name(result):
-                return [] if result in (None, "", b"") else [result]
+                return [] if result in (None, "", b"") else [_encoded(result)]
             self._complain("a rate limit's per= function gave no name; counting by address", None)
         except Exception as error:
             self._complain("a rate limit's per= function failed; counting by address", error)

@@ -13,7 +13,7 @@ _Outline = tuple[str | None, ...]  # a pattern's segments, with None for each pa
 class Bindings:
     """A rule names a route if it has the same text, with a parameter wherever the route has one.
 
-    Converters need not agree, unless another route fits the rule exactly.
+    If their converters differ it names it only loosely, and only if no other route is like it.
     """
 
     def __init__(self, rules: Sequence[Pattern], table: RouteTable) -> None:
@@ -24,9 +24,16 @@ class Bindings:
             self._by_path.setdefault(rule.path, []).append(rule)
 
     def of_route(self, route: AppRoute, method: str) -> list[Pattern]:
-        """The rules that name this route."""
+        """The rules that name this route exactly."""
         by_name = self._by_path.get(route.pattern.path + route.suffix, ())
-        return [*self._naming(route.pattern, method), *(r for r in by_name if r.takes(method))]
+        exact = (
+            r for r in self._naming(route.pattern, method) if r.segments == route.pattern.segments
+        )
+        return [*exact, *(r for r in by_name if r.takes(method))]
+
+    def loosely_of_route(self, route: AppRoute, method: str) -> list[Pattern]:
+        """Those too, and any that names it loosely, as "/{id:int}" does the route "/{id}"."""
+        return list(self._naming(route.pattern, method))
 
     def of_aliases(self, route: AppRoute, method: str) -> list[Pattern]:
         """The rules that name another way to its handler."""
@@ -60,10 +67,10 @@ class Bindings:
         for rule in self._by_outline.get(outline, ()):
             if rule.segments == route.segments:
                 fits = True
-            else:  # "/{page}" does not name a catch-all, nor a rule the sibling of its own route
-                siblings = (each for each in self._routes.get(outline, ()) if each.takes(method))
+            else:  # "/{page}" does not name a catch-all
+                alike = sum(each.takes(method) for each in self._routes.get(outline, ()))
                 is_catch_all = route.is_open_ended and not (rule.is_open_ended or any(outline))
-                fits = not (is_catch_all or any(rule.segments == p.segments for p in siblings))
+                fits = not is_catch_all and alike <= 1
             if fits and rule.takes(method):
                 yield rule
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from guardrail._config.errors import ConfigError, Problem
 from guardrail._config.rule import Limits, Rule
@@ -35,7 +35,8 @@ class Policy:
     shadow: "Policy | None" = None
     is_health_check: bool = False
     is_catch_all: bool = False  # its paths may lead to any number of handlers
-    has_no_handler: bool = False  # the framework has said so
+    has_handler: bool | None = None  # whether a view will run, if the framework has said
+    takes_any_method: bool = True  # that view does
     by_alias: tuple[str, ...] = ()  # the rules that are for another route of its handler
 
     @property
@@ -50,10 +51,8 @@ class Policy:
         settings = _NOTHING_ENFORCED if shadow and not is_guarded(settings) else settings
         return cls(route, budgets, settings, shadow, is_health_check)
 
-    def named(self, route: str, is_catch_all: bool, has_no_handler: bool) -> "Policy":
-        shadow = self.shadow and self.shadow.named(route, is_catch_all, has_no_handler)
-        flags = self.is_health_check, is_catch_all, has_no_handler
-        return Policy(route, self.budgets, self.settings, shadow, *flags)
+    def with_details(self, **details: Any) -> "Policy":
+        return replace(self, shadow=self.shadow and replace(self.shadow, **details), **details)
 
 
 class Match(NamedTuple):
@@ -144,12 +143,17 @@ class Rulebook:
         check = next((each for each in by_path if _is_health_check(each)), None)
         bound = self.bindings.of_route(route, method) if route else []
         own = _ranked([*bound, *(each for each in by_path if not _is_health_check(each))])
-        # The rules of a possible path, and of the handler's other routes, count for budgets.
+        # The rules of a possible path, and of other URLs of the handler, count for their budgets.
         possible = match.by_possible_path.values if match.by_possible_path else []
         possible = [each for each in possible if each.takes(method) and not _is_health_check(each)]
-        is_settled = check or any(self._decides(each) for each in bound)
-        aliased = self.bindings.of_aliases(route, method) if route and not is_settled else []
-        before, after = (self._with_budgets(each, but=own) for each in (possible, aliased))
+        loose = self.bindings.loosely_of_route(route, method) if route else []
+        aliased = self.bindings.of_aliases(route, method) if route and not check else []
+        deciding = [each for each in own if self._decides(each)]
+        others = [
+            *(each for each in loose if not any(d in loose for d in deciding)),
+            *(each for each in aliased if all(d.overlaps(each) for d in deciding)),
+        ]
+        before, after = (self._with_budgets(each, but=own) for each in (possible, others))
 
         keys = *dict.fromkeys(each.key for each in (*before, *own, *after)), WHOLE_APP
         if method == WEBSOCKET:
@@ -158,12 +162,15 @@ class Rulebook:
             budgets = self._with_named([self._budgets[key] for key in keys])
             policy = self._policies[bool(check), *keys] = Policy.of("", budgets, bool(check))
         pattern = _as_requested(route, method) if route else check
-        named = policy.named(
-            match.name or _route_name(pattern, own or before, bound),
+        # A route of its own would have a breaker of its own, which trying a rule must not bring.
+        naming = [e for e in own or before if not (policy.settings.breaker and self._is_tried(e))]
+        return policy.with_details(
+            route=match.name or _route_name(pattern, naming, [*bound, *loose]),
             is_catch_all=not match.name and (pattern is None or pattern.is_open_ended),
-            has_no_handler=self._has_routes and route is None,
+            has_handler=route.runs_for(method) if route else False if self._has_routes else None,
+            takes_any_method=not (route and route.pattern.methods),
+            by_alias=tuple(each.name for each in after if each not in loose),
         )
-        return replace(named, by_alias=tuple(each.name for each in after)) if after else named
 
     def _with_named(self, budgets: list[Budget]) -> tuple[Budget, ...]:
         """In one order for all routes, as a request holds one cap while it waits for the next."""
@@ -187,9 +194,17 @@ class Rulebook:
 
     def _decides(self, pattern: Pattern) -> bool:
         """Whether a rule says how its route is limited, so that those of its aliases do not."""
+        limits = self._budgets[pattern.key].limits
+        return not self._is_tried(pattern) and (limits.has_budgets() or "exempt" in limits.given())
+
+    def _is_tried(self, pattern: Pattern) -> bool:
+        """Whether all that a rule limits is in shadow mode, while the guard is not."""
         budget = self._budgets[pattern.key]
-        is_tried = budget.mode == "shadow" != self._outermost.mode
-        return not is_tried and (budget.limits.has_budgets() or "exempt" in budget.limits.given())
+        limits = budget.limits
+        modes = {cap.mode or budget.mode for cap in limits.caps}
+        modes |= {rate.mode or budget.mode for rate in limits.rate_limit}
+        modes |= {budget.breaker_mode()} if limits.breaker else set()
+        return (modes or {budget.mode}) == {"shadow"} and self._outermost.mode != "shadow"
 
     def _with_budgets(self, patterns: Sequence[Pattern], but: Sequence[Pattern]) -> list[Pattern]:
         rules = (each for each in _ranked(patterns) if each not in but)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from guardrail._routing.pattern import WEBSOCKET, Pattern, filled, route_pattern
 
+_MOUNTED = "a mounted app"
+
 
 @dataclass(slots=True, eq=False)
 class AppRoute:
@@ -19,6 +21,13 @@ class AppRoute:
     variant: str = ""  # routes of one handler are different views if the app tells them apart
     aliases: list[Pattern] = field(default_factory=list)  # other patterns that lead to its handler
     suffix: str = ""  # of its name, if an earlier route has the same pattern
+    has_automatic_options: bool = False  # the framework answers OPTIONS in the handler's stead
+
+    def runs_for(self, method: str) -> bool | None:
+        """Whether a view runs for that method. A mounted app that shows no routes does not say."""
+        if self.variant == _MOUNTED:
+            return None
+        return not (method == "OPTIONS" and self.has_automatic_options)
 
     @property
     def view(self) -> Hashable:
@@ -128,7 +137,7 @@ class MountedApp(RouteTable):
     """A mounted app that shows no routes, and so is one route."""
 
     def read(self) -> Iterable[AppRoute]:
-        self._whole = self._route("/*", None, self.app)
+        self._whole = self._route("/*", None, self.app, _MOUNTED)
         return [self._whole]
 
     def find(self, method: str, path: str, host: str) -> Found:

@@ -6,10 +6,10 @@ from contextlib import suppress
 import anyio
 
 from guardrail._adapter.asgi import Message, Receive, Scope, Send, header, send_response
-from guardrail._adapter.escaped import refusal_behind, tell_outer_guards
+from guardrail._adapter.escaped import note_own_answer, refusal_behind, tell_outer_guards
 from guardrail._adapter.threads import in_thread
 from guardrail._admission import discarding
-from guardrail._admission.free_responses import is_free
+from guardrail._admission.free_responses import Url, is_free
 from guardrail._admission.permit import Permit
 from guardrail._admission.rate_headers import with_rate_headers
 from guardrail._admission.refusal import RATE_HEADERS, Refusal, Response
@@ -29,7 +29,7 @@ class Exchange:
 
     blocks_a_thread, has_client = False, True
     transfer: Transfer | None = None
-    escaped: BaseException | None = None  # a refusal; the 500 that the app makes of it is dropped
+    escaped: BaseException | None = None
     _wait: Wait | None = None
 
     def __init__(
@@ -52,12 +52,17 @@ class Exchange:
         return header(self.scope, name)
 
     def header_lines(self, name: str) -> list[str]:
-        wanted = name.encode().replace(b"_", b"-")  # as Django reads them
-        return [
-            value.decode("latin-1")
+        exact = name.encode()
+        wanted = exact.replace(b"_", b"-")  # some frameworks read both spellings as one
+        lines = [
+            (key, value.decode("latin-1"))
             for key, value in self.scope.get("headers", ())
             if len(key) == len(wanted) and key.lower().replace(b"_", b"-") == wanted
         ]
+        if len(lines) > 2:
+            own = [each for each in lines if each[0].lower() == exact]
+            lines = [lines[0], lines[-1], *own[:1], *own[-1:]]
+        return [value for _, value in lines]
 
     def peer(self) -> str | None:
         client = self.scope.get("client")
@@ -87,10 +92,18 @@ class Exchange:
         is_last = kind in _BODY and not message.get("more_body")
         if self.escaped:
             return
+        if is_last and permit.is_passed_on and self._has_unread_body():
+            permit.release()
+            await self._to_server({**message, "more_body": True})
+            await self._discard_body()
+            message = {"type": "http.response.body", "body": b""}
         if kind == "http.response.start":
-            if message["status"] == _SERVER_ERROR and (escaped := refusal_behind(message)):
-                self.escaped = escaped
+            if message["status"] == _SERVER_ERROR:
+                self.escaped = refusal_behind(message)
+            if self.escaped:
                 return
+            if permit.saw_a_refusal:
+                note_own_answer(permit, message["status"])
             if message["status"] in permit.route.free_statuses:
                 message = await self._refund_if_free(message)
             if permit.counts_by_status:
@@ -132,8 +145,9 @@ class Exchange:
 
     def refuse(self, refusal: Refusal) -> Awaitable[None]:
         tell_outer_guards(self.scope)
-        is_unread = not self.is_uploaded and discarding.has_a_body_to_discard(self)
-        return self.respond(refusal.response, self._discard_body if is_unread else None)
+        return self.respond(
+            refusal.response, self._discard_body if self._has_unread_body() else None
+        )
 
     def respond(
         self, response: Response, before_the_end: Callable[[], Awaitable[None]] | None = None
@@ -141,6 +155,8 @@ class Exchange:
         """Sends a response of the guard's own."""
         cors = self.permit.route.state.cors
         headers = cors.headers(self.header("origin")) if cors else ()
+        if values := self.permit.rate_values:  # it was counted, as one that times out is
+            headers = [*headers, *zip(RATE_HEADERS, map(str, values), strict=True)]
         return send_response(self.scope, self._to_server, response, headers, before_the_end)
 
     async def _receive_upload(self) -> Message:
@@ -163,11 +179,17 @@ class Exchange:
         scope, headers = self.scope, list(start.get("headers", ()))
         decoded = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers]
         root = scope.get("app_root_path", scope.get("root_path", ""))
-        urls = root, self._path, scope.get("query_string", b"").decode("latin-1")
-        is_so = is_free(start["status"], decoded, urls, self.permit.route.has_no_handler)
+        query = scope.get("query_string", b"").decode("latin-1")
+        url = Url(scope.get("scheme", "http"), self.header("host") or "", root, self._path, query)
+        has_handler = self.permit.route.has_handler
+        has_run = has_handler and "endpoint" in scope  # Starlette's router has been reached
+        is_so = not has_run and is_free(start["status"], decoded, url, has_handler)
         if is_so and (step := self.permit.refund(is_awaited=True)):
             await in_thread(step.function)
         return {**start, "headers": headers}
+
+    def _has_unread_body(self) -> bool:
+        return not self.is_uploaded and discarding.has_a_body_to_discard(self)
 
     async def _discard_body(self) -> None:
         left = discarding.MOST_BYTES

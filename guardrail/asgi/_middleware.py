@@ -1,12 +1,11 @@
 """`Guardrail`, the ASGI middleware."""
 
-from functools import partial
 from typing import Any
 
 from pydantic import Field
 
 from guardrail._adapter.asgi import App, Receive, Scope, Send, header, send_response
-from guardrail._adapter.escaped import pass_on, run_answering_refused
+from guardrail._adapter.escaped import pass_on
 from guardrail._adapter.middleware import Middleware, is_same_path, takes_arguments
 from guardrail._adapter.threads import in_thread
 from guardrail._admission.current import current
@@ -77,15 +76,13 @@ class Guardrail(Middleware):
         name = names.of(scope) if (names := self._runtime.route_names) and is_http else None
         host = (table.reads_host and header(scope, "host")) or ""
         if (route := guarded.router.find(method, path, name, root, host)) is None:
-            await (partial(run_answering_refused, self.app) if is_http else self.app)(
-                scope, receive, send
-            )
+            await self.app(scope, receive, send)
             return
 
         permit = (ShadowedPermit if route.shadow else Permit)(route, path)
         exchange = Exchange(permit, scope, receive, send, self._waits)
         outer_permits = scope.get(PERMITS, ())
-        token = current.set(exchange) if route.state.has_named_limits else None
+        token = current.set(exchange)
         try:
             if not is_http:
                 await run_websocket(self.app, exchange, send)
@@ -113,8 +110,7 @@ class Guardrail(Middleware):
                 raise
         finally:
             permit.release()
-            if token:
-                current.reset(token)
+            current.reset(token)
             if outer_permits:
                 scope[PERMITS] = outer_permits
             else:

@@ -2,9 +2,10 @@
 
 from contextlib import suppress
 
-from guardrail._adapter.asgi import Receive, Scope, Send
+from guardrail._adapter.asgi import Receive, Scope, Send, header
 from guardrail._admission.clients import A_PROXY
 from guardrail._signals.descriptors import transport_of
+from guardrail._signals.socket_table import SocketTable
 
 
 def connected_peer(scope: Scope, receive: Receive, send: Send) -> str | None:
@@ -14,4 +15,6 @@ def connected_peer(scope: Scope, receive: Receive, send: Send) -> str | None:
     with suppress(AttributeError, IndexError):  # daphne's `send` is bound to Twisted's request
         return getattr(send.args[0].getClientAddress(), "host", None)  # type: ignore[attr-defined]
     host, port = scope.get("client") or (None, None)
-    return A_PROXY if port == 0 else host  # no connection comes from port 0
+    if port and f":{port}" not in (header(scope, "x-forwarded-for") or ""):
+        return host  # a forwarded address has port 0, or the one in the header
+    return host if port and SocketTable().wait_of(scope) else A_PROXY

@@ -71,12 +71,19 @@ end
 -- few digits left to add up short intervals.
 local tokens = {}
 
-function tokens.read(bucket)
-  return bucket or { at = now, debt = 0, refill = 0 }
-end
-
 local function full_in(bucket)
   return math.max(0, bucket.debt - (now - bucket.at))
+end
+
+function tokens.read(bucket, terms)
+  bucket = bucket or { at = now, debt = 0, refill = 0 }
+  if bucket.interval and bucket.interval ~= terms.interval then
+    -- The tokens that are owed come at the new rate, from the latest request on.
+    local ratio = terms.interval / bucket.interval
+    bucket.debt, bucket.refill = bucket.debt * ratio, bucket.refill * ratio
+  end
+  bucket.interval = terms.interval
+  return bucket
 end
 
 function tokens.wait(bucket, terms, cost)

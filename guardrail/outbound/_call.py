@@ -4,6 +4,7 @@ import time
 from random import random
 from typing import Any
 
+from guardrail._admission.current import noted
 from guardrail._admission.refusal import Refusal, Refused, after_cool_down
 from guardrail._admission.steps import Pause, Step
 from guardrail._config.dependency import Exceptions
@@ -38,7 +39,7 @@ class Call:
     def pause_for(self, step: Refusal | Step | None) -> Pause | None:
         """The pause to make, or None once the attempt may run. Raises `Refused` if it may not."""
         if isinstance(step, Refusal):
-            raise Refused(REASONS[step.reason], step.retry_after, self.settings.name)
+            raise noted(Refused(REASONS[step.reason], step.retry_after, self.settings.name))
         if isinstance(step, Pause):
             left = self.time_left()
             return step if left is None else Pause(min(step.seconds, left), step.waiter)
@@ -64,7 +65,7 @@ class Call:
             route.state.reporter.once(f"the health check of {route.name!r} raised", result)
         attempt.permit.record(FAILURE)
         retry_after = after_cool_down(route.circuit.cool_down_left(route.state.clock()))
-        raise Refused("circuit_open", retry_after, self.settings.name)
+        raise noted(Refused("circuit_open", retry_after, self.settings.name))
 
     # Each of the next four takes an attempt's end, and returns the seconds until another, or None.
 

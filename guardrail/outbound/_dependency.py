@@ -126,7 +126,7 @@ class Dependency:
     def snapshot(self) -> RouteSnapshot:
         """Its live figures, as they stand under "dependency:NAME" in a guard's snapshot."""
         state = self._binding.bound().route.state
-        state.review_breakers()
+        state.catch_up()
         return take_snapshot(state.store, state.clock()).routes[self._binding.key]
 
     def reset(self) -> None:

@@ -1,16 +1,14 @@
 """A WSGI response on its way out. The permit is held until the app is done, and no longer."""
 
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from guardrail._admission.current import current
 from guardrail._admission.refusal import Headers
 from guardrail._admission.stalls import CutOff
 from guardrail._state.counters import FAILURE
 from guardrail.wsgi._exchange import Exchange
-
-T = TypeVar("T")
 
 
 def watched_body(result: Iterable[bytes], exchange: Exchange, on_a_server: bool) -> Iterable[bytes]:
@@ -60,12 +58,11 @@ class Body:
                     raise CutOff
             if self._chunks is None:
                 self._chunks = iter(self._result)
-            has_named_limits = self._exchange.permit.route.state.has_named_limits
-            chunk = (
-                _as_current(self._exchange, self._chunks.__next__)
-                if has_named_limits
-                else next(self._chunks)
-            )
+            token = current.set(self._exchange)  # the server may call from any context
+            try:
+                chunk = next(self._chunks)
+            finally:
+                current.reset(token)
         except StopIteration:
             if not self._exchange.permit.response_is_complete:
                 self._delivered()
@@ -93,10 +90,12 @@ class Body:
         self._closed = True
         if transfer := self._exchange.transfer:
             transfer.sending_since = None
+        token = current.set(self._exchange)
         try:
             if close := getattr(self._result, "close", None):
-                _as_current(self._exchange, close)
+                close()
         finally:
+            current.reset(token)
             if not self._exchange.permit.is_released:
                 self._exchange.close()
 
@@ -122,15 +121,6 @@ class SizedBody(Body):
     def __len__(self) -> int:
         assert isinstance(self._result, Sized)
         return len(self._result)
-
-
-def _as_current(exchange: Exchange, function: Callable[[], T]) -> T:
-    """Runs the app's code for that request. The server may have called it from any context."""
-    token = current.set(exchange)
-    try:
-        return function()
-    finally:
-        current.reset(token)
 
 
 def _begin_write(exchange: Exchange, size: float) -> None:

@@ -1,6 +1,6 @@
 """A refusal's body, after which the request's own body is read and thrown away."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from wsgiref.types import WSGIEnvironment
 
@@ -12,9 +12,14 @@ from guardrail._signals import descriptors
 _CHUNK = 65_536
 
 
-def then_discard(body: list[bytes], environ: WSGIEnvironment, state: GuardState) -> Iterator[bytes]:
+def then_discard(
+    body: Iterable[bytes], environ: WSGIEnvironment, state: GuardState
+) -> Iterator[bytes]:
     """A read cannot time out, so the background thread ends one that takes too long."""
-    yield from body
+    try:
+        yield from body
+    finally:
+        getattr(body, "close", bool)()
     transfer = Transfer(*descriptors.finder_for_wsgi(environ))
     state.stalls.discarding[transfer] = until = state.clock() + discarding.MOST_SECONDS
     left = discarding.MOST_BYTES

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from guardrail._adapter.escaped import pass_on, tell_outer_guards
+from guardrail._adapter.escaped import note_own_answer, pass_on, tell_outer_guards
 from guardrail._adapter.taking_steps import take
 from guardrail._adapter.waiting import is_in_gevent, pause_thread
 from guardrail._admission.discarding import has_a_body_to_discard
-from guardrail._admission.free_responses import is_free
+from guardrail._admission.free_responses import Url, is_free
 from guardrail._admission.permit import Permit
 from guardrail._admission.rate_headers import with_rate_headers
 from guardrail._admission.refusal import RATE_HEADERS, Headers, Refusal
@@ -23,6 +23,7 @@ from guardrail.wsgi._protocol import header, send_response
 from guardrail.wsgi._waits import WsgiWaitReader
 
 _LIMIT, _REMAINING, _RESET = RATE_HEADERS
+_URL_KEYS = "wsgi.url_scheme", "HTTP_HOST", "SCRIPT_NAME", "QUERY_STRING"
 
 
 class Exchange:
@@ -30,6 +31,7 @@ class Exchange:
 
     blocks_a_thread = has_client = True
     transfer: Transfer | None = None
+    escaped: BaseException | None = None
     _wait: Wait | None = None
 
     def __init__(
@@ -93,7 +95,11 @@ class Exchange:
 
     def start_response(self, status: str, headers: Any, *exc_info: Any, **named: Any) -> Any:
         permit, self.headers = self.permit, headers
+        if self.escaped:
+            return len
         if (code := status[:3]).isdigit():
+            if permit.saw_a_refusal:
+                note_own_answer(permit, int(code))
             if int(code) in permit.route.free_statuses:
                 self._refund_if_free(int(code))
             if permit.counts_by_status and (step := permit.refund(True, status=int(code))):
@@ -117,9 +123,12 @@ class Exchange:
         tell_outer_guards(environ)
         self.close()
         headers = state.cors.headers(self.header("origin")) if state.cors else ()
-        body = send_response(environ, self._to_server, refusal.response, headers)
-        is_unread = may_discard(environ) and has_a_body_to_discard(self)
-        return then_discard(body, environ, state) if is_unread else body
+        return self.then_discard(send_response(environ, self._to_server, refusal.response, headers))
+
+    def then_discard(self, body: Iterable[bytes]) -> Iterable[bytes]:
+        """A refusal's body, which goes on to discard what is unread of the request's."""
+        is_unread = may_discard(self.environ) and has_a_body_to_discard(self)
+        return then_discard(body, self.environ, self.permit.route.state) if is_unread else body
 
     def fail(self, error: BaseException) -> Iterable[bytes] | None:
         """Ends the request on an error. Returns a body if that was a dependency's refusal."""
@@ -138,8 +147,9 @@ class Exchange:
 
     def _refund_if_free(self, status: int) -> None:
         environ, permit = self.environ, self.permit
-        urls = environ.get("SCRIPT_NAME", ""), self._path, environ.get("QUERY_STRING", "")
-        is_so = is_free(status, self.headers, urls, permit.route.has_no_handler)
+        scheme, host, root, query = (environ.get(key, "") for key in _URL_KEYS)
+        url = Url(scheme, host, root, self._path, query)
+        is_so = is_free(status, self.headers, url, permit.route.has_handler)
         if is_so and (step := permit.refund(is_awaited=True)):
             step.function()
 

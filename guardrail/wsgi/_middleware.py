@@ -21,7 +21,6 @@ from guardrail.guard import Guard
 from guardrail.wsgi._body import watched_body
 from guardrail.wsgi._exchange import Exchange
 from guardrail.wsgi._protocol import send_response
-from guardrail.wsgi._unguarded import run_unguarded
 from guardrail.wsgi._upload import Upload
 from guardrail.wsgi._waits import WsgiWaitReader
 
@@ -57,11 +56,12 @@ class WSGIGuardrail(Middleware):
         host = environ.get("HTTP_HOST", "") if guarded.table.reads_host else ""
         route = guarded.router.find(environ.get("REQUEST_METHOD", "GET"), path, name, "", host)
         if route is None:
-            return run_unguarded(self.app, environ, start_response)
+            result: Iterable[bytes] = self.app(environ, start_response)
+            return result
 
         permit = (ShadowedPermit if route.shadow else Permit)(route, path)
         exchange = Exchange(permit, environ, start_response, self._waits, path)
-        token = current.set(exchange) if route.state.has_named_limits else None
+        token = current.set(exchange)
         try:
             if (step := permit.admit(exchange)) and (refusal := exchange.take_steps(step)):
                 return exchange.refuse(refusal)
@@ -72,14 +72,17 @@ class WSGIGuardrail(Middleware):
                     environ["wsgi.input"], permit, exchange.transfer, length
                 )
             result = self.app(environ, exchange.start_response)
-            return watched_body(result, exchange, self._runtime.sharing.server is not None)
+            if exchange.escaped:
+                getattr(result, "close", bool)()
+                raise exchange.escaped
+            result = watched_body(result, exchange, self._runtime.sharing.server is not None)
+            return exchange.then_discard(result) if permit.is_passed_on else result
         except BaseException as error:
             if (body := exchange.fail(error)) is not None:
                 return body
             raise
         finally:
-            if token:
-                current.reset(token)
+            current.reset(token)
 
     def _check_app(self, app: Any) -> None:
         if not takes_arguments(app, 2) or inspect.iscoroutinefunction(app):

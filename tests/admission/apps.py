@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from guardrail import Guard, Guardrail, RateLimit, Rule, WSGIGuardrail
+from guardrail import Guard, Guardrail, RateLimit, Refused, Rule, WSGIGuardrail
 
 CHUNK = bytes(65_536)
 guard = Guard(
@@ -46,16 +46,26 @@ async def download(request):
     return StreamingResponse(chunks())
 
 
+def refuse(*request):
+    raise Refused("concurrency", 1)
+
+
 async def anything(request):
     return Response(str(guard.snapshot().in_flight))
 
 
-routes = [("/capped/upload", upload), ("/capped/download", download), ("/{name}", anything)]
+routes = [
+    ("/capped/upload", upload),
+    ("/capped/download", download),
+    ("/refused", refuse),
+    ("/{name}", anything),
+]
 asgi = Starlette(routes=[Route(*each, methods=["GET", "POST"]) for each in routes])
 asgi = Guardrail(asgi, guard=guard)
 
 wsgi = flask.Flask(__name__)
 wsgi.add_url_rule("/capped/upload", "up", lambda: str(len(flask.request.data)), methods=["POST"])
 wsgi.add_url_rule("/capped/download", "down", endless)
+wsgi.add_url_rule("/refused", "refused", refuse, methods=["POST"])
 wsgi.add_url_rule("/<name>", "anything", lambda name: str(guard.snapshot().in_flight))
 wsgi.wsgi_app = WSGIGuardrail(wsgi.wsgi_app, guard=guard)

@@ -16,7 +16,8 @@ def twice(header):
     "lines",
     [
         lambda n: [("x-api-key", "real!"), ("x-api-key", f"other{n}")],
-        lambda n: [("x-api-key", f"other{n}"), ("x-api-key", "x"), ("x-api-key", "real!")][::2],
+        lambda n: [("x-api-key", f"other{n}"), ("x-api-key", "x"), ("x-api-key", "real!")],
+        lambda n: [("x_api_key", f"a{n}"), ("x-api-key", "real!"), ("x_api_key", f"b{n}")],
         lambda n: [("x-api-key", ""), ("x-api-key", "real!")],
         lambda n: [("x_api_key" if n % 2 else "X-API-Key", "real!")],
         lambda n: [("x-api-key", "real!" + " " * n)],
@@ -27,7 +28,7 @@ def test_a_key_on_any_line_that_a_framework_reads_is_counted(lines):
     assert [call_asgi(app, "GET /", headers=lines(n)).status for n in range(3)] == [200, 200, 429]
 
 
-@pytest.mark.parametrize("joined", ["real,other{}", "other{}, real"])
+@pytest.mark.parametrize("joined", ["real,other{}", "real , other{}"])
 def test_so_it_is_once_a_server_has_joined_the_lines(joined):
     app = WSGIGuardrail(flask.Response(), rate_limit=twice("X-API-Key"))
     replies = [call_wsgi(app, "GET /", headers=[("x-api-key", joined.format(n))]) for n in range(3)]
@@ -50,4 +51,5 @@ def test_credentials_count_as_an_app_reads_them(guarded, spellings):
 def test_values_that_hold_commas_share_no_budget_through_a_common_part(guarded):
     service = guarded(rate_limit=twice("Authorization"))
     values = [f'Digest realm="shop", username="user{n}", qop=auth' for n in range(5)]
+    values += [f"203.0.113.{n}, 10.0.0.1" for n in range(5)]
     assert {service.call(headers={"Authorization": each}).status for each in values} == {200}

@@ -52,7 +52,8 @@ def test_a_refused_upload_reaches_its_client_through_nginx(command, app):
         nginx_before(server.socket_path) as url,
         httpx.Client(base_url=url, timeout=30) as client,
     ):
-        statuses = {client.post("/closed", content=bytes(size)).status_code for size in sizes}
+        paths = "/closed", "/refused"  # by the guard, and by a dependency
+        statuses = {client.post(p, content=bytes(n)).status_code for p in paths for n in sizes}
     assert statuses == {503}
 
 

@@ -1,13 +1,16 @@
 """A client pays only for what it got, and is told one truth about what it has left."""
 
+import asyncio
+
 import flask
+import flask_cors
 import pytest
 from fastapi import FastAPI
 from starlette.middleware.httpsredirect import HTTPSRedirectMiddleware
 from starlette.responses import Response, StreamingResponse
 from starlette.testclient import TestClient
 
-from guardrail import Breaker, Guard, Guardrail, RateLimit, Refused, Rule, WSGIGuardrail
+from guardrail import Breaker, Dependency, Guard, Guardrail, RateLimit, Refused, Rule, WSGIGuardrail
 from tests.support.raw_requests import call_asgi, call_wsgi
 from tests.support.redis_servers import new_name
 
@@ -45,13 +48,57 @@ def test_flasks_own_redirect_spends_nothing(once_a_minute):
 
 @pytest.mark.parametrize(
     ("status", "location"),
-    [(302, "/codes/"), (303, "/codes"), (307, "/other"), (301, "/codes/?page=2"), (308, "//[")],
+    [
+        (302, "/codes/"),
+        (303, "/codes"),
+        (307, "/other"),
+        (301, "/codes/?page=2"),
+        (308, "//["),
+        (307, "/codes/"),
+        (307, "https://cdn.example/codes/"),
+        (307, "https://localhost/codes/"),
+    ],
 )
 def test_a_handlers_redirect_is_paid_for(status, location):
     app = FastAPI()
     app.post("/codes/")(lambda: Response(status_code=status, headers={"location": location}))
     app = Guardrail(app, rate_limit=ONCE)
     assert [call_asgi(app, "POST /codes/").status for _ in range(2)] == [status, 429]
+
+
+def test_so_is_the_redirect_of_a_handler_for_missing_pages():
+    app = FastAPI(exception_handlers={404: lambda *_: Response(None, 301, {"location": "/"})})
+    app = Guardrail(app, rate_limit=ONCE)
+    assert [call_asgi(app, "GET /missing").status for _ in range(2)] == [301, 429]
+
+
+def test_an_apps_own_answer_to_a_refusal_is_no_failure_and_spends_nothing(guarded):
+    database = Dependency("db")
+
+    def handler(request):
+        try:
+            database.protect(int)()
+        except Refused:
+            return 503
+
+    service = guarded(rate_limit=ONCE, breaker=Breaker(error_count=1))
+    service.guard.open("dependency:db")
+    replies = [service.call(answer=handler) for _ in range(3)]
+    assert {(each.status, each.entered) for each in replies} == {(503, True)}
+
+
+def test_a_504_has_the_headers_of_the_limit_that_counted_it():
+    app = Guardrail(lambda *_: asyncio.Future(), rate_limit=ONCE, response_timeout="1ms")
+    assert call_asgi(app, "GET /").headers["x-ratelimit-remaining"] == "0"
+
+
+@pytest.mark.parametrize(("methods", "answered"), [(["POST", "OPTIONS"], 4), (["POST"], 20)])
+def test_under_flask_cors_preflights_are_bounded_if_the_view_runs_for_them(methods, answered):
+    flask_cors.CORS(app := flask.Flask(__name__))
+    app.route("/", methods=methods)(lambda: "")
+    app = WSGIGuardrail(app, rate_limit=RateLimit("1/minute", per="header:X-API-Key"))
+    replies = [call_wsgi(app, "OPTIONS /", headers=PREFLIGHT.items()) for _ in range(20)]
+    assert sum(each.status == 200 for each in replies) == answered
 
 
 def test_a_dependencys_refusal_spends_nothing(guarded):

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from guardrail import Breaker, Dependency, Guard, RateLimit, Rule
+from guardrail import Breaker, Cap, Dependency, Guard, RateLimit, Rule
 from guardrail._admission.permit import Permit
 from guardrail._admission.shadow import ShadowedPermit
 from guardrail._admission.steps import Pause, RunBlocking
@@ -88,7 +88,7 @@ rate_limits = st.sampled_from(
     ]
 )
 limits = optional(
-    max_concurrency=st.integers(1, 3),
+    max_concurrency=st.integers(1, 3) | st.just([3, Cap(2, per="client")]),
     max_queueing_time=st.sampled_from([0.2, 0.7, 3]),
     rate_limit=rate_limits,
     priority=st.sampled_from(["low", "high"]),
@@ -100,7 +100,8 @@ limits = optional(
         ]
     ),
 )
-rules = optional(**{"/a": limits, "/b": limits, "/*": limits})
+short_queue = st.just({"max_concurrency": 1, "max_queueing_time": 3, "max_queue_size": 1})
+rules = optional(**{"/a": limits | short_queue, "/b": limits, "/*": limits})
 
 
 def traffic_of(dice):
@@ -195,7 +196,7 @@ def test_a_breaker_that_is_tried_leaves_the_inherited_one_at_work(guarded):
     events, tried = [], Rule(breaker=Breaker(error_count=1, mode="shadow"))
     service = guarded(breaker=Breaker(error_count=3), rules={"/": tried}, on_event=events.append)
     assert [service.call(answer=500).status for _ in range(4)] == [500, 500, 500, 503]
-    assert service.guard.snapshot().routes["/"].shadow_refusals["circuit_open"] == 2
+    assert service.guard.snapshot().routes["(other)"].shadow_refusals["circuit_open"] == 2
     assert [each.shadow for each in events if hasattr(each, "cause")] == [True, False]
 
 
@@ -229,3 +230,10 @@ def test_a_dependency_can_be_tried(options):
             failing()
     snapshot = dependency.snapshot()
     assert (snapshot.shadow_refusals["circuit_open"], snapshot.breaker.shadow) == (2, True)
+
+
+def test_a_breaker_that_is_tried_sees_hung_calls_fill_an_enforced_cap(guarded):
+    service = guarded(max_concurrency=2, breaker=Breaker(slow_call_duration=1, mode="shadow"))
+    service.start(), service.start()
+    service.clock.advance(2)
+    assert [each.cause for each in service.guard.snapshot().transitions] == ["all_slots_hung"]

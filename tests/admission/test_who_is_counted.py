@@ -3,8 +3,10 @@ from contextlib import closing
 from ipaddress import ip_address
 
 import pytest
+from starlette.responses import Response
 
-from guardrail import RateLimit
+from guardrail import Guardrail, RateLimit
+from tests.support.raw_requests import call_asgi
 from tests.support.service import Service
 
 ONE_EACH = RateLimit("1/minute", per="client")
@@ -216,3 +218,15 @@ def test_a_name_that_cannot_be_turned_into_text_is_counted_by_address(guarded):
 
     service = guarded(rate_limit=RateLimit("1/minute", per=lambda request: Detached()))
     assert [service.call().status for _ in range(2)] == [200, 429]
+
+
+def test_a_claimed_address_with_a_port_is_not_taken_for_the_connections():
+    app = Guardrail(
+        Response(), rate_limit=RateLimit("1/hour", per="client"), trusted_proxies="10.0.0.1"
+    )
+
+    def status(claimed):
+        headers = [("x-forwarded-for", f"{claimed}:1234, 203.0.113.6")]
+        return call_asgi(app, "GET /", headers=headers, client=(claimed, 1234), server=None).status
+
+    assert [status(f"192.0.2.{n}") for n in (1, 2)] == [200, 429]

@@ -34,7 +34,7 @@ assert_type(rule.rate_limit, tuple[RateLimit, ...])
 Breaker(open_fro="10s")  # type: ignore[call-arg]
 Breaker(open_for=[10])  # type: ignore[arg-type]
 Rule(priority="lwo")  # type: ignore[arg-type]
-RateLimit("5/minute")  # type: ignore[call-arg]
+RateLimit("5/minute", brust=2)  # type: ignore[call-arg]
 Fallback(jsno=[])  # type: ignore[call-arg]
 Guard(exempt=True)  # type: ignore[call-arg]
 Guard(max_concurrency="8")  # type: ignore[arg-type]

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from guardrail import ConfigError, Guard, RateLimit
+from guardrail import ConfigError, Guard, RateLimit, Rule
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_anything_else_stops_start_up_and_names_the_field(text):
 )
 def test_a_limit_that_cannot_work_says_why(options, remedy):
     with pytest.raises(ConfigError, match=remedy):
-        RateLimit(**{"rate": "5/minute", "per": "client"} | options)
+        Rule(rate_limit=RateLimit(**{"rate": "5/minute", "per": "client"} | options))
 
 
 def test_a_bare_rate_is_told_to_say_who_is_counted():

@@ -72,3 +72,12 @@ def test_workers_agree_on_who_the_culprit_is():
     with Fleet("workers", None, {"breaker": Breaker(error_count=4)}) as app:
         app.statuses(4, answer=500, **CULPRIT)
         assert (app.statuses(2, **CULPRIT), app.statuses(2, **OTHER)) == ([503, 503], [200, 200])
+
+
+def test_one_client_cannot_keep_it_open_for_all_by_failing_every_probe(guarded):
+    service = guarded(breaker=Breaker(error_count=2))
+    service.call(answer=500, **OTHER), service.call(answer=500, **THIRD)
+    for others_get in 503, 200:
+        service.clock.advance(10)
+        assert service.call(answer=500, **CULPRIT).status == 500
+        assert service.call(**OTHER).status == others_get

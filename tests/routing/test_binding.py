@@ -6,12 +6,13 @@ import falcon.asgi
 import flask
 import litestar
 import pytest
-from fastapi import FastAPI, WebSocket
+from fastapi import Depends, FastAPI, WebSocket
 from litestar.middleware import DefineMiddleware
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Host, Mount, Route, Router
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
+from werkzeug.middleware.proxy_fix import ProxyFix
 from werkzeug.routing import BaseConverter
 
 from guardrail import Breaker, Guard, Guardrail, RateLimit, Rule, WSGIGuardrail
@@ -136,11 +137,13 @@ def test_an_apps_own_converter_runs_only_in_the_app():
 
 
 def test_a_router_that_raises_lifts_no_limit(caplog):
-    class Broken(Route):
+    class Broken(Mount):
         def matches(self, scope):
             return super().matches(scope) if "app" in scope else 1 / 0
 
-    app = Guardrail(Starlette(routes=[Broken("/a", responding())]), rules={"/a": ONCE})
+    app = Guardrail(
+        Starlette(routes=[Broken("", routes=[Route("/a", responding())])]), rules={"/a": ONCE}
+    )
     assert statuses(call_asgi, app, "GET /a", "GET /a") == [200, 429]
     assert caplog.text.count("rules still hold") == 1
 
@@ -191,3 +194,64 @@ def test_a_rule_on_a_websocket_route_is_no_typo(caplog):
     guard = Guard(rules={"/live/{room}": ONCE, "/lvie/{room}": ONCE})
     call_asgi(Guardrail(app, guard=guard), "GET /docs")
     assert caplog.text.count("a typo?") == 1 and "/lvie" in caplog.text
+
+
+def test_a_typed_rule_lends_other_values_its_budget_but_no_exemption():
+    app = Starlette(routes=[Route("/e/{id}", responding()), Route("/i/{id}", responding())])
+    often = Rule(rate_limit=RateLimit("9/hour", per="all"))
+    rules = {
+        "/e/{id:int}": Rule(exempt=True),
+        "/e/*": ONCE,
+        "/i/{id:int}": often,
+        "/i/{id:uuid}": ONCE,
+    }
+    app = Guardrail(app, rules=rules)
+    assert statuses(call_asgi, app, "GET /e/x", "GET /e/x", "GET /e/1") == [200, 429, 200]
+    assert statuses(call_asgi, app, "GET /i/5", "GET /i/5") == [200, 200]
+
+
+def test_an_integer_that_a_dependency_reads_has_one_spelling_too():
+    def user(id: int | None): ...
+
+    app = FastAPI()
+    app.get("/users/{id}", dependencies=[Depends(user)])(lambda: None)
+    app = Guardrail(app, rules={"/users/1": ONCE})
+    assert statuses(call_asgi, app, "GET /users/01", "GET /users/1") == [200, 429]
+
+
+@pytest.mark.parametrize(
+    ("own", "second_gets"),
+    [
+        ({"/v2/*": Rule(max_concurrency=9)}, 200),
+        ({"/*": Rule(max_concurrency=9)}, 429),
+        ({"/v2/a": Rule(rate_limit=RateLimit("9/hour", per="all", mode="shadow"))}, 429),
+    ],
+)
+def test_only_an_enforced_limit_that_tells_two_routes_apart_keeps_them_apart(own, second_gets):
+    view = responding()
+    app = Starlette(routes=[Route("/v1/a", view), Route("/v2/a", view)])
+    app = Guardrail(app, rules={"/v1/a": ONCE, **own})
+    assert statuses(call_asgi, app, "GET /v1/a", "GET /v2/a") == [200, second_gets]
+
+
+def test_trying_a_narrower_rule_gives_its_path_no_fresh_breaker():
+    app = Starlette(routes=[Route("/u/{name}", responding(500))])
+    rules = {"/u/me": Rule(max_concurrency=9, mode="shadow")}
+    app = Guardrail(app, breaker=TRIPS_AT_ONCE, rules=rules)
+    assert statuses(call_asgi, app, "GET /u/a", "GET /u/me") == [500, 503]
+
+
+def test_routes_that_look_at_more_than_the_path_keep_their_names():
+    class Versioned(Route):
+        def matches(self, scope):
+            return super().matches(scope) if "query_string" in scope else 1 / 0
+
+    app = Starlette(routes=[Versioned("/bad", responding(500)), Versioned("/ok", responding())])
+    site = flask.Flask(__name__, subdomain_matching=True)
+    site.config["SERVER_NAME"] = "shop.example"
+    site.add_url_rule("/bad", "bad", lambda: ("", 500), subdomain="api")
+    site.add_url_rule("/ok", "ok", lambda: "", subdomain="api")
+    site = WSGIGuardrail(ProxyFix(site, x_host=1), breaker=TRIPS_AT_ONCE)
+    targets, headers = ("GET /bad", "GET /ok"), [("x-forwarded-host", "api.shop.example")]
+    assert statuses(call_asgi, Guardrail(app, breaker=TRIPS_AT_ONCE), *targets) == [500, 200]
+    assert statuses(call_wsgi, site, *targets, headers=headers) == [500, 200]

@@ -8,6 +8,7 @@ from django.http import HttpResponse
 from django.urls import include, path, re_path, register_converter
 from django.utils.functional import lazy
 from django.utils.translation import get_language
+from django.views import View
 
 from guardrail import Breaker, Guardrail, RateLimit, Rule, WSGIGuardrail
 from guardrail._routing.frameworks.django_regex import templates_of
@@ -83,6 +84,7 @@ def test_a_format_suffix_shares_its_routes_budget_and_name(site, rule):
     [
         (r"^login", "/login/anything"),
         (r"^(?:login|signin)$", "/signin"),
+        (r"^(?i:login)$", "/LOGIN"),
         (r"^login(?:/(?P<next>\w+))?$", "/login/home"),
     ],
 )
@@ -107,6 +109,33 @@ def test_a_rule_holds_in_every_language(site, rule, caplog):
         targets = "GET /login/", "GET /fr/login/", "GET /de/anmelden/", "GET /en/login/"
         assert site(rules={rule: ONCE})(*targets) == [302, 200, 429, 429]
     assert "typo" not in caplog.text
+
+
+def test_a_class_is_one_view_unless_its_arguments_differ(site):
+    class Page(View):
+        model = None
+
+        def get(self, request, **arguments):
+            return HttpResponse()
+
+    same = [path(name, Page.as_view()) for name in ("a", "b")]
+    others = [path("c", Page.as_view(model=dict)), path("d", Page.as_view(), {"model": list})]
+    with django_urls([*same, *others, path("e/", include(same), {"model": set})]):
+        targets = "GET /a", "GET /b", "GET /c", "GET /d", "GET /e/a"
+        assert site(rules={"/a": ONCE})(*targets) == [200, 429, 200, 200, 200]
+
+
+def test_a_route_with_a_sibling_of_its_shape_gets_only_its_own_rule(site):
+    urls = [re_path(r"^p/(?P<id>\d+)$", responding()), path("p/<slug:name>", responding())]
+    with django_urls(urls):
+        targets = "GET /p/1", "GET /p/abc", "GET /p/2"
+        assert site(rules={"/p/{id:int}": ONCE})(*targets) == [200, 200, 429]
+
+
+def test_each_language_can_have_a_limit_of_its_own(site):
+    with django_urls(i18n_patterns(path("shop/", responding()))):
+        statuses = site(rules={"/de/shop/": ONCE, "/en/shop/": ONCE})
+        assert statuses("GET /de/shop/", "GET /en/shop/", "GET /de/shop/") == [200, 200, 429]
 
 
 def test_a_rule_under_a_catch_all_route_works_and_is_no_typo(site, caplog):

@@ -28,6 +28,7 @@ CLOSED, OPEN, HALF_OPEN = range(3)
 STATE_NAMES = ("closed", "open", "half_open")
 NOT_A_PROBE, BYSTANDER = -1, -2
 _UPLOAD_GRACE = 0.1  # seconds, in all; a body that has already arrived takes far less
+_ROUNDS_TO_BLAME = 2
 _MOST_DOUBLINGS = 60
 _ROUNDING = 1e-9  # 0.7 + 0.1 < 0.8, yet a call that takes exactly the limit is not slow
 
@@ -242,7 +243,10 @@ class Circuit:
             return
         if verdict:
             cause = "probe_failed" if verdict & FAILED else "probe_slow"
-            self._open(now, cause, self._if_culprit(client()))
+            self._blame(client())
+            # Or one client could keep it open for all, by failing every probe.
+            is_culprit = record.last_client == record.culprit or record.in_a_row >= _ROUNDS_TO_BLAME
+            self._open(now, cause, record.last_client if is_culprit else 0)
         elif probe != BYSTANDER:
             record.probe_due[probe] = 0
             record.probes_passed += 1
@@ -281,6 +285,7 @@ class Circuit:
         else:
             return
         self._open(now, cause, self._sole_culprit(failures, slow, hung))
+        self.record.in_a_row = 0  # from here on it counts rounds of probes
 
     def _open(self, now: float, cause: str, culprit: int) -> None:
         record, config = self.record, self.config

@@ -18,6 +18,7 @@ from guardrail._policies.rate_limit.bucket import (
 )
 from guardrail._policies.rate_limit.table import Entry
 
+_INTERVAL = SLICE_ENDS  # a token bucket keeps there the one that it was last used with
 UNLIMITED = 10**15  # the capacity of a rate that only counts
 _ROUNDING = 5e-10  # or a wait of 60.00000000000001 s would be announced as 61
 
@@ -142,10 +143,15 @@ class TokenBucket(Algorithm):
         }
 
     def wait(self, entry: Entry, now: float, cost: float) -> float:
+        bucket = entry.bucket
+        if bucket[_INTERVAL] != self._interval:  # the tokens that are owed come at the new rate
+            owed = max(0.0, bucket[CLEAR_AT] - now) / (bucket[_INTERVAL] or self._interval)
+            bucket[CLEAR_AT], bucket[_INTERVAL] = now + owed * self._interval, self._interval
+            bucket[NEXT_EXPIRY] = min(bucket[NEXT_EXPIRY], bucket[CLEAR_AT])
         if cost > self.capacity:
             return self._never
         spare = self._burst - cost if self._burst else 0
-        wait = entry.bucket[CLEAR_AT] - now - spare * self._interval - self._slack
+        wait = bucket[CLEAR_AT] - now - spare * self._interval - self._slack
         return wait if wait > 0 else 0.0
 
     def spend(self, entry: Entry, now: float, cost: float) -> Spent:

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from itertools import product
@@ -68,30 +68,35 @@ class DjangoTable(RouteTable):
         return list(import_module("django.urls").get_resolver().url_patterns)
 
     def _read(
-        self, urls: Sequence[Any], above: tuple[Any, ...], routes: list[AppRoute]
+        self, urls: Sequence[Any], above: tuple[Any, ...], routes: list[AppRoute], given: str = ""
     ) -> Iterator[_Entry]:
         last: AppRoute | None = None
         for url in urls:
             pattern, chain = url.pattern, (*above, url.pattern)
-            converters = pattern.converters.values()
-            may_convert = all(c.to_python.__module__.startswith("django.") for c in converters)
+            may_convert = all(map(_is_djangos, pattern.converters.values()))
             if hasattr(url, "url_patterns"):
-                yield _Entry(pattern, may_convert, [*self._read(url.url_patterns, chain, routes)])
-            elif last and last.handler is url.callback and "format" in pattern.regex.groupindex:
+                inner = self._read(
+                    url.url_patterns, chain, routes, given + _shown(url.default_kwargs)
+                )
+                yield _Entry(pattern, may_convert, list(inner))
+            elif (
+                last
+                and last.handler is _view(url.callback)
+                and "format" in pattern.regex.groupindex
+            ):
                 last.aliases += self._patterns(chain, "")  # REST framework's twin, as "a.json"
                 yield _Entry(pattern, may_convert, last)
             else:
-                leads_to = self._endpoint(url, chain, routes)
+                leads_to = self._endpoint(url, chain, routes, given)
                 last = leads_to if isinstance(leads_to, AppRoute) else None
                 yield _Entry(pattern, may_convert, leads_to)
 
     def _endpoint(
-        self, url: Any, chain: tuple[Any, ...], routes: list[AppRoute]
+        self, url: Any, chain: tuple[Any, ...], routes: list[AppRoute], given: str
     ) -> AppRoute | RouteTable:
         pattern, *others = self._patterns(chain, "")
-        # Only plain values: showing a queryset would query the database.
-        given = [each for each in url.default_args.items() if isinstance(each[1], str | int)]
-        routes.append(route := AppRoute(pattern, url.callback, str(given), others))
+        given += _shown(url.default_args) + _shown(getattr(url.callback, "view_initkwargs", {}))
+        routes.append(route := AppRoute(pattern, _view(url.callback), given, others))
         is_translated = any(map(_is_translated, chain))
         self._is_translated |= is_translated
         if is_translated or any(map(_is_language_prefix, chain)):
@@ -146,10 +151,10 @@ class ChannelsTable(DjangoTable):
         return list(self.app.routes)
 
     def _endpoint(
-        self, url: Any, chain: tuple[Any, ...], routes: list[AppRoute]
+        self, url: Any, chain: tuple[Any, ...], routes: list[AppRoute], given: str
     ) -> AppRoute | RouteTable:
         if hasattr(url.callback, "consumer_class"):
-            return super()._endpoint(url, chain, routes)
+            return super()._endpoint(url, chain, routes, given)
         table, inner = self._mount(url.callback, "/" + _templates(url.pattern, False)[0])
         routes += inner
         return table
@@ -180,9 +185,27 @@ def _templates(pattern: Any, is_last: bool) -> list[str]:
     return templates_of(str(pattern), is_last) if is_regex else [str(pattern)]
 
 
-def _match_text(pattern: Any, path: str) -> tuple[str, tuple[()], dict[str, str]] | None:
-    match = pattern.regex.search(path)
-    return (path[match.end() :], (), match.groupdict()) if match else None
+def _view(callback: object) -> object:
+    """Each call of `as_view` makes a new function."""
+    return getattr(callback, "view_class", callback)
+
+
+def _shown(arguments: Mapping[str, object]) -> str:
+    """Other values go by identity: showing a queryset would query the database."""
+    return "".join(f"{k}={v if isinstance(v, str | int) else id(v)} " for k, v in arguments.items())
+
+
+def _is_djangos(converter: Any) -> bool:
+    return bool(converter.to_python.__module__.startswith("django."))
+
+
+def _match_text(pattern: Any, path: str) -> tuple[str, tuple[()], dict[str, object]] | None:
+    """As `pattern.match`, but only Django's own converters are run."""
+    if not (match := pattern.regex.search(path)):
+        return None
+    own = {name: each for name, each in pattern.converters.items() if _is_djangos(each)}
+    values = {k: own[k].to_python(v) if k in own else v for k, v in match.groupdict().items()}
+    return path[match.end() :], (), values
 
 
 def _is_language_prefix(pattern: Any) -> bool:

@@ -9,6 +9,7 @@ _PLAIN = r"(?:[^()\\]|\\.)"
 _INNERMOST = re.compile(rf"\({_PLAIN}*\)\??")
 _CAPTURE = re.compile(rf"\((?:\?P<(\w+)>|(?!\?))((?:{_PLAIN}|\((?:{_PLAIN}|\([^()]*\))*\))*)\)")
 _WORDS = re.compile(r"\(\?:([\w-]+(?:\|[\w-]+)+)\)(?![?*+{])")
+_ANY_CASE = re.compile(r"\(\?i(?::([\w/-]+))?\)")
 _ANCHORS = re.compile(r"^\^|(?:\$|\\Z)$")
 _NO_SLASH = re.compile(r"\\\.|\[\^[^]]*/[^]]*\]|\[(?!\^)[^]/]*\]")  # what cannot match one
 
@@ -16,6 +17,7 @@ _NO_SLASH = re.compile(r"\\\.|\[\^[^]]*/[^]]*\]|\[(?!\^)[^]/]*\]")  # what canno
 def templates_of(regex: str, is_last: bool) -> list[str]:
     """Such as "tokens/<pk>/", the fullest first. `is_last` is false for an `include`."""
     is_open = is_last and not regex.endswith(("$", r"\Z"))
+    regex = _ANY_CASE.sub(r"\1", regex)
     try:
         templates = [each for variant in _variants(regex) for each in _normalised(variant)]
     except (NotImplementedError, ValueError):

@@ -25,6 +25,7 @@ class LitestarTable(RouteTable):
                     yield from routes
                 else:
                     own = self._route(route.path, getattr(handler, "http_methods", ()), handler.fn)
+                    own.has_automatic_options = handler.fn.__module__.startswith("litestar.")
                     self._by_handler[id(handler), route.path_format] = own
                     self._by_handler.setdefault((id(handler), ""), own)
                     yield own

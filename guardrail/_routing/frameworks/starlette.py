@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -51,7 +50,7 @@ class StarletteTable(RouteTable):
         for start, route, leads_to in self._entries:
             if not own_path.startswith(start):
                 continue
-            match, child = route.matches(scope)
+            match, child = _matches(route, scope)
             if match.name != "FULL":
                 continue
             values = child.get("path_params", {})
@@ -78,18 +77,29 @@ def mount_path(parent: Any, app: object) -> str | None:
     return None
 
 
+def _matches(route: Any, scope: dict[str, Any]) -> Any:
+    """An app's own kind of route may look at any part of a request, so it goes by path alone."""
+    plain = sys.modules["starlette.routing"].Route
+    if isinstance(getattr(route, "original_route", route), plain):
+        return plain.matches(route, scope)
+    return route.matches(scope)
+
+
 def _as_annotated(route: Any, values: Mapping[str, object]) -> Mapping[str, object]:
-    """FastAPI converts by annotation, after routing: `id: int` reads "+1" and "1.0" as 1."""
-    converted = dict(values)
-    for parameter in (
-        getattr(getattr(route, "dependant", None), "path_params", ()) if values else ()
-    ):
-        if (kind := parameter.field_info.annotation) in (int, UUID):
-            with suppress(ValueError, KeyError):
-                converted[parameter.alias] = _adapter(kind).validate_python(values[parameter.alias])
-    return converted
+    """FastAPI converts after routing, in a handler or a dependency: "+1" and "1.0" are then 1."""
+    if not (values and (dependant := getattr(route, "dependant", None))):
+        return values
+    texts = {each.alias for each in dependant.path_params if each.field_info.annotation is str}
+    return {name: value if name in texts else _converted(value) for name, value in values.items()}
+
+
+def _converted(value: object) -> object:
+    try:
+        return _adapter().validate_python(value)
+    except ValueError:
+        return value
 
 
 @cache
-def _adapter(kind: type) -> TypeAdapter[object]:
-    return TypeAdapter(kind)
+def _adapter() -> TypeAdapter[int | UUID]:
+    return TypeAdapter(int | UUID)

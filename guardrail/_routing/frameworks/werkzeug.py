@@ -16,6 +16,8 @@ class FlaskTable(RouteTable):
         app = self.app
         self._map, self._by_rule = _without_own_conversions(app.url_map), {}
         self.reads_host = bool(app.url_map.host_matching or app.subdomain_matching)
+        hosts = {(rule.host or "", rule.subdomain) for rule in self._map.iter_rules()}
+        self._hosts = sorted(hosts, key=str) if self.reads_host else []
         for rule in self._map.iter_rules():
             if rule.websocket:
                 self.other_patterns.append(route_pattern(self._prefix + rule.rule, ()))
@@ -23,6 +25,7 @@ class FlaskTable(RouteTable):
                 view = app.view_functions.get(rule.endpoint, rule)
                 name = str(rule.endpoint).rpartition(".")[2]  # without its blueprint's
                 self._by_rule[id(rule)] = route = self._route(rule.rule, rule.methods, view, name)
+                route.has_automatic_options = getattr(rule, "provide_automatic_options", False)
                 yield route
 
     def find(self, method: str, path: str, host: str) -> Found | None:
@@ -30,6 +33,11 @@ class FlaskTable(RouteTable):
         if self.reads_host and not self._map.host_matching:
             server_name = (self.app.config["SERVER_NAME"] or host).lower()
             subdomain = f".{host}".removesuffix(f".{server_name}").removeprefix(".")
+        # `ProxyFix` inside the guard may yet change the host, so any other's route may be meant.
+        tries = (self._match(method, path, *each) for each in [(host, subdomain), *self._hosts])
+        return next(filter(None, tries), None)
+
+    def _match(self, method: str, path: str, host: str, subdomain: str | None) -> Found | None:
         try:
             adapter = self._map.bind(host, subdomain=subdomain)
             rule, values = adapter.match(path, method, return_rule=True)
@@ -81,5 +89,6 @@ def _without_own_conversions(url_map: Any) -> Any:
     for rule in url_map.iter_rules():
         twin = rule.empty()
         twin.websocket, twin.merge_slashes = rule.websocket, rule.merge_slashes
+        twin.provide_automatic_options = getattr(rule, "provide_automatic_options", False)
         copy.add(twin)
     return copy

@@ -256,3 +256,11 @@ def test_a_bucket_agrees_with_a_list_of_timestamps(new_fleet, burst, requests):
                 times += [now] * cost
             else:
                 assert (answer.status, answer.retry_after) == (429, ceil(wait / 1000))
+
+
+def test_raising_a_token_buckets_rate_helps_those_who_have_emptied_it(fleet):
+    app = fleet(rate_limit=limit("2/day", burst=2))
+    assert app.statuses(3) == [200, 200, 429]
+    for service in app.services:
+        service.guard.set("*", rate_limit={"rate": "86400/day", "per": "client", "burst": 2})
+    assert app.call().retry_after == 1
