@@ -20,7 +20,8 @@ _LASTS = 2  # patiences after the last refusal, or seconds: it must outlast clie
 _ODD_SHARE = 0.05  # chance alone takes so many past the allowance of a queue that stands near it
 # While under that share of the latest requests is refused, the allowance is so many times as long.
 # A load that fits is then refused no more, and its overload lapses. A flood soon brings it back.
-_FEW, _SHARE_MEMORY, _LENIENT = 0.1, 64, 2
+_FEW, _LENIENT = 0.1, 2
+_SHARE_MEMORY = 128  # requests; refusals come in bursts, so among fewer a mild overload has lulls
 _STARVED, _FLUSH = 2, 0.002  # allowances, and seconds; see `note_starving`
 # In each cycle the queue settles, the usual load is measured, and the allowance dips for a moment;
 # see `_test_whether_the_load_fits`. In allowances:
