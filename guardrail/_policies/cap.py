@@ -12,14 +12,14 @@ slot and one that starts to wait could each miss what the other has just written
 """
 
 from collections.abc import Set
-from ctypes import Structure, c_char, c_double, c_int32, c_int64, c_uint32
+from ctypes import Structure, c_char, c_double, c_int32, c_int64, c_uint32, c_uint64
 
 from guardrail._policies.queue import Defer, Waiter, WaitQueue
 from guardrail._state.workers import MOST_WORKERS, Workers
 
 LEVELS = {"high": 0, "normal": 1, "low": 2}
 _LEVEL_STEP = 1e15  # above any turn, so that priority comes first
-_CLIENTS = 256  # clients share these by a hash, and two that do are served as one
+_CLIENTS = 64  # whose turns are kept. One that is forgotten had the earliest, and gains little
 _REACTS_WITHIN = 0.05  # a worker that was notified this long ago is stopped, and loses its turn
 
 
@@ -34,6 +34,7 @@ class CapRecord(Structure):
         ("held", c_int32 * MOST_WORKERS),
         ("waiting", c_int32 * MOST_WORKERS),
         ("turn", c_int64),  # of the waiter that was last served
+        ("clients", c_uint64 * _CLIENTS),
         ("last_turns", c_int64 * _CLIENTS),
         ("first_rank", c_double * 2 * MOST_WORKERS),
         ("notified_at", c_double * MOST_WORKERS),
@@ -98,13 +99,16 @@ class CapLimiter:
         room = self.queue_room(blocks_a_thread)
         if not record.contended:
             record.last_turns[:] = [0] * _CLIENTS
+        clients, turns = record.clients[:], record.last_turns[:]
+        is_known = client in clients
+        entry = clients.index(client) if is_known else turns.index(min(turns))
         # Bounded, or waiters that timed out would put their client back for ever.
-        turn = max(record.turn, min(record.last_turns[client % _CLIENTS], record.turn + room)) + 1
+        turn = max(record.turn, min(turns[entry] if is_known else 0, record.turn + room)) + 1
         if (waiting := sum(record.waiting[:size])) >= room:
             leaving = sum(sum(record.displaced[i][:]) for i in range(size) if record.waiting[i])
             if waiting - leaving >= room and not self._displace(level, turn):
                 return None
-        record.last_turns[client % _CLIENTS] = turn
+        record.clients[entry], record.last_turns[entry] = client, turn
         waiter = self._queue.add(level, now, turn)
         self.dispatch(now)
         return waiter

@@ -100,6 +100,17 @@ def test_clients_take_turns_in_a_queue(guarded):
     assert served_in_turn(holder, waiting) == "121211"
 
 
+def test_every_quiet_client_goes_before_a_floods_backlog(worker):
+    state = worker(max_concurrency=1, max_queueing_time=60, max_queue_size=999).guard._runtime.state
+    cap = state.cap(state.budgets["*"])
+    assert cap.acquire(0, 1)
+    flood = [cap.enqueue(1, 1, False, 1) for _ in range(5)]
+    quiet = [cap.enqueue(2, 1, False, client) for client in range(2, 600)]
+    flood.append(cap.enqueue(3, 1, False, 1))
+    assert {each.turn for each in quiet} == {flood[0].turn}
+    assert [each.turn - flood[0].turn for each in flood] == list(range(6))
+
+
 def test_a_flood_that_fills_the_queue_makes_way(guarded):
     service = guarded(max_concurrency=1, max_queueing_time=60, max_queue_size=3)
     holder, *waiting = (service.start(**LOUD) for _ in range(4))
