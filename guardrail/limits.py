@@ -12,7 +12,7 @@ import anyio
 from guardrail._adapter.protecting import protected
 from guardrail._adapter.taking_steps import is_on_an_event_loop, take, take_async
 from guardrail._adapter.waiting import pause_thread
-from guardrail._admission.current import current
+from guardrail._admission.current import Current, current
 from guardrail._admission.named import NamedCap, NamedRate, Steps, Usage
 from guardrail._admission.steps import Pause
 from guardrail._config.cap import Cap
@@ -33,8 +33,9 @@ class Limit:
     """What `guard.limit(name)` returns. It follows reloads of the rules.
 
     A key is text, a number or an id. Inside a request it defaults to the client's address, or to
-    what the limit's `per` says, and the response gets the limit's headers. The methods whose names
-    start with "a" are for async code, and never block the event loop.
+    what the limit's `per` says, and the response gets the limit's headers. The cost defaults to the
+    limit's own, which is 1 unless it says otherwise. The methods whose names start with "a" are for
+    async code, and never block the event loop.
     """
 
     def __init__(self, runtime: Runtime, name: str) -> None:
@@ -45,19 +46,24 @@ class Limit:
         mode = runtime.settings.mode
         self._budget = named_budget(name, runtime.settings.limits[name], mode, mode)
 
-    def spend(self, key: object = None, cost: float = 1, plan: object = None) -> None:
+    def spend(self, key: object = None, cost: float | None = None, plan: object = None) -> None:
         """Takes that much, or raises `Refused` and takes nothing."""
         self._run(self._spending(key, cost, plan, _may_block))
 
-    async def aspend(self, key: object = None, cost: float = 1, plan: object = None) -> None:
+    async def aspend(
+        self, key: object = None, cost: float | None = None, plan: object = None
+    ) -> None:
         await _run_async(self._spending(key, cost, plan, lambda: True))
 
-    def charge(self, key: object = None, cost: float = 1, plan: object = None) -> None:
+    def charge(self, key: object = None, cost: float | None = None, plan: object = None) -> None:
         """Takes a cost after the fact. It is never refused, but an overdraft refuses later ones."""
         self._run(self._spending(key, cost, plan, bool, is_charge=True))
 
-    async def acharge(self, key: object = None, cost: float = 1, plan: object = None) -> None:
-        await _run_async(self._spending(key, cost, plan, bool, is_charge=True))
+    async def acharge(
+        self, key: object = None, cost: float | None = None, plan: object = None
+    ) -> None:
+        with anyio.CancelScope(shield=True):  # a stream is cancelled when its client leaves
+            await _run_async(self._spending(key, cost, plan, bool, is_charge=True))
 
     def usage(self, key: object = None, plan: object = None) -> Usage:
         """What the key has left under the tightest of its rates, or of a cap. It takes nothing."""
@@ -75,18 +81,16 @@ class Limit:
 
     def hold(self, key: object = None) -> "_Block":
         """A slot of a `Cap` for a `with` or `async with` block, or else `Refused`."""
-        if not isinstance(cap := self._bind(), NamedCap):
-            raise TypeError(f"{self.name!r} is a rate limit, which has no slots to hold; use spend")
-        return _Block(self, lambda may_wait: cap.hold(key, current.get()))
+        return self._holding(key, _Block)
 
     def protect(
-        self, *, key: object = None, plan: object = None, cost: object = 1
+        self, *, key: object = None, plan: object = None, cost: object = None
     ) -> Callable[[View], View]:
         """Decorates a view with `spend` or `hold`. Each may be a function of its arguments."""
 
         def block(own_key: object, own_plan: object, own_cost: Any) -> _Block:
             if isinstance(self._runtime.settings.limits.get(self.name), Cap):
-                return self.hold(own_key)
+                return self._holding(own_key, _AroundAView)
             return _Block(
                 self, lambda may_wait: self._spending(own_key, own_cost, own_plan, may_wait)
             )
@@ -101,6 +105,11 @@ class Limit:
         if not callable(cost):
             _whole(cost)
         return lambda view: protected(view, lambda *a, **k: block(*values(*a, **k)), async_block)
+
+    def _holding(self, key: object, kind: "type[_Block]") -> "_Block":
+        if not isinstance(cap := self._bind(), NamedCap):
+            raise TypeError(f"{self.name!r} is a rate limit, which has no slots to hold; use spend")
+        return kind(self, lambda may_wait: cap.hold(key, current.get()))
 
     def _spending(
         self,
@@ -158,17 +167,37 @@ class _Block:
         self._ends: list[Callable[[], None] | None] = []
 
     def __enter__(self) -> None:
-        self._ends.append(self._limit._run(self._begin(_may_block)))
+        self._ends.append(end := self._limit._run(self._begin(_may_block)))
+        permit = request.permit if (request := current.get()) else None
+        if end and permit and permit.has_responded and not permit.response_is_complete:
+            # Starlette never closes a plain generator whose client has left.
+            permit.named_slots[end] = lambda: None if permit.response_is_complete else end()
 
     async def __aenter__(self) -> None:
         self._ends.append(await _run_async(self._begin(lambda: True)))
 
     def __exit__(self, *error: object) -> None:
         if end := self._ends.pop():
-            end()
+            self._end(end, current.get())
 
     async def __aexit__(self, *error: object) -> None:
         self.__exit__()
+
+    def _end(self, end: Callable[[], None], request: Current | None) -> None:
+        if request:
+            request.permit.named_slots.pop(end, None)
+        end()
+
+
+class _AroundAView(_Block):
+    """Keeps its slot to the end of the request, as the view may have returned a stream."""
+
+    def _end(self, end: Callable[[], None], request: Current | None) -> None:
+        if request and not request.permit.has_responded:
+            is_kept = request.permit.named_slots.setdefault(self._limit.name, end) is end
+            if is_kept and not request.permit.is_released:
+                return
+        super()._end(end, request)
 
 
 async def _run_async(steps: Steps[T]) -> T:
@@ -188,10 +217,12 @@ def _may_block() -> bool:
     return not is_on_an_event_loop()
 
 
-def _whole(cost: Any) -> int:
+def _whole(cost: Any) -> int | None:
+    if cost is None:
+        return None
     if type(cost) is not int and (isinstance(cost, bool) or not isinstance(cost, _NUMBERS)):
         raise TypeError(f"cost: {shown(cost)} is not a number; pass one of 0 or more")
-    if not 0 <= cost < inf:
+    if cost != cost or not 0 <= cost < inf:
         raise ValueError(f"cost: {shown(cost)} cannot be spent; pass a number of 0 or more")
     whole: int = ceil(cost)
     return min(whole, LARGEST_COUNT + 1)

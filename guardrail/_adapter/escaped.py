@@ -89,4 +89,4 @@ def _was_not_served(permit: Permit) -> None:
     permit.mark(IGNORED)
     permit.record(IGNORED)
     permit.refund()
-    permit.is_passed_on = True
+    permit.is_passed_on, permit.rate_values = True, None  # the refusal has its own headers

@@ -1,6 +1,8 @@
 """Wraps a view of any kind in a block that depends on the view's own arguments."""
 
+import asyncio
 import inspect
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, aclosing
 from functools import wraps
@@ -8,10 +10,14 @@ from typing import Any
 
 Block = Callable[..., AbstractContextManager[object]]
 AsyncBlock = Callable[..., Awaitable[AbstractAsyncContextManager[object]]]
+# Django marks a plain function as async. Before 3.12, only asyncio's own test sees the mark.
+_is_async = (inspect if sys.version_info >= (3, 12) else asyncio).iscoroutinefunction
 
 
 def protected(view: Callable[..., Any], block: Block, async_block: AsyncBlock) -> Any:
     """Frameworks look at a view's kind and signature, so the wrapper has the same."""
+    if isinstance(view, type):
+        raise TypeError(f"{view.__name__} is a class; protect its methods, or its as_view()")
 
     def plain(*arguments: Any, **named: Any) -> Any:
         with block(*arguments, **named):
@@ -34,7 +40,7 @@ def protected(view: Callable[..., Any], block: Block, async_block: AsyncBlock) -
                 yield item
 
     kinds: list[tuple[Callable[[Any], bool], Callable[..., Any]]] = [
-        (inspect.iscoroutinefunction, coroutine),
+        (_is_async, coroutine),
         (inspect.isasyncgenfunction, async_generator),
         (inspect.isgeneratorfunction, generator),
     ]

@@ -13,7 +13,7 @@ from guardrail._admission.refusal import LimitRefused, soon
 from guardrail._admission.spending import Spending
 from guardrail._admission.state import GuardState
 from guardrail._admission.steps import CallFunctions, Pause, RunBlocking, Step
-from guardrail._admission.who import Function, Results, Who, given_key, is_a_name
+from guardrail._admission.who import Function, Results, Who, given_key, is_a_name, keys_to_look_up
 from guardrail._config.cap import Cap
 from guardrail._config.errors import shown
 from guardrail._policies.cap import LEVELS, CapLimiter
@@ -50,21 +50,26 @@ class _Named:
         self.config_version, self._mode = state.config_version, budget.mode
 
     def _keys(
-        self, key: object, request: Current | None, *more: Function | None
+        self, key: object, request: Current | None, *more: Function | None, looks_up: bool = False
     ) -> Steps[tuple[Sequence[bytes], Results]]:
-        """No keys if the request is exempt. `more` are further functions to call."""
+        """No keys if the request is exempt. `more` are further functions to call.
+
+        A request that only `looks_up` a key may be an operator's, whose exemption is not the key's.
+        """
         who, results = self._who, {}
         if request:
             wanted = who.exempt_function, who.per_function if key is None else None, *more
             if functions := [each for each in wanted if each]:
                 yield (step := CallFunctions(functions))
                 results = step.by_id()
-            if who.has_exemptions and who.is_exempt(request, results):
+            may_be_exempt = who.has_exemptions and not (looks_up and key is not None)
+            if may_be_exempt and who.is_exempt(request, results):
                 return (), results
         if key is not None or self._per == "all":
             if not is_a_name(key):
                 raise TypeError(f"{shown(key)} cannot be a key; pass text, a number or an id")
-            return (given_key(self._per, key),), results
+            keys = keys_to_look_up(self._per, key) if looks_up else [given_key(self._per, key)]
+            return keys, results
         if request is None:
             raise ValueError(f"outside a request the limit {self.name!r} needs a key; pass one")
         return who.keys(request, results), results
@@ -87,14 +92,15 @@ class NamedRate(_Named):
     def spend(
         self,
         key: object,
-        cost: int,
+        cost: int | None,
         plan: object,
         request: Current | None,
         may_wait: Callable[[], bool],
         is_charge: bool = False,
     ) -> Steps[None]:
         state = self.state
-        if (check := (yield from self._check(key, cost, plan, request))) is None or not cost:
+        check = yield from self._check(key, cost, plan, request)
+        if check is None or not check.claims[0].cost:
             return
         spending = Spending(check, state, is_charge)
         while True:
@@ -108,11 +114,14 @@ class NamedRate(_Named):
         config = decision.limit.config
         if not decision.allowed:
             wait = ceil(decision.resets_in)
+            if request:  # or a handler that spends item by item would get its first items free
+                request.permit.never_refund(check)
             self._refuse(
                 LimitRefused(RATE_LIMIT, wait, self.name, config.fallback, spending.values), request
             )
             return
-        if self._mode == "shadow":
+        is_plan_unknown = config.plans and plan is None and not config.plan
+        if self._mode == "shadow" or (is_charge and is_plan_unknown):
             spending.values = None
         if request:
             request.permit.add_spending(spending, counts_by_status=bool(config.count_statuses))
@@ -120,7 +129,7 @@ class NamedRate(_Named):
             yield Pause(decision.delay)
 
     def usage(self, key: object, plan: object, request: Current | None) -> Steps[Usage]:
-        if (check := (yield from self._check(key, 0, plan, request))) is None:
+        if (check := (yield from self._check(key, 0, plan, request, looks_up=True))) is None:
             return _NO_LIMIT
         left = None
         if (redis := self.state.redis) and redis.is_usable():
@@ -132,19 +141,31 @@ class NamedRate(_Named):
         return min(usages, key=lambda each: (each.remaining, -each.resets_in), default=_NO_LIMIT)
 
     def reset(self, key: object, request: Current | None) -> Steps[None]:
-        if check := (yield from self._check(key, 0, None, request)):
+        if check := (yield from self._check(key, 0, None, request, looks_up=True)):
+            if request:  # its refund would take away what others spend from now on
+                request.permit.never_refund(check)
             yield from _under_lock(self.state, lambda now: check.reset())
             if (redis := self.state.redis) and redis.is_usable():
                 yield RunBlocking(partial(redis.reset, check))
 
     def _check(
-        self, key: object, cost: int, plan: object, request: Current | None
+        self,
+        key: object,
+        cost: int | None,
+        plan: object,
+        request: Current | None,
+        looks_up: bool = False,
     ) -> Steps[RateCheck | None]:
         rule = self._rule
         plan_function = rule.plan_function if rule and plan is None else None
-        keys, results = yield from self._keys(key, request, plan_function)
+        cost_function = rule.cost_function if rule and cost is None and request else None
+        keys, results = yield from self._keys(
+            key, request, plan_function, cost_function, looks_up=looks_up
+        )
         if rule is None:
             return None
+        if cost is None:
+            cost = rule.cost(results) if cost_function else rule.fixed_cost
         limits = rule.rates.of_plan(rule.plan(results) if plan is None else plan)
         claims = [Claim(limit, each, cost) for each in keys for limit in limits]
         return RateCheck(claims) if claims else None
@@ -163,6 +184,8 @@ class NamedCap(_Named):
     def hold(self, key: object, request: Current | None) -> Steps[Callable[[], None]]:
         """Returns the function that gives the slot back."""
         keys, _ = yield from self._keys(key, request)
+        if request and (free := request.permit.named_slots.pop(self.name, None)):
+            free()  # the protected function that kept it was not the view, then
         slots: list[KeyedSlot | CapLimiter] = [self._total] if self._total else []
         if self._keyed:
             slots += [KeyedSlot(self._keyed, each) for each in keys]
@@ -191,12 +214,13 @@ class NamedCap(_Named):
         return partial(self.state.store.call_when_unlocked, release)
 
     def usage(self, key: object, plan: object, request: Current | None) -> Steps[Usage]:
-        keys, _ = yield from self._keys(key, request)
+        keys, _ = yield from self._keys(key, request, looks_up=True)
         if not keys or self._mode == "off":
             return _NO_LIMIT
         with self.state.store.lock:
             if self._keyed:
-                held = sum(row[USED] for row in self._keyed.held(self._keyed.key(keys[0])))
+                rows = [self._keyed.held(self._keyed.key(each)) for each in keys]
+                held = max(sum(row[USED] for row in each) for each in rows)
             else:
                 held = self._total.held(self.state.clock()) if self._total else 0
         return Usage(self._config.limit, max(0, self._config.limit - int(held)), 0.0)

@@ -7,7 +7,7 @@
 No verb raises, blocks or does I/O. An error inside one is logged once, and serving goes on.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from ipaddress import ip_address
 from typing import cast
@@ -24,6 +24,7 @@ from guardrail._policies.keyed_cap import KeyedSlot
 from guardrail._policies.overload.controller import Arrival
 from guardrail._policies.overload.load import Load
 from guardrail._policies.queue import Waiter
+from guardrail._policies.rate_limit.check import RateCheck
 from guardrail._policies.rate_limit.table import TableFull
 from guardrail._state.counters import (
     ABANDONED,
@@ -71,6 +72,7 @@ class Permit:
         self._spending: Spending | None = None  # until it is decided
         self._spent: tuple[Spending, ...] = ()  # by its rules, and then by its handler
         self.counts_by_status = route.counts_by_status  # some of that may be given back
+        self.named_slots: dict[object, Callable[[], None]] = {}  # the functions that free them
         # When things happened.
         self._arrived = 0.0
         self._waited: float | None = None  # before it arrived, if that was measured
@@ -169,6 +171,8 @@ class Permit:
                     self._leave_app(self.clock(), None)
                 outcome = ABANDONED if self.outcome is None else self.outcome
                 route.counters.outcomes[REFUSED_INSIDE if self.is_refused_inside else outcome] += 1
+            while self.named_slots:
+                self.named_slots.popitem()[1]()
             if store.deferred:
                 store.run_deferred()
         except Exception as error:
@@ -187,6 +191,10 @@ class Permit:
             self._spent = *self._spent[-_MOST_SPENDINGS:], spending
             self.counts_by_status |= counts_by_status
             self.rate_values = _tightest(self.rate_values, spending.values)
+
+    def never_refund(self, check: RateCheck) -> None:
+        """Forgets what it has spent from those budgets so far."""
+        self._spent = tuple(each for each in self._spent if not each.is_from(check))
 
     def refund(self, is_awaited: bool = False, status: int | None = None) -> RunBlocking | None:
         """Gives back all that it has spent, or what that status does not count.

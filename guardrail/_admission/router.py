@@ -4,7 +4,7 @@ from guardrail._admission.free_responses import PREFLIGHT_SUCCESSES
 from guardrail._admission.preflights import for_preflights, is_counted_by_a_stand_in
 from guardrail._admission.route import Route
 from guardrail._admission.state import GuardState
-from guardrail._routing.pattern import METHODS, WEBSOCKET
+from guardrail._routing.pattern import METHODS
 from guardrail._routing.rulebook import Match, Policy, Rulebook
 
 _OTHER_METHOD = "OTHER"
@@ -19,14 +19,14 @@ class Router:
     def __init__(self, rulebook: Rulebook, state: GuardState) -> None:
         self.rulebook, self._state = rulebook, state
         self.examples: list[Target] = []  # one for each route
-        self._routes: dict[Match, Route | None] = {}
-        self._latest: dict[Target, Route | None] = {}
+        self._routes: dict[Match, Route] = {}
+        self._latest: dict[Target, Route] = {}
         self._with_a_breaker: set[str] = set()
 
     def find(
         self, method: str, path: str, name: str | None = None, root: str = "", host: str = ""
     ) -> Route | None:
-        """The request's route, or None to pass it by. `root` is ASGI's `root_path`."""
+        """The request's route, or None if it could not be bound. `root` is ASGI's `root_path`."""
         try:
             return self._latest[method, path, name, root, host]
         except KeyError:
@@ -60,11 +60,10 @@ class Router:
             self._latest[target] = self._routes[match]
         return self._routes[match]
 
-    def _route(self, policy: Policy, method: str) -> Route | None:
+    def _route(self, policy: Policy, method: str) -> Route:
         if not policy.is_guarded:
             # It has no policies and no counts, but its handler may still meet a refusal.
-            is_bare = method != WEBSOCKET
-            return Route(self._state, policy, method, can_be_forced=False) if is_bare else None
+            return Route(self._state, policy, method, can_be_forced=False)
         route = Route(self._state, policy, method)
         for rule in policy.by_alias:
             self._state.reporter.once(

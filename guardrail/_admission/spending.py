@@ -59,6 +59,11 @@ class Spending:
         except TableFull:
             return None
 
+    def is_from(self, check: RateCheck) -> bool:
+        """Whether it spends from any of those budgets."""
+        ours = self._check.claims
+        return any(a.limit is b.limit and a.key == b.key for a in ours for b in check.claims)
+
     def refund(self, status: int | None = None) -> object:
         """Gives back all, or what that status does not count. Returns any receipt for Redis."""
         claims = self._check.claims

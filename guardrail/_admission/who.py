@@ -1,6 +1,7 @@
 """Who a request counts as under one rate limit or cap: the keys of its budgets."""
 
 from collections.abc import Callable, Mapping, Sequence
+from inspect import isawaitable, isroutine
 from typing import Any
 
 from guardrail._admission.clients import Networks, key_of_address, packed
@@ -70,6 +71,11 @@ def given_key(per: object, key: object) -> bytes:
     return _encoded(key)
 
 
+def keys_to_look_up(per: object, key: object) -> list[bytes]:
+    """An address also stands in for a missing name, so it may have been counted as either."""
+    return [*{given_key(per, key), given_key("all" if per == "all" else "client", key)}]
+
+
 def function_of(setting: Any, state: GuardState) -> Function | None:
     """The function that a setting is, or names. A name from an override may be unknown."""
     if not is_a_function(setting):
@@ -82,8 +88,12 @@ def function_of(setting: Any, state: GuardState) -> Function | None:
 
 def is_a_name(value: object) -> bool:
     """An object that prints as its address in memory would be a new client every time."""
+    if isinstance(value, str | int):
+        return True
     if isinstance(value, tuple | list):
         return all(map(is_a_name, value))
+    if isroutine(value) or isawaitable(value):
+        return False
     kind: Any = type(value)
     return kind.__str__ is not object.__str__ or kind.__repr__ is not object.__repr__
 

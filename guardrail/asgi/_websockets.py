@@ -1,4 +1,4 @@
-"""A WebSocket under a "WEBSOCKET /path" rule. It holds its slots for as long as it is open."""
+"""A WebSocket. Under a "WEBSOCKET /path" rule it holds its slots for as long as it is open."""
 
 import anyio
 
@@ -6,7 +6,7 @@ from guardrail._adapter.asgi import App, Message, Send
 from guardrail._adapter.escaped import pass_on
 from guardrail._adapter.waiting import pause_task
 from guardrail._admission.marks import PERMITS
-from guardrail._admission.refusal import Refusal
+from guardrail._admission.refusal import Refusal, refused_in
 from guardrail._admission.steps import Pause
 from guardrail._state.counters import FAILURE
 from guardrail.asgi._exchange import Exchange
@@ -14,14 +14,16 @@ from guardrail.asgi._steps import take_steps
 
 _DENIAL = "websocket.http.response"
 _STATUS_OF = {"websocket.accept": 101, "websocket.close": 403}
-_TRY_AGAIN_LATER = 1013
+_REFUSED = 4429  # a close code. Daphne cannot send the standard one, 1013
 
 
 async def run_websocket(app: App, exchange: Exchange, send: Send) -> None:
     """The caller releases the permit."""
-    permit = exchange.permit
+    permit, is_open = exchange.permit, False
 
     async def watched_send(message: Message) -> None:
+        nonlocal is_open
+        is_open = message["type"] in ("websocket.accept", "websocket.send")
         status = _STATUS_OF.get(message["type"]) or message.get("status")
         if status and not permit.has_responded:
             await exchange.settle(status)
@@ -38,7 +40,9 @@ async def run_websocket(app: App, exchange: Exchange, send: Send) -> None:
             exchange.scope[PERMITS] = (*exchange.scope.get(PERMITS, ()), permit)
             await app(exchange.scope, exchange.from_server, watched_send)
     except Exception as error:
-        if (step := pass_on(error, permit)) is None:
+        if is_open and refused_in(error):
+            await send({"type": "websocket.close", "code": _REFUSED})
+        elif (step := pass_on(error, permit)) is None:
             permit.record(FAILURE)
             raise
     if step:
@@ -48,7 +52,7 @@ async def run_websocket(app: App, exchange: Exchange, send: Send) -> None:
 async def _refuse(exchange: Exchange, refusal: Refusal, send: Send) -> None:
     """With a real status where the server can. Otherwise the client gets a 403."""
     if _DENIAL not in (exchange.scope.get("extensions") or ()):
-        await send({"type": "websocket.close", "code": _TRY_AGAIN_LATER})
+        await send({"type": "websocket.close", "code": _REFUSED})
         return
     response = refusal.response
     headers = response.raw_headers.copy()

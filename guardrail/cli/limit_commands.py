@@ -11,7 +11,7 @@ import click
 
 from guardrail._admission.rate_tables import RateTables
 from guardrail._admission.rates import rates_of
-from guardrail._admission.who import given_key
+from guardrail._admission.who import keys_to_look_up
 from guardrail._config.errors import shown, suggestion
 from guardrail._config.settings import Settings
 from guardrail._policies.rate_limit.algorithms import UNLIMITED
@@ -39,11 +39,10 @@ class _Counts:
     reset: Callable[[RateCheck], None]
 
     def checks(self, key: str) -> Iterator[tuple[str, RateCheck]]:
-        """One for each rate of each plan. An address also stands in for a missing header."""
+        """One for each rate of each plan."""
         for mode in "enforce", "shadow":
             for rates in rates_of(self.budget, mode, self.tables):
-                per = rates.config.per
-                keys = {given_key(per, key), given_key("all" if per == "all" else "client", key)}
+                keys = keys_to_look_up(rates.config.per, key)
                 for plan, limits in rates.by_plan.items():
                     for limit in limits:
                         yield plan, RateCheck([Claim(limit, each, 0) for each in keys])
@@ -98,12 +97,16 @@ def show(limit_name: str, key: str, as_json: bool, **where: Any) -> None:
 def reset(limit_name: str, key: str, as_json: bool, **where: Any) -> None:
     """Forget what KEY has spent. NAME is a named limit, or a rule's pattern."""
     with _counts_of(limit_name, **where) as counts:
-        for _, check in counts.checks(key):
+        checks = [check for _, check in counts.checks(key)]
+        had_spent = any(resets_in for check in checks for _, resets_in in counts.left(check))
+        for check in checks:
             counts.reset(check)
     if as_json:
-        print_json({"name": limit_name, "key": key, "reset": True})
-    else:
+        print_json({"name": limit_name, "key": key, "reset": True, "had_spent": had_spent})
+    elif had_spent:
         click.echo(printable(f"{key} has its whole budget of {limit_name!r} again"))
+    else:
+        click.echo(printable(f"{key} has spent nothing of {limit_name!r}; check its spelling"))
 
 
 @contextmanager

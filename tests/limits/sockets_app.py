@@ -12,9 +12,20 @@ async def echo(socket):
         await socket.send_text(text)
 
 
+async def metered(socket):
+    messages = app.guard.limit("messages")
+    await messages.aspend()
+    await socket.accept()
+    async for text in socket.iter_text():
+        await messages.aspend()
+        await socket.send_text(text)
+
+
 once = RateLimit("1/minute", per="client")
+routes = [WebSocketRoute(path, echo) for path in ("/live", "/rated", "/free")]
 app = Guardrail(
-    Starlette(routes=[WebSocketRoute(path, echo) for path in ("/live", "/rated", "/free")]),
+    Starlette(routes=[*routes, WebSocketRoute("/metered", metered)]),
+    limits={"messages": RateLimit("2/minute")},
     rate_limit=once,
     max_concurrency=1,
     rules={

@@ -20,7 +20,8 @@ def test_a_rule_goes_by_its_pattern(state_dir):
         [rate] = as_json("limit", "show", "/daily/", "127.0.0.1")["rates"]
         assert (rate["limit"], rate["remaining"], round(rate["resets_in"], -3)) == (2, 0, 86_000)
         assert " 2 " in guardrail("limit", "show", "/daily", "192.0.2.9").stdout
-        guardrail("limit", "reset", "/daily", "127.0.0.1")
+        assert "spent nothing" in guardrail("limit", "reset", "/daily", "127.0.0.9").stdout
+        assert "whole budget" in guardrail("limit", "reset", "/daily", "127.0.0.1").stdout
         assert server.get("/daily").status_code == 200
 
 

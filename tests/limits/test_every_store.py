@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 
+import anyio
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -167,3 +168,28 @@ def test_a_calendar_window_gives_back_and_tells_what_is_left(fleet):
     app = fleet(limits={"api": RateLimit("5/day", window="calendar", count_statuses=[401])})
     app.call(**spending(app, "a")), app.call(**spending(app, "a", status=401))
     assert handles(app)[1].usage("a") == Usage(5, 4, DAY)
+
+
+def test_a_limits_own_refusal_gives_back_nothing_of_it(new_fleet):
+    with new_fleet(limits={"api": RateLimit("3/minute")}) as app:
+        limit = handles(app)[(app._turn + 1) % 2]
+        assert app.call(answer=lambda request: [limit.spend("a") for _ in range(4)]).status == 429
+        assert limit.usage("a").remaining == 0
+
+
+def test_a_refund_after_a_reset_takes_nothing_from_later_attempts(new_fleet):
+    with new_fleet(limits={"api": RateLimit("3/minute", count_statuses=[401])}) as app:
+        limit = handles(app)[(app._turn + 1) % 2]
+        app.call(answer=lambda r: limit.spend("a") or limit.reset("a") or limit.charge("a", 3))
+        assert limit.usage("a").remaining == 0
+
+
+def test_a_cancelled_task_still_charges(new_fleet):
+    async def stream(limit):
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            await limit.acharge("a", 2)
+
+    with new_fleet(limits={"api": RateLimit("3/minute")}) as app:
+        anyio.run(stream, handles(app)[0])
+        assert handles(app)[1].usage("a").remaining == 1

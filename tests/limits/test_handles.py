@@ -44,6 +44,9 @@ def guard():
         (lambda g: g.limit("api").protect(cost=-1), ValueError, "0 or more"),
         (lambda g: g.limit("api").spend(), ValueError, "outside a request .* needs a key"),
         (lambda g: g.limit("api").spend(object()), TypeError, "cannot be a key"),
+        (lambda g: g.limit("api").spend(client_address), TypeError, "cannot be a key"),
+        (lambda g: g.limit("api").spend("a", Decimal("nan")), ValueError, "0 or more"),
+        (lambda g: g.limit("api").protect()(FastAPI), TypeError, "is a class"),
         (lambda g: g.limit("api").hold("a"), TypeError, "is a rate limit"),
         (lambda g: g.limit("jobs").spend("a"), TypeError, "is a cap"),
     ],
@@ -184,6 +187,92 @@ def test_protect_holds_a_slot_for_as_long_as_a_generator_runs(guard):
         return [each async for each in async_items()]
 
     assert (list(items()), asyncio.run(collect()), jobs.usage("a").remaining) == ([0], [0], 1)
+
+
+def test_protect_holds_a_slot_for_the_stream_that_a_view_returns(guard):
+    jobs, app, site = guard.limit("jobs"), FastAPI(), flask.Flask(__name__)
+    helper = jobs.protect(key="a")(lambda: None)
+
+    def chunks():
+        yield str(jobs.usage("a").remaining)
+
+    def after_helpers(respond):
+        helper(), helper()
+        return jobs.protect(key="a")(lambda: respond(chunks()))()
+
+    app.get("/")(lambda: after_helpers(StreamingResponse))
+    site.get("/")(lambda: after_helpers(flask.Response))
+    assert call_asgi(Guardrail(app, guard=guard), "GET /").body == b"0"
+    assert call_wsgi(WSGIGuardrail(site, guard=guard), "GET /").body == b"0"
+    assert jobs.usage("a").remaining == 1
+
+
+def test_protect_sees_that_djangos_as_view_is_async(guard):
+    set_up_django()
+    from django.http import HttpRequest, HttpResponse
+    from django.views import View
+
+    class Page(View):
+        async def get(self, request):
+            return HttpResponse(guard.limit("jobs").usage("a").remaining)
+
+    (request := HttpRequest()).method = "GET"
+    view = guard.limit("jobs").protect(key="a")(Page.as_view())
+    assert asyncio.run(view(request)).content == b"0"
+
+
+def test_a_generator_that_is_dropped_mid_response_frees_its_slot(guard):
+    def chunks():
+        with guard.limit("jobs").hold("a"):
+            yield
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        next(never_closed)
+        seen.append(guard.limit("jobs").usage("a").remaining)
+
+    never_closed, seen = chunks(), []
+    call_asgi(Guardrail(app, guard=guard), "GET /")
+    assert (seen, guard.limit("jobs").usage("a").remaining) == ([0], 1)
+
+
+def test_a_refusal_after_a_charge_has_only_its_own_headers():
+    guard = Guard(limits={"api": RateLimit("1/minute"), "tokens": RateLimit("99/minute")})
+
+    async def app(scope, receive, send):
+        await guard.limit("tokens").acharge()
+        await guard.limit("api").aspend(cost=2)
+
+    assert TestClient(Guardrail(app, guard=guard)).get("/").headers["x-ratelimit-limit"] == "1"
+
+
+def test_a_charge_with_no_plan_leaves_the_headers_of_the_plan_that_was_named(guarded):
+    service = guarded(limits={"api": RateLimit(plans={"free": "1/minute", "paid": "9/minute"})})
+    api = service.guard.limit("api")
+    reply = service.call(answer=lambda request: api.spend(plan="paid") or api.charge(cost=2))
+    assert reply.headers["x-ratelimit-limit"] == "9"
+
+
+@pytest.mark.parametrize("cost", [3, lambda request: 3])
+def test_the_cost_defaults_to_the_limits_own(guarded, cost):
+    service = guarded(limits={"api": RateLimit("9/minute", cost=cost)})
+    api = service.guard.limit("api")
+    service.call(answer=lambda request: api.spend("a") or api.spend("a", 1))
+    assert api.usage("a").remaining == 5
+
+
+def test_an_exempt_operator_can_see_and_reset_a_client_that_was_counted_by_address(guarded):
+    limit = RateLimit("1/minute", per="header:X-User", exempt=["10.0.0.1"])
+    service, seen = guarded(limits={"api": limit}), []
+    api = service.guard.limit("api")
+    service.call(answer=lambda request: api.spend())
+
+    def operator(request):
+        seen.append(api.usage("192.0.2.1").remaining)
+        api.reset("192.0.2.1")
+
+    service.call(answer=operator, client="10.0.0.1")
+    assert (seen, service.call(answer=lambda request: api.spend()).status) == ([0], 200)
 
 
 def test_what_a_request_spent_is_given_back_if_it_is_then_refused(guarded):

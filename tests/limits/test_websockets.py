@@ -1,7 +1,7 @@
 """Rules for WebSockets, on real servers."""
 
 import pytest
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from tests.support.servers import DAPHNE, HYPERCORN, UVICORN, serve
@@ -33,4 +33,9 @@ def test_handshakes_and_open_connections_are_limited_by_their_own_rules_alone(co
         with open_socket("/live"), open_socket("/live"):
             assert refusal("/live").status_code == status
         eventually(lambda: refusal("/live") is None)
+        with open_socket("/metered") as socket, pytest.raises(ConnectionClosed, match="4429"):
+            for _ in range(2):
+                socket.send("hello")
+                socket.recv()
+        assert refusal("/metered").status_code == status
         assert "typo" not in server.log() and "Traceback" not in server.log()
