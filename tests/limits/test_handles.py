@@ -202,8 +202,9 @@ def test_protect_holds_a_slot_for_the_stream_that_a_view_returns(guard):
 
     app.get("/")(lambda: after_helpers(StreamingResponse))
     site.get("/")(lambda: after_helpers(flask.Response))
-    assert call_asgi(Guardrail(app, guard=guard), "GET /").body == b"0"
-    assert call_wsgi(WSGIGuardrail(site, guard=guard), "GET /").body == b"0"
+    site.wsgi_app = WSGIGuardrail(site.wsgi_app, guard=guard)
+    assert TestClient(Guardrail(app, guard=guard)).get("/").text == "0"
+    assert site.test_client().get("/", buffered=True).text == "0"
     assert jobs.usage("a").remaining == 1
 
 
