@@ -26,6 +26,7 @@ _STARVED, _FLUSH = 2, 0.002  # allowances, and seconds; see `note_starving`
 # In each cycle the queue settles, the usual load is measured, and the allowance dips for a moment;
 # see `_test_whether_the_load_fits`. In allowances:
 _SETTLE, _USUAL, _DIP, _DIPS_TO = 4, 4, 2, 1 / 4
+_DRAIN = 1  # a dip's first refusals are of what had queued up, and show nothing of the load
 _LEAST_IN_A_DIP = 20  # refusals; chance alone can double fewer
 
 
@@ -122,7 +123,7 @@ class Shedder:
         self._surplus = min(self._memory(), self._surplus + self._cost)
         if self._is_usual(now):
             record.refused[False] += 1
-        elif self._is_in_a_dip(now):
+        elif self._is_in_a_dip(now) and self._time_in_cycle(now)[1] >= _SETTLE + _USUAL + _DRAIN:
             record.refused[True] += 1
 
     def _is_worse_refused(self, now: float, rank: int) -> bool:
@@ -135,10 +136,14 @@ class Shedder:
         refused. But they come more often when the allowance dips, which a real flood does not.
         """
         record, (cycle, part) = self.record, self._time_in_cycle(now)
-        if part >= _SETTLE + _USUAL and record.refused[False] + 1 < _ODD_SHARE * record.admitted:
-            record.until = now
+        if part >= _SETTLE + _USUAL and record.admitted:
+            share = (record.refused[False] + 1) / record.admitted
+            if share < _FEW:  # its own mean still holds the refusals that began the overload
+                self._refused_share = min(self._refused_share, share)
+            if share < _ODD_SHARE:
+                record.until = now
         if cycle != record.cycle:
-            usual, in_dip = self._offered(False, _USUAL), self._offered(True, _DIP)
+            usual, in_dip = self._offered(False, _USUAL), self._offered(True, _DIP - _DRAIN)
             is_whole = self._starved_at < now - (_USUAL + _DIP) * _ALLOWANCE * record.patience
             if in_dip > 2 * usual and record.refused[True] >= _LEAST_IN_A_DIP and is_whole:
                 record.until = now
@@ -153,12 +158,11 @@ class Shedder:
         return _SETTLE <= self._time_in_cycle(now)[1] < _SETTLE + _USUAL
 
     def _is_in_a_dip(self, now: float) -> bool:
-        """There is none if nobody is refused, or if a closed loop of so many would not fit."""
+        """There is none if few are refused, or if a closed loop of so many would not fit."""
         record = self.record
         return bool(
             self._time_in_cycle(now)[1] >= _SETTLE + _USUAL
-            and record.refused[False]
-            and self._refused_share >= _FEW
+            and record.refused[False] > _FEW * record.admitted
             and self._offered(False, _USUAL) * _ALLOWANCE * record.patience < record.longest_fit
         )
 
