@@ -244,7 +244,8 @@ async def test_other_protocols_pass_a_full_cap(kind):
 
     seen, other = [], ({"type": kind, "path": "/"}, object(), object())
     await Connection(app := Guardrail(inner, max_concurrency=1)).run()
-    assert seen[1] == other
+    untouched = 3 if kind == "lifespan" else 2  # a named limit must know if a socket is accepted
+    assert seen[1][:untouched] == other[:untouched]
 
 
 async def test_refusing_a_client_that_expects_100_closes_its_connection():

@@ -82,7 +82,10 @@ class Page:
         return self.driver.find_element(By.CSS_SELECTOR, selector)
 
     def shows(self, selector, words):
-        return eventually(lambda: words in self.find(selector).text, seconds=30)
+        try:
+            eventually(lambda: words in self.find(selector).text, seconds=30)
+        except AssertionError:
+            pytest.fail(f"{words!r} is not in {selector}: {self.find('body').text}")
 
     def card(self, route):
         script = (

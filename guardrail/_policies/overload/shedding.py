@@ -26,8 +26,9 @@ _STARVED, _FLUSH = 2, 0.002  # allowances, and seconds; see `note_starving`
 # In each cycle the queue settles, the usual load is measured, and the allowance dips for a moment;
 # see `_test_whether_the_load_fits`. In allowances:
 _SETTLE, _USUAL, _DIP, _DIPS_TO = 4, 4, 2, 1 / 4
-_DRAIN = 1  # a dip's first refusals are of what had queued up, and show nothing of the load
-_LEAST_IN_A_DIP = 20  # refusals; chance alone can double fewer
+_DIPS_END = 1  # a backlog is refused in one burst, so the dip's end alone must show a rise too
+_LEAST_IN_A_DIP = 20  # refusals in its end; chance alone can double fewer
+_AS_USUAL, _IN_DIP, _AT_END = range(3)
 
 
 class OverloadRecord(Structure):
@@ -41,7 +42,7 @@ class OverloadRecord(Structure):
         ("longest_timeout", c_double),  # of those harmed; requests with a longer one are spared
         ("cycle", c_double),  # the present one, in which the next two are counted
         ("admitted", c_int32),  # as usual
-        ("refused", c_int32 * 2),  # as usual, and in its dip
+        ("refused", c_int32 * 3),  # as usual, in its dip, and in the end of that
     ]
 
 
@@ -68,7 +69,7 @@ class Shedder:
         record.patience, record.longest_fit = patience, longest_fit
         record.longest_timeout = max(timeout, record.longest_timeout if now < record.until else 0)
         if now >= record.until:
-            record.since, record.cycle, record.admitted, record.refused[:] = now, 0, 0, (0, 0)
+            record.since, record.cycle, record.admitted, record.refused[:] = now, 0, 0, (0, 0, 0)
         self._surplus, record.until = self._memory(), now + self._memory()
 
     def note_arrival(self, now: float, waited: float) -> None:
@@ -122,9 +123,11 @@ class Shedder:
             record.until = now + self._memory()
         self._surplus = min(self._memory(), self._surplus + self._cost)
         if self._is_usual(now):
-            record.refused[False] += 1
-        elif self._is_in_a_dip(now) and self._time_in_cycle(now)[1] >= _SETTLE + _USUAL + _DRAIN:
-            record.refused[True] += 1
+            record.refused[_AS_USUAL] += 1
+        elif self._is_in_a_dip(now):
+            record.refused[_IN_DIP] += 1
+            left = _SETTLE + _USUAL + _DIP - self._time_in_cycle(now)[1]
+            record.refused[_AT_END] += left <= _DIPS_END
 
     def _is_worse_refused(self, now: float, rank: int) -> bool:
         return max(self._refused_at[rank + 1 :], default=-inf) > now - self._memory() / _LASTS
@@ -137,17 +140,18 @@ class Shedder:
         """
         record, (cycle, part) = self.record, self._time_in_cycle(now)
         if part >= _SETTLE + _USUAL and record.admitted:
-            share = (record.refused[False] + 1) / record.admitted
+            share = (record.refused[_AS_USUAL] + 1) / record.admitted
             if share < _FEW:  # its own mean still holds the refusals that began the overload
                 self._refused_share = min(self._refused_share, share)
             if share < _ODD_SHARE:
                 record.until = now
         if cycle != record.cycle:
-            usual, in_dip = self._offered(False, _USUAL), self._offered(True, _DIP - _DRAIN)
+            usual = self._offered(_AS_USUAL, _USUAL)
+            in_dip = min(self._offered(_IN_DIP, _DIP), self._offered(_AT_END, _DIPS_END))
             is_whole = self._starved_at < now - (_USUAL + _DIP) * _ALLOWANCE * record.patience
-            if in_dip > 2 * usual and record.refused[True] >= _LEAST_IN_A_DIP and is_whole:
+            if in_dip > 2 * usual and record.refused[_AT_END] >= _LEAST_IN_A_DIP and is_whole:
                 record.until = now
-            record.cycle, record.admitted, record.refused[:] = cycle, 0, (0, 0)
+            record.cycle, record.admitted, record.refused[:] = cycle, 0, (0, 0, 0)
 
     def _time_in_cycle(self, now: float) -> tuple[float, float]:
         """The cycle's number, and how many allowances of it have passed."""
@@ -162,14 +166,14 @@ class Shedder:
         record = self.record
         return bool(
             self._time_in_cycle(now)[1] >= _SETTLE + _USUAL
-            and record.refused[False] > _FEW * record.admitted
-            and self._offered(False, _USUAL) * _ALLOWANCE * record.patience < record.longest_fit
+            and record.refused[_AS_USUAL] > _FEW * record.admitted
+            and self._offered(_AS_USUAL, _USUAL) * _ALLOWANCE * record.patience < record.longest_fit
         )
 
-    def _offered(self, in_dip: bool, allowances: int) -> float:
+    def _offered(self, part: int, allowances: int) -> float:
         """The load in a part of this cycle, as a multiple of what is served."""
         served = max(1, self.record.admitted) / _USUAL
-        return float(1 + self.record.refused[in_dip] / allowances / served)
+        return float(1 + self.record.refused[part] / allowances / served)
 
     def _memory(self) -> float:
         return float(_LASTS * max(1.0, self.record.patience))
