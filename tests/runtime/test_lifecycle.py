@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cli.support import snapshot_of
 from tests.support.servers import UVICORN
 from tests.support.stage import ASGI, GUNICORN, WSGI, staged
 from tests.support.waiting import eventually
@@ -155,7 +156,8 @@ def test_the_last_free_sync_worker_never_waits(tmp_path):
         stage.hold("a")
         stage.release("b")
         waiters = [stage.send("/hold/b") for _ in range(2)]  # with workers yet to have a request
-        eventually(lambda: cap(stage)["queued"] == 2)
+        # Read from outside: a request for the snapshot would take the last free worker.
+        eventually(lambda: snapshot_of(stage.server)["queued"] == 2)
         assert reason(stage.get("/hold/b")) == "queue_full"
         assert stage.get("/other").status_code == 200
         stage.release("a")

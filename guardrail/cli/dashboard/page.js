@@ -205,7 +205,8 @@ function drawOverridesAndTransitions() {
 function draw() {
   const choice = byId("server");
   const chosen = choice.value;
-  renderList(choice, metrics.servers, (each) => each.id, (each) => new Option(each.label, each.id));
+  // A server that is seen in the middle of its start has no name yet.
+  renderList(choice, metrics.servers, (each) => `${each.id} ${each.label}`, (each) => new Option(each.label, each.id));
   server = metrics.servers.find((each) => each.id === chosen) ?? metrics.servers[0];
   choice.hidden = metrics.servers.length < 2;
   document.querySelector("main").hidden = !server;
