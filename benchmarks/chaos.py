@@ -25,8 +25,8 @@ from pathlib import Path
 import anyio
 
 from guardrail import Breaker, Guardrail, RateLimit, Rule, WSGIGuardrail
+from guardrail._runtime.snapshots import take_snapshot
 from guardrail._state.shared import SharedStore
-from guardrail.snapshot import take_snapshot
 from tests.support.servers import GUNICORN, serve
 from tests.support.waiting import eventually
 

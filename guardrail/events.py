@@ -99,7 +99,7 @@ class StoreFailed:
 
     def __str__(self) -> str:
         if self.store == "redis":
-            return f"Redis cannot be used, so rate limits count per host: {self.problem}"
+            return f"Redis cannot be used, so each server keeps its limits alone: {self.problem}"
         return (
             f"state cannot be shared between workers, so limits count per process: {self.problem}"
         )

@@ -10,10 +10,12 @@ from guardrail._config.values import DurationLike
 from guardrail._routing.overrides import Action, make_override
 from guardrail._runtime.rules_file import RulesFile
 from guardrail._runtime.runtime import Runtime
+from guardrail._runtime.serving import serving
 from guardrail._runtime.sharing import next_label
+from guardrail._runtime.snapshots import take_snapshot
 from guardrail.cluster import broadcast
 from guardrail.limits import Limit
-from guardrail.snapshot import Snapshot, take_snapshot
+from guardrail.snapshot import Snapshot
 
 
 class Guard:
@@ -29,6 +31,7 @@ class Guard:
     def __init__(self, **options: Any) -> None:
         settings = Settings.read(options)
         self._runtime = Runtime(settings, next_label(settings.name))  # the adapters reach it
+        serving.note_guard(self._runtime)
 
     @classmethod
     @also_takes(Settings)
@@ -103,4 +106,5 @@ class Guard:
     def _around(cls, runtime: Runtime) -> Self:
         guard = cls.__new__(cls)
         guard._runtime = runtime
+        serving.note_guard(runtime)
         return guard

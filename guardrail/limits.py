@@ -11,7 +11,7 @@ import anyio
 
 from guardrail._adapter.protecting import protected
 from guardrail._adapter.taking_steps import is_on_an_event_loop, take, take_async
-from guardrail._adapter.waiting import pause_thread
+from guardrail._adapter.waiting import pause_task, pause_thread
 from guardrail._admission.current import Current, current
 from guardrail._admission.named import NamedCap, NamedRate, Steps, Usage
 from guardrail._admission.steps import Pause
@@ -204,7 +204,7 @@ async def _run_async(steps: Steps[T]) -> T:
     try:
         while True:
             if isinstance(step := next(steps), Pause):
-                await anyio.sleep(step.seconds)
+                await pause_task(step, anyio.Event())
             else:
                 await take_async(step, getattr(current.get(), "raw", None))
     except StopIteration as end:

@@ -51,8 +51,11 @@ def _no_polls_after_the_test():
     yield
     for runtime in list(forks._objects):
         if redis := getattr(runtime, "redis", None):
-            redis._connection.run = gone
-            redis._next_poll = time.monotonic() + 86_400
+            redis.store.connection.pool.primary.connect_again = gone
+            redis.store.connection.pool.primary._ask_each = gone
+            redis.store.connection.pool.close()
+            redis._poll_at, redis.store.announce = time.monotonic() + 86_400, bool
+            redis.send_what_is_due = bool
 
 
 @pytest.fixture(params=ADAPTERS)

@@ -11,7 +11,13 @@ from typing import Any
 Block = Callable[..., AbstractContextManager[object]]
 AsyncBlock = Callable[..., Awaitable[AbstractAsyncContextManager[object]]]
 # Django marks a plain function as async. Before 3.12, only asyncio's own test sees the mark.
-_is_async = (inspect if sys.version_info >= (3, 12) else asyncio).iscoroutinefunction
+_is_coroutine_function = (inspect if sys.version_info >= (3, 12) else asyncio).iscoroutinefunction
+
+
+def is_async(function: object) -> bool:
+    """Whether calling it gives a coroutine."""
+    candidates = (function, type(function).__call__) if callable(function) else ()
+    return any(map(_is_coroutine_function, candidates))
 
 
 def protected(view: Callable[..., Any], block: Block, async_block: AsyncBlock) -> Any:
@@ -40,7 +46,7 @@ def protected(view: Callable[..., Any], block: Block, async_block: AsyncBlock) -
                 yield item
 
     kinds: list[tuple[Callable[[Any], bool], Callable[..., Any]]] = [
-        (_is_async, coroutine),
+        (is_async, coroutine),
         (inspect.isasyncgenfunction, async_generator),
         (inspect.isgeneratorfunction, generator),
     ]

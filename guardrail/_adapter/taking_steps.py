@@ -4,25 +4,30 @@ import asyncio
 import inspect
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from guardrail._adapter.threads import in_thread
-from guardrail._admission.steps import CallFunctions, RunBlocking
+from guardrail._admission.steps import AskRedis, CallFunctions, Job
 
 
-def take(step: CallFunctions | RunBlocking, request: object) -> None:
+def take(step: Job, request: object) -> None:
     """`request` is what the user's functions get."""
     if isinstance(step, CallFunctions):
         step.results = [_result(each, request) for each in step.functions]
+    elif isinstance(step, AskRedis):
+        step.connection.run(*step.operations)
     else:
-        step.result = step.function()
+        step.function()
 
 
-async def take_async(step: CallFunctions | RunBlocking, request: object) -> None:
+async def take_async(step: Job, request: object) -> None:
     if isinstance(step, CallFunctions):
         step.results = [await _awaited_result(each, request) for each in step.functions]
+    elif isinstance(step, AskRedis) and _can_watch_sockets():
+        await step.connection.start(*step.operations)
     else:
-        step.result = await in_thread(step.function)
+        await in_thread(partial(take, step, request))
 
 
 def is_on_an_event_loop() -> bool:
@@ -34,6 +39,14 @@ def is_on_an_event_loop() -> bool:
             continue
         return True
     return False
+
+
+def _can_watch_sockets() -> bool:
+    """Whether this is a task of asyncio, whose usual loop on Windows cannot."""
+    try:
+        return asyncio.current_task() is not None and sys.platform != "win32"
+    except RuntimeError:
+        return False
 
 
 def _result(function: Callable[[Any], object], request: object) -> object:

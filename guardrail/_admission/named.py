@@ -6,21 +6,22 @@ from functools import partial
 from math import ceil
 from typing import TypeAlias, TypeVar
 
+from guardrail._admission.cluster_slots import ClusterSlot, Slot, slots_of
 from guardrail._admission.current import Current, noted
 from guardrail._admission.rate_limiter import RateRule
 from guardrail._admission.rates import rates_of
 from guardrail._admission.refusal import LimitRefused, soon
 from guardrail._admission.spending import Spending
 from guardrail._admission.state import GuardState
-from guardrail._admission.steps import CallFunctions, Pause, RunBlocking, Step
+from guardrail._admission.steps import AskRedis, CallFunctions, Pause, RunBlocking, Step
 from guardrail._admission.who import Function, Results, Who, given_key, is_a_name, keys_to_look_up
 from guardrail._config.cap import Cap
 from guardrail._config.errors import shown
-from guardrail._policies.cap import LEVELS, CapLimiter
+from guardrail._policies.cap import LEVELS
 from guardrail._policies.keyed_cap import KeyedSlot
 from guardrail._policies.rate_limit.algorithms import UNLIMITED
 from guardrail._policies.rate_limit.bucket import USED
-from guardrail._policies.rate_limit.check import Claim, RateCheck
+from guardrail._policies.rate_limit.check import Claim, RateCheck, RateDecision
 from guardrail._policies.rate_limit.table import TableFull
 from guardrail._routing.modes import NAMED, Budget
 from guardrail._state.counters import CLIENT_CONCURRENCY, CONCURRENCY, RATE_LIMIT
@@ -108,7 +109,7 @@ class NamedRate(_Named):
                 decision = spending.decide(state.clock(), may_wait)
             if state.store.deferred:
                 state.store.run_deferred()
-            if not isinstance(decision, RunBlocking):
+            if isinstance(decision, RateDecision):
                 break
             yield decision
         config = decision.limit.config
@@ -133,8 +134,8 @@ class NamedRate(_Named):
             return _NO_LIMIT
         left = None
         if (redis := self.state.redis) and redis.is_usable():
-            yield (step := RunBlocking(partial(redis.left, check)))
-            left = step.result
+            yield AskRedis(redis.connection, operation := redis.rates.left(check))
+            left = operation.result
         left = left or (yield from _under_lock(self.state, check.left))
         limits = [claim.limit.algorithm.capacity for claim in check.claims]
         usages = [Usage(n, *each) for n, each in zip(limits, left, strict=True) if n != UNLIMITED]
@@ -146,7 +147,7 @@ class NamedRate(_Named):
                 request.permit.never_refund(check)
             yield from _under_lock(self.state, lambda now: check.reset())
             if (redis := self.state.redis) and redis.is_usable():
-                yield RunBlocking(partial(redis.reset, check))
+                yield AskRedis(redis.connection, redis.rates.reset(check))
 
     def _check(
         self,
@@ -177,34 +178,27 @@ class NamedCap(_Named):
         self._config = config = budget.limits.caps[0]
         if "per" not in config.model_fields_set and not is_on_a_rule:
             config = Cap.model_construct(**config.given(), per=None)  # the app says who is counted
-        self._per, self._who = config.per, Who(config, state)
+        self._per, self._who, self._key = config.per, Who(config, state), budget.key
         self._total = state.cap(budget) if config.per == "all" else None
-        self._keyed = None if self._total else state.rate_tables.keyed_cap(config, budget)
+        self._keyed = None if self._total else state.keyed_cap(config, budget)
 
     def hold(self, key: object, request: Current | None) -> Steps[Callable[[], None]]:
         """Returns the function that gives the slot back."""
         keys, _ = yield from self._keys(key, request)
         if request and (free := request.permit.named_slots.pop(self.name, None)):
             free()  # the protected function that kept it was not the view, then
-        slots: list[KeyedSlot | CapLimiter] = [self._total] if self._total else []
-        if self._keyed:
-            slots += [KeyedSlot(self._keyed, each) for each in keys]
-
-        def take_all(now: float) -> bool:
-            while len(held) < len(slots) and slots[len(held)].acquire(now, LEVELS["normal"]):
-                held.append(slots[len(held)])
-            return len(held) == len(slots)
+        held = _HeldSlots(self._slots(keys) if self._mode != "off" else [])
 
         def release() -> None:
             with self.state.store.lock:
-                while held:
-                    held.pop().release(self.state.clock())
+                held.release(self.state.clock())
             self.state.store.run_deferred()
 
-        held: list[KeyedSlot | CapLimiter] = []
         is_taken = False
         try:
-            is_taken = self._mode == "off" or (yield from _under_lock(self.state, take_all))
+            while not isinstance(step := (yield from _under_lock(self.state, held.take)), bool):
+                yield step
+            is_taken = step
         finally:
             if not is_taken:
                 release()
@@ -223,7 +217,48 @@ class NamedCap(_Named):
                 held = max(sum(row[USED] for row in each) for each in rows)
             else:
                 held = self._total.held(self.state.clock()) if self._total else 0
+        counts = [each.count() for each in self._slots(keys) if isinstance(each, ClusterSlot)]
+        if counts and (redis := self.state.redis) and redis.is_usable():
+            yield AskRedis(redis.connection, *counts)
+            held = held if counts[0].error else max(each.result or 0 for each in counts)
         return Usage(self._config.limit, max(0, self._config.limit - int(held)), 0.0)
+
+    def _slots(self, keys: Sequence[bytes]) -> list[Slot]:
+        state, config, keyed = self.state, self._config, self._keyed
+        if keyed is None:
+            assert self._total
+            return slots_of(state, config, f"{self._mode} {self._key}", self._total)
+        name = f"{self._mode} {keyed.name}"
+        return [
+            s for key in keys for s in slots_of(state, config, name, KeyedSlot(keyed, key), key)
+        ]
+
+
+class _HeldSlots:
+    """The slots of one `hold`. Use it under the store's lock."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self._slots, self._taken = slots, 0
+
+    def take(self, now: float) -> bool | Step:
+        """Whether it has them all, or a step to take before asking again."""
+        for slot in self._slots[self._taken :]:
+            if slot.acquire(now, LEVELS["normal"]):
+                self._taken += 1
+            elif not isinstance(slot, ClusterSlot):
+                return False
+            elif slot.is_lost():
+                self.release(now)
+                return self.take(now)
+            else:
+                return False if isinstance(step := slot.next_step(LEVELS["normal"]), int) else step
+        return True
+
+    def release(self, now: float) -> None:
+        for number, slot in reversed([*enumerate(self._slots)]):
+            if number < self._taken or isinstance(slot, ClusterSlot):  # it may be asking
+                slot.release(now)
+        self._taken = 0
 
 
 def _under_lock(state: GuardState, function: Callable[[float], T]) -> Steps[T]:

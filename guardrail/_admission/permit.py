@@ -8,15 +8,24 @@ No verb raises, blocks or does I/O. An error inside one is logged once, and serv
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from ipaddress import ip_address
 from typing import cast
 
+from guardrail._admission.cluster_slots import ClusterSlot, Slot
 from guardrail._admission.loads import LONGEST_PATH
 from guardrail._admission.refusal import RateValues, Refusal
 from guardrail._admission.route import Route
 from guardrail._admission.spending import Spending
-from guardrail._admission.steps import CallFunctions, Pause, Request, RunBlocking, Step
+from guardrail._admission.steps import (
+    AskRedis,
+    CallFunctions,
+    Job,
+    Pause,
+    Request,
+    RunBlocking,
+    Step,
+)
 from guardrail._policies.breaker.circuit import Ticket
 from guardrail._policies.breaker.slow_calls import Tracked
 from guardrail._policies.cap import LEVELS, CapLimiter
@@ -24,7 +33,7 @@ from guardrail._policies.keyed_cap import KeyedSlot
 from guardrail._policies.overload.controller import Arrival
 from guardrail._policies.overload.load import Load
 from guardrail._policies.queue import Waiter
-from guardrail._policies.rate_limit.check import RateCheck
+from guardrail._policies.rate_limit.check import RateCheck, RateDecision
 from guardrail._policies.rate_limit.table import TableFull
 from guardrail._state.counters import (
     ABANDONED,
@@ -37,6 +46,7 @@ from guardrail._state.counters import (
     REFUSED_INSIDE,
     SUCCESS,
 )
+from guardrail.cluster._script import Operation
 from guardrail.events import RequestRefused
 
 _MOST_SPENDINGS = 100  # that can be given back; a handler may spend in a loop
@@ -65,9 +75,10 @@ class Permit:
         self.response_is_complete = False
         # What it holds.
         self.ticket: Ticket | None = None  # from the breaker
-        self._caps: Sequence[KeyedSlot | CapLimiter] = route.caps  # its client's own come first
+        self._caps: Sequence[Slot] = route.caps  # its client's own come first
         self.slots = 0  # of those, the first so many
         self._waiter: Waiter | None = None  # for the next of them
+        self._asking: ClusterSlot | None = None  # the next of them, if Redis has been asked for it
         self._tracked: Tracked | None = None
         self._spending: Spending | None = None  # until it is decided
         self._spent: tuple[Spending, ...] = ()  # by its rules, and then by its handler
@@ -92,7 +103,7 @@ class Permit:
             if done is None or isinstance(done, CallFunctions):
                 result = self._arrive(request, done)
             else:
-                result = None if isinstance(done, RunBlocking) else self._after_pause(request, done)
+                result = None if isinstance(done, Job) else self._after_pause(request, done)
             if result is None:
                 with self.route.lock:
                     result = self._acquire(request, self.clock())
@@ -196,7 +207,7 @@ class Permit:
         """Forgets what it has spent from those budgets so far."""
         self._spent = tuple(each for each in self._spent if not each.is_from(check))
 
-    def refund(self, is_awaited: bool = False, status: int | None = None) -> RunBlocking | None:
+    def refund(self, is_awaited: bool = False, status: int | None = None) -> AskRedis | None:
         """Gives back all that it has spent, or what that status does not count.
 
         If that `is_awaited`, Redis's part is left as a step.
@@ -204,11 +215,11 @@ class Permit:
         state = self.route.state
         try:
             with state.store.lock:
-                receipts = self._refund_here(status)
-            if state.redis and receipts and is_awaited:
-                return RunBlocking(partial(state.redis.refund_now, receipts))
-            if state.redis and receipts:
-                state.redis.refund(receipts)
+                refunds = self._refund_here(status)
+            if state.redis and refunds:
+                if is_awaited and state.redis.is_usable():
+                    return AskRedis(state.redis.connection, *refunds)
+                state.redis.later(*refunds)
         except Exception as error:
             state.reporter.once("a rate limit could not be refunded", error)
         return None
@@ -272,8 +283,8 @@ class Permit:
             if route.functions:
                 return CallFunctions(route.functions)
         results, limiter = called.by_id() if called else {}, route.rate_limiter
-        if route.keyed_caps:
-            self._caps = *route.keyed_slots(request, results), *route.caps
+        if route.has_own_slots:
+            self._caps = route.slots_for(request, results)
         if limiter and (check := limiter.same_for_all or limiter.check_for(request, results)):
             self._spending = Spending(check, state)
         return None
@@ -301,6 +312,8 @@ class Permit:
         route, spending = self.route, self._spending
         if route.forced_open:
             return route.open_refusal(now, route.forced_open)
+        if route.holdoff and now < route.holdoff.until:
+            return route.held_off_refusal(route.holdoff.until - now)
         if route.circuit:
             self.ticket = route.circuit.admit(now, self.ticket, self._client)
             if self.ticket is None:
@@ -310,8 +323,10 @@ class Permit:
                 is_taken = cap.acquire(now, LEVELS[route.settings.priority])
             except TableFull as full:
                 return RunBlocking(full.grow)
+            if not is_taken and isinstance(cap, ClusterSlot):
+                return self._ask_redis(request, now, cap)
             if not is_taken:
-                return self._queue_or_refuse(request, now, cap)
+                return self._queue_or_refuse(request, now, cap)  # type: ignore[arg-type]
             self.slots += 1
         if spending and (result := self._spend(request, now, spending)):
             return result
@@ -338,15 +353,13 @@ class Permit:
             if over := spending and spending.refusal(now, request.may_wait):
                 return route.rate_refusal(over)
             return (
-                route.keyed_refusal(cap)
+                route.keyed_refusal(cap.cap.config)
                 if isinstance(cap, KeyedSlot)
                 else route.refusal(CONCURRENCY)
             )
         if spending and (result := self._spend(request, now, spending)):
             return result
-        self._waited = self._waited or 0.0
-        waited = self._waited + now - self._arrived
-        if (left := route.settings.max_queueing_time - waited) <= 0:
+        if (left := self._queueing_time_left(now)) <= 0:
             return route.refusal(QUEUE_TIMEOUT)
         level, blocks = LEVELS[route.settings.priority], request.blocks_a_thread
         self._waiter = (
@@ -358,11 +371,32 @@ class Permit:
         route.state.caps_with_waiters.add(cap)
         return Pause(left, self._waiter)
 
+    def _ask_redis(self, request: Request, now: float, slot: ClusterSlot) -> Refusal | Step | None:
+        route, settings = self.route, self.route.settings
+        if self._spending and (result := self._spend(request, now, self._spending)):
+            return result
+        if slot.is_lost():
+            self._free_slots(now)
+            return self._acquire(request, now)
+        self._asking, own, level = slot, self._caps[self.slots - 1], LEVELS[settings.priority]
+        if isinstance(own, CapLimiter) and settings.max_queueing_time:
+            room = own.queue_room(request.blocks_a_thread, slot.config.limit) * request.may_wait()
+            step = slot.next_step(level, self._queueing_time_left(now), room, route.counters)
+        else:
+            step = slot.next_step(level)
+        if not isinstance(step, int):
+            return step
+        return route.refusal(step) if slot.config.is_total else route.keyed_refusal(slot.config)
+
+    def _queueing_time_left(self, now: float) -> float:
+        self._waited = self._waited or 0.0
+        return self.route.settings.max_queueing_time - (self._waited + now - self._arrived)
+
     def _spend(self, request: Request, now: float, spending: Spending) -> Refusal | Step | None:
         """Spends from the rate limits. It holds no slot while it is held up."""
         decision = spending.decide(now, request.may_wait)
         result: Refusal | Step | None
-        if isinstance(decision, RunBlocking):
+        if not isinstance(decision, RateDecision):
             result = decision
         elif decision.allowed:
             self._spending, self._spent, self.rate_values = None, (spending,), spending.values
@@ -388,7 +422,7 @@ class Permit:
                 arrival.must_run = done.must_end
                 is_shed = route.overload.refuses_held(now, arrival, has_left)
                 return route.refusal(OVERLOAD) if is_shed else None
-            if granted := self._leave_queue(now):
+            if self._waiter is None or (granted := self._leave_queue(now)):  # or it was in Redis's
                 return None
             return route.refusal(QUEUE_TIMEOUT if granted is None else QUEUE_FULL)
 
@@ -485,15 +519,15 @@ class Permit:
         self._free_slots(now)
         if route.circuit and self.ticket:
             route.circuit.withdraw(self.ticket)
-        if (receipts := self._refund_here(None)) and state.redis:
-            state.store.deferred.append(partial(state.redis.refund, receipts))
+        if (refunds := self._refund_here(None)) and state.redis:
+            state.redis.later(*refunds)
         self.ticket = None
 
-    def _refund_here(self, status: int | None) -> list[object]:
-        """Returns the receipts for Redis, where one that is not yet decided may have spent too."""
-        receipts = [each.refund(status) for each in (self._spending, *self._spent) if each]
+    def _refund_here(self, status: int | None) -> list[Operation[None]]:
+        """Returns the refunds for Redis, where one that is not yet decided may have spent too."""
+        refunds = [each.refund(status) for each in (self._spending, *self._spent) if each]
         self.rate_values = reduce(_tightest, (each.values for each in self._spent), None)
-        return [each for each in receipts if each]
+        return [each for each in refunds if each]
 
     def _leave_queue(self, now: float) -> bool | None:
         """Returns True if it was given the slot, False if it was displaced, or else None."""
@@ -507,6 +541,8 @@ class Permit:
 
     def _free_slots(self, now: float) -> None:
         self.route.state.stalls.holders.pop(self, None)
+        if self._asking:
+            self._asking.release(now)
         while self.slots:
             self.slots -= 1
             self._caps[self.slots].release(now)

@@ -39,7 +39,7 @@ class RateTables:
     def keyed_cap(self, config: Cap, budget: Budget) -> KeyedCap:
         per = "function" if is_a_function(config.per) else config.per
         name = f"Cap {budget.key if budget.key.startswith(NAMED) else f'{per} {budget.key}'}"
-        return KeyedCap(config, self.get(name, budget.name, 0.0), self._store.workers)
+        return KeyedCap(name, config, self.get(name, budget.name, 0.0), self._store.workers)
 
     def _note_dropped(self, rule: str, record: DroppedCounts) -> None:
         record.count += 1

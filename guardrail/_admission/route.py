@@ -6,6 +6,7 @@ from math import ceil
 from time import time
 
 from guardrail._admission.breakers import open_circuit
+from guardrail._admission.cluster_slots import Slot, slots_of
 from guardrail._admission.free_responses import REDIRECTS
 from guardrail._admission.rate_limiter import RateLimiter
 from guardrail._admission.refusal import Refusal, after_cool_down, refusal_of, responses_for, soon
@@ -13,6 +14,7 @@ from guardrail._admission.state import GuardState
 from guardrail._admission.steps import Request
 from guardrail._admission.who import Results, Who
 from guardrail._config.breaker import SERVER_ERRORS
+from guardrail._config.cap import Cap
 from guardrail._config.values import Mode
 from guardrail._policies.breaker.circuit import Circuit
 from guardrail._policies.keyed_cap import KeyedSlot
@@ -21,7 +23,7 @@ from guardrail._routing.modes import Budget, is_guarded
 from guardrail._routing.overrides import Override
 from guardrail._routing.rulebook import Policy
 from guardrail._state.counters import CIRCUIT_OPEN, CLIENT_CONCURRENCY, RATE_LIMIT, Counters
-from guardrail._state.status import POLICIES, RouteStatus
+from guardrail._state.status import POLICIES, Holdoff, RouteStatus
 
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
@@ -55,21 +57,26 @@ class Route:
         self.forced_open = forced if is_open else None
         mode: Mode = "shadow" if self.is_shadow else "enforce"
         is_adaptive = settings.adaptive and policy.is_guarded
+        self.holdoff: Holdoff | None = None  # a dependency's
         self.overload, loads = state.overloads[mode], state.loads[mode]
         self.load = loads.by_route[name] if is_adaptive else None
         self.load_by_path = loads.by_path if is_adaptive and policy.is_catch_all else None
         self.is_write = method not in _SAFE_METHODS
 
         budgets = policy.budgets if is_guarded(settings) else ()
-        self.caps = tuple(state.cap(each) for each in budgets if each.has_cap(mode))
+        with_caps = [each for each in budgets if each.has_cap(mode)]
+        self.caps = tuple(map(state.cap, with_caps))
+        self._totals = [(each.limits.total_cap, each.key) for each in with_caps]
         self.cuts_stalls = bool(self.caps and settings.stall_timeout and not self.is_shadow)
         with_rates = tuple(each for each in budgets if each.rate_limits(mode))
         self.rate_limiter = _rate_limiter(state, with_rates, mode) if with_rates else None
         self.keyed_caps = [
-            (Who(cap, state), state.rate_tables.keyed_cap(cap, budget))
+            (Who(cap, state), state.keyed_cap(cap, budget))
             for budget in budgets
             for cap in budget.keyed_caps(mode)
         ]
+        is_in_redis = any(cap and cap.scope == "cluster" for cap, _ in self._totals)
+        self.has_own_slots = bool(self.keyed_caps or is_in_redis)  # for each request
         functions = [
             f for who, _ in self.keyed_caps for f in (who.per_function, who.exempt_function)
         ]
@@ -81,8 +88,10 @@ class Route:
         self.free_statuses = REDIRECTS if has_rates else frozenset[int]()  # `is_free` decides
         self.has_handler = policy.has_handler
 
+        tightest = min(_caps_of(budgets, "enforce", mode), key=lambda c: c.limit, default=None)
         self._status = status = RouteStatus(
-            max_concurrency=min(_limits_of(budgets, "enforce", mode), default=0),
+            max_concurrency=tightest.limit if tightest else 0,
+            cap_is_for_all_hosts=bool(tightest and tightest.scope == "cluster" and state.redis),
             forced=forced.action.encode() if forced else b"",
             breaker_is_shadow=self.is_shadow,
         )
@@ -104,6 +113,7 @@ class Route:
         shown = shadow if shadow and shadow.settings.breaker and not self.settings.breaker else self
         status = RouteStatus.from_buffer_copy(shown._status)
         status.max_concurrency = self._status.max_concurrency
+        status.cap_is_for_all_hosts = self._status.cap_is_for_all_hosts
         status.enforced[:] = self._has_policies()
         status.tried[:] = shadow._has_policies() if shadow else [False] * len(POLICIES)
         status.publish(self.state.store, self.name)
@@ -131,17 +141,24 @@ class Route:
             values,
         )
 
-    def keyed_refusal(self, slot: KeyedSlot) -> Refusal:
-        response = responses_for(self.method, slot.cap.config.fallback)[CLIENT_CONCURRENCY]
+    def held_off_refusal(self, seconds: float) -> Refusal:
+        return refusal_of(RATE_LIMIT, self.responses[RATE_LIMIT], ceil(seconds))
+
+    def keyed_refusal(self, cap: Cap) -> Refusal:
+        response = responses_for(self.method, cap.fallback)[CLIENT_CONCURRENCY]
         return refusal_of(CLIENT_CONCURRENCY, response, soon())
 
-    def keyed_slots(self, request: Request, results: Results) -> list[KeyedSlot]:
-        return [
-            KeyedSlot(cap, key)
-            for who, cap in self.keyed_caps
-            if not (who.has_exemptions and who.is_exempt(request, results))
-            for key in who.keys(request, results)
-        ]
+    def slots_for(self, request: Request, results: Results) -> list[Slot]:
+        """What the request must take, in order. Its client's own come first."""
+        state, mode, slots = self.state, self.settings.mode, []
+        for who, cap in self.keyed_caps:
+            if not (who.has_exemptions and who.is_exempt(request, results)):
+                for key in who.keys(request, results):
+                    own = KeyedSlot(cap, key)
+                    slots += slots_of(state, cap.config, f"{mode} {cap.name}", own, key)
+        for total, (config, name) in zip(self.caps, self._totals, strict=True):
+            slots += slots_of(state, config, f"{mode} {name}", total) if config else ()
+        return slots
 
     def opened_since(self) -> Override | None:
         """An override that has opened this route since it was bound, for requests that waited."""
@@ -158,9 +175,9 @@ class Route:
         ]
 
 
-def _limits_of(budgets: Sequence[Budget], *modes: Mode) -> list[int]:
+def _caps_of(budgets: Sequence[Budget], *modes: Mode) -> list[Cap]:
     caps = (each.limits.total_cap for each in budgets if any(map(each.has_cap, modes)))
-    return [cap.limit for cap in caps if cap]
+    return [cap for cap in caps if cap]
 
 
 def _rate_limiter(state: GuardState, budgets: Sequence[Budget], mode: Mode) -> RateLimiter:

@@ -11,7 +11,7 @@ from functools import partial
 from guardrail._admission.permit import Permit
 from guardrail._admission.refusal import Refusal
 from guardrail._admission.route import Route
-from guardrail._admission.steps import CallFunctions, Pause, Request, RunBlocking, Step
+from guardrail._admission.steps import AskRedis, Job, Pause, Request, RunBlocking, Step
 from guardrail._state.counters import SUCCESS
 
 _Event = Callable[[Permit], object]
@@ -49,7 +49,7 @@ class ShadowedPermit(Permit):
         super().mark(outcome)
         self._repeat(lambda permit: permit.mark(outcome))
 
-    def refund(self, is_awaited: bool = False, status: int | None = None) -> RunBlocking | None:
+    def refund(self, is_awaited: bool = False, status: int | None = None) -> AskRedis | None:
         self._repeat(lambda permit: permit.refund(status=status))
         return super().refund(is_awaited, status)
 
@@ -78,18 +78,19 @@ class _Prediction:
     def __init__(self, route: Route, path: str, request: Request) -> None:
         self._permit, self._request = Permit(route, path), request
         self._timeline, self._clock = route.state.timeline, route.state.clock
+        self._redis = route.state.redis
         self._permit.clock = lambda: self._now
         self._now = self._arrived = 0.0
-        self._pause: Pause | None = None
+        self._pause: Pause | AskRedis | None = None
         self._delay = 0.0  # from its arrival to its start
         self._early: list[tuple[float, _Event]] = []  # what happened before it started
 
-    def arrive(self, done: Step | None) -> CallFunctions | RunBlocking | None:
+    def arrive(self, done: Step | None) -> Job | None:
         """Returns the steps that only the real adapter can take. They come before any pause."""
         self._timeline.advance()
         self._now = self._arrived = self._clock()
         step = self._permit.admit(self._request, done)
-        if isinstance(step, CallFunctions | RunBlocking):
+        if isinstance(step, Job):
             return step
         self._follow(step)
         return None
@@ -113,9 +114,12 @@ class _Prediction:
         while isinstance(step, RunBlocking):  # a table must grow, which is rare
             step.function()
             step = self._permit.admit(self._request, step)
-        self._pause = step if isinstance(step, Pause) else None
-        if isinstance(step, Pause):
-            timeline, wake = self._timeline, partial(self._wake, step)
+        self._pause = step if isinstance(step, Pause | AskRedis) else None
+        timeline, wake, redis = self._timeline, partial(self._wake, step), self._redis
+        if redis and isinstance(step, AskRedis):
+            step.operations[-1].on_done.append(lambda: timeline.add(timeline.now(), wake))
+            redis.later(*step.operations)
+        elif isinstance(step, Pause):
             timeline.add(self._now + step.seconds, wake)
             if waiter := step.waiter:
                 waiter.wake = lambda: timeline.add(timeline.now(), wake)
@@ -126,7 +130,7 @@ class _Prediction:
             for moment, event in self._early:
                 self._put_off(moment, event)
 
-    def _wake(self, pause: Pause) -> None:
-        if self._pause is pause:
+    def _wake(self, pause: object) -> None:
+        if self._pause and self._pause is pause:
             self._now = max(self._now, self._timeline.now())
-            self._follow(self._permit.admit(self._request, pause))
+            self._follow(self._permit.admit(self._request, self._pause))

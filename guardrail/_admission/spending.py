@@ -1,17 +1,17 @@
 """What one request spends from its rate limits, here and in Redis, and giving that back."""
 
 from collections.abc import Callable
-from functools import partial
 from math import ceil
 from time import time
-from typing import Any
 
 from guardrail._admission.refusal import RateValues
 from guardrail._admission.state import GuardState
-from guardrail._admission.steps import RunBlocking
+from guardrail._admission.steps import AskRedis, Job, RunBlocking
 from guardrail._policies.rate_limit.algorithms import UNLIMITED
 from guardrail._policies.rate_limit.check import RateCheck, RateDecision
 from guardrail._policies.rate_limit.table import TableFull
+from guardrail.cluster._rates import Receipt, Spent
+from guardrail.cluster._script import Operation
 
 _READING_TIME = 0.001  # or a reset at a whole second would be announced for the next
 
@@ -23,18 +23,20 @@ class Spending:
 
     def __init__(self, check: RateCheck, state: GuardState, is_charge: bool = False) -> None:
         self._check, self._state, self._is_charge = check, state, is_charge
-        self._in_redis: RunBlocking | None = None
+        self._in_redis: Operation[Spent] | None = None
         self._spent_at: float | None = None
         self.decision: RateDecision | None = None
         self.values: RateValues | None = None  # for the response's headers
 
-    def decide(self, now: float, may_wait: Callable[[], bool]) -> RateDecision | RunBlocking:
+    def decide(self, now: float, may_wait: Callable[[], bool]) -> RateDecision | Job:
         """Spends, if the limits allow it. After a step has been taken, call it again."""
         redis, check = self._state.redis, self._check
+        decision = self._from_redis()[0] if self._in_redis else None
         if redis and self._in_redis is None and redis.is_usable():
-            self._in_redis = RunBlocking(partial(redis.spend, check, may_wait(), self._is_charge))
-            return self._in_redis
-        decision: RateDecision | None = ((self._in_redis and self._in_redis.result) or [None])[0]
+            decision = None if self._is_charge else redis.rates.known_refusal(check)
+            if decision is None:
+                self._in_redis = redis.rates.spend(check, may_wait(), self._is_charge)
+                return AskRedis(redis.connection, self._in_redis)
         if decision is None or decision.allowed:
             try:  # with Redis too, so that an outage does not start every budget afresh
                 local = check.spend(now, may_wait, self._is_charge)
@@ -49,11 +51,10 @@ class Spending:
 
     def refusal(self, now: float, may_wait: Callable[[], bool]) -> RateDecision | None:
         """For a request that will not run anyway. It spends nothing, and Redis is not asked."""
-        if self._in_redis and self._in_redis.result:
-            decision: RateDecision = self._in_redis.result[0]
+        if decision := self._from_redis()[0]:
             return None if decision.allowed else decision
         if self._state.redis and self._state.redis.is_usable():
-            return None
+            return self._state.redis.rates.known_refusal(self._check)
         try:
             return self._check.refusal(now, may_wait)
         except TableFull:
@@ -64,8 +65,8 @@ class Spending:
         ours = self._check.claims
         return any(a.limit is b.limit and a.key == b.key for a in ours for b in check.claims)
 
-    def refund(self, status: int | None = None) -> object:
-        """Gives back all, or what that status does not count. Returns any receipt for Redis."""
+    def refund(self, status: int | None = None) -> Operation[None] | None:
+        """Gives back all, or what that status does not count. Returns Redis's part, if any."""
         claims = self._check.claims
         free = [c for c in claims if status is None or not c.limit.config.counts(status)]
         if not free or self._is_charge:
@@ -78,5 +79,9 @@ class Spending:
         elif self.values and self.decision:
             returned = next((c.cost for c in free if c.limit is self.decision.limit), 0)
             self.values = self.values[0], self.values[1] + int(returned), self.values[2]
-        receipt: Any = ((self._in_redis and self._in_redis.result) or [None, None])[1]
-        return receipt and receipt._replace(check=RateCheck(free))
+        if (redis := self._state.redis) and (receipt := self._from_redis()[1]):
+            return redis.rates.refund(receipt._replace(check=RateCheck(free)))
+        return None
+
+    def _from_redis(self) -> tuple[RateDecision | None, Receipt | None]:
+        return (self._in_redis and self._in_redis.result) or (None, None)

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from guardrail._admission.breakers import log_transition
 from guardrail._admission.clients import Clients
@@ -14,47 +15,26 @@ from guardrail._admission.refusal import Cors
 from guardrail._admission.stalls import Stalls
 from guardrail._admission.steps import Request
 from guardrail._admission.timeline import Timeline
+from guardrail._config.cap import Cap
 from guardrail._config.settings import Clock, Settings
 from guardrail._policies.breaker.circuit import Circuit, Transition
 from guardrail._policies.cap import CapLimiter, CapRecord
+from guardrail._policies.keyed_cap import KeyedCap
 from guardrail._policies.overload.controller import Overload
 from guardrail._policies.overload.shedding import OverloadRecord
-from guardrail._policies.rate_limit.check import Left, RateCheck, RateDecision
 from guardrail._reporter import Reporter
 from guardrail._routing.modes import Budget
 from guardrail._routing.overrides import DEPENDENCY, Override
 from guardrail._state.counters import Counters, claim_counters
-from guardrail._state.status import WorkerStatus
+from guardrail._state.status import FleetRecord, WorkerStatus
 from guardrail._state.store import Store
+from guardrail.cluster._store import RedisStore
 from guardrail.events import OverloadEnded, OverloadStarted
 
 if TYPE_CHECKING:
     from guardrail._admission.rate_limiter import RateLimiter
 
 _NO_CAP = 2**30
-
-
-class RedisLimits(Protocol):
-    """Rate limits that are counted for all hosts."""
-
-    def is_usable(self) -> bool: ...
-
-    def spend(
-        self, check: RateCheck, may_wait: bool, is_charge: bool
-    ) -> tuple[RateDecision, object] | None:
-        """Blocks. Returns the decision and any receipt, or None if Redis failed."""
-
-    def refund(self, receipts: Sequence[Any]) -> None:
-        """Returns at once, and refunds in the background."""
-
-    def refund_now(self, receipts: Sequence[Any]) -> None:
-        """Blocks."""
-
-    def left(self, check: RateCheck) -> list[Left] | None:
-        """Blocks. Returns None if Redis failed."""
-
-    def reset(self, check: RateCheck) -> None:
-        """Blocks."""
 
 
 class GuardState:
@@ -66,7 +46,7 @@ class GuardState:
         settings: Settings,
         clock: Clock,
         reporter: Reporter,
-        redis: RedisLimits | None,
+        redis: RedisStore | None,
     ) -> None:
         self.store, self.clock, self.reporter, self.redis = store, clock, reporter, redis
         self.status = store.record(WorkerStatus, str(store.workers.index))
@@ -81,6 +61,9 @@ class GuardState:
         self.overloaded_since: float | None = None
         self.caps: dict[str, CapLimiter] = {}
         self.caps_with_waiters: set[CapLimiter] = set()
+        self.fleet = store.record(FleetRecord, "")
+        self._cluster_caps = WeakKeyDictionary[CapLimiter | KeyedCap, Cap]()
+        self._sharers = 0  # the servers that those are divided between; 0 while Redis counts
         self.circuits: dict[str, list[Circuit]] = {}  # by route: the enforced, and the tried
         self.worker_count = 0  # of the server, if known: some may not have joined yet
         self.recent_refusals = Counter[tuple[str, int, bool]]()  # by route, reason and shadow
@@ -141,7 +124,22 @@ class GuardState:
         self._resize(cap, budget if is_dependency else self.budgets.get(budget.key))
         return cap
 
+    def keyed_cap(self, config: Cap, budget: Budget) -> KeyedCap:
+        cap = self.rate_tables.keyed_cap(config, budget)
+        with self.store.lock:
+            self._set_limit(cap, config)
+        return cap
+
     # For permits.
+
+    def follow_fleet(self) -> None:
+        """Gives the server its share of each cluster cap while Redis is away, and ends that."""
+        sharers = 0 if not self.redis or self.redis.is_settled() else max(1, self.fleet.servers)
+        if sharers != self._sharers:
+            self._sharers = sharers
+            for reference in self._cluster_caps.keyrefs():
+                if (cap := reference()) and (config := self._cluster_caps.get(cap)):
+                    self._set_limit(cap, config)
 
     def client_number(self, request: Request) -> int:
         """A keyed hash, so that no address is shared. It is never 0."""
@@ -186,6 +184,7 @@ class GuardState:
     def serve_waiters(self) -> None:
         """Gives this worker's waiters the slots that other workers have freed."""
         self.timeline.advance()
+        self.follow_fleet()
         for cap in list(self.caps_with_waiters):
             with self.store.lock:
                 cap.refresh(self.clock())
@@ -214,12 +213,26 @@ class GuardState:
     def _resize(self, cap: CapLimiter, budget: Budget | None) -> None:
         """With its budget gone, a cap lets through whoever still waits."""
         with self.store.lock:
-            cap.record.limit = limit = _limit(budget)
-            cap.limit = limit or _NO_CAP
+            config = budget.limits.total_cap if budget else None
+            cap.record.limit = _limit(budget)
+            cap.record.is_for_all_hosts = self._set_limit(cap, config)
             if budget:
                 cap.queue_size = budget.limits.max_queue_size
                 cap.record.rule = budget.name.encode()[:255]
             cap.refresh(self.clock())
+
+    def _set_limit(self, cap: CapLimiter | KeyedCap, config: Cap | None) -> bool:
+        """Sets the limit that this server keeps. Returns whether all hosts share the cap."""
+        cap.limit = config.limit if config else _NO_CAP
+        if not (config and config.scope == "cluster" and self.redis):
+            self._cluster_caps.pop(cap, None)
+            return False
+        self._cluster_caps[cap] = config
+        if self._sharers:
+            cap.limit = max(1, config.limit // self._sharers)
+        elif isinstance(cap, CapLimiter):
+            cap.limit = _NO_CAP  # the queue is in Redis
+        return True
 
 
 def _limit(budget: Budget | None) -> int:

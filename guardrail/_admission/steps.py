@@ -7,6 +7,8 @@ from typing import Any, Protocol
 from guardrail._admission.stalls import Transfer
 from guardrail._policies.queue import Waiter
 from guardrail._signals.wait import Wait
+from guardrail.cluster._connection import RedisConnection
+from guardrail.cluster._script import Operation
 
 
 class Request(Protocol):
@@ -63,8 +65,17 @@ class CallFunctions:
 class RunBlocking:
     """Run a function that does I/O, off any event loop."""
 
-    function: Callable[[], Any]
-    result: Any = None
+    function: Callable[[], object]
 
 
-Step = Pause | CallFunctions | RunBlocking
+class AskRedis:
+    """Run operations in Redis. They never raise: each gets a result or an error."""
+
+    __slots__ = ("connection", "operations")
+
+    def __init__(self, connection: RedisConnection, *operations: Operation[Any]) -> None:
+        self.connection, self.operations = connection, operations
+
+
+Job = CallFunctions | RunBlocking | AskRedis
+Step = Pause | Job

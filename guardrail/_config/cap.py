@@ -1,6 +1,6 @@
 """How many requests at once, and for whom."""
 
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -14,11 +14,13 @@ from guardrail._config.values import Choice, Count, Mode, OrOff
 class Cap(Model):
     """At most so many requests at once: `Cap(8)` in all, or `Cap(2, per="client")` for each.
 
-    A request over its own share is refused with a 429, and never waits.
+    A request over its own share is refused with a 429, and never waits. With
+    `scope="cluster"` the limit is for all hosts together, and is counted in the guard's Redis.
     """
 
     limit: Count = Field(kw_only=False)
     per: Per = "all"
+    scope: Choice[Literal["server", "cluster"]] = "server"
     exempt: Exempt = default(())
     fallback: OrOff[Fallback] = None
     mode: Choice[Mode] | None = None  # or else its rule's

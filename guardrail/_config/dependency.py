@@ -2,22 +2,33 @@
 
 from collections.abc import Callable, Sequence
 from inspect import iscoroutinefunction
+from types import UnionType
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    WrapValidator,
+    model_validator,
+)
 
 from guardrail._config.errors import ConfigError, Problem, shown
 from guardrail._config.model import Model
+from guardrail._config.rate_limit import RateLimit
 from guardrail._config.retry import Retry
 from guardrail._config.rule import CallLimits, Rule
 from guardrail._config.settings import Clock
 from guardrail._config.signatures import Converted, default
 from guardrail._config.values import Choice, Count, Name, OptionalDuration, OrOff, Several
 
-Exceptions = Several[type[Exception]]
+Exceptions = tuple[type[Exception], ...]
+ExceptionTest = Callable[[Exception], object]
 
-LIMITS = tuple(CallLimits.model_fields)
+LIMITS = (*CallLimits.model_fields, "rate_limit")
 _THREADS = 10
+_OF_A_REQUEST = {"plans", "plan", "exempt", "fallback", "count_statuses"}
 
 
 def _retry(value: object) -> object:
@@ -32,8 +43,26 @@ def _not_async(test: object) -> object:
     return test
 
 
+def _classes_or_a_function(value: object, handler: Callable[[object], object]) -> object:
+    is_a_function = callable(value) and not isinstance(value, type | UnionType)
+    return _not_async(value) if is_a_function else handler(value)
+
+
+def _for_all_calls(limit: Any) -> object:
+    if isinstance(limit, str):
+        return RateLimit(limit, per="all")
+    limit = RateLimit.read(limit)
+    for name in sorted(limit.given().keys() & _OF_A_REQUEST):
+        raise ConfigError(Problem((name,), "a call has no request to go by; leave it out"))
+    if limit.per not in (None, "all") or not isinstance(limit.cost, int):
+        raise ValueError("a dependency counts all its calls alike; leave out per and any function")
+    return limit.model_copy(update={"per": "all"})
+
+
+_RateLimits = Several[Annotated[RateLimit, PlainValidator(_for_all_calls)]]
 _Retry = Annotated[Retry, BeforeValidator(_retry)]
-_Classes = type[Exception] | Sequence[type[Exception]] | None
+_Given = type[Exception] | Sequence[type[Exception]] | ExceptionTest | None
+_Which = Annotated[Several[type[Exception]], WrapValidator(_classes_or_a_function)]
 
 
 class DependencySettings(CallLimits):
@@ -45,8 +74,10 @@ class DependencySettings(CallLimits):
     isolation: Choice[Literal["semaphore", "thread"]] = "semaphore"
     timeout: OptionalDuration = default(None)
     retry: Converted[Retry | bool | None, OrOff[_Retry]] = default(None)
-    record_exceptions: Converted[_Classes, OrOff[Exceptions]] = default(None)
-    ignore_exceptions: Converted[_Classes, Exceptions] = default(())
+    rate_limit: Converted[str | RateLimit | Sequence[RateLimit] | None, _RateLimits] = default(())
+    max_retry_after: OptionalDuration = default(60.0)
+    record_exceptions: Converted[_Given, OrOff[_Which]] = default(None)
+    ignore_exceptions: Converted[_Given, _Which] = default(())
     record_result: OrOff[Annotated[Callable[[Any], object], AfterValidator(_not_async)]] = None
     health_check: OrOff[Callable[[], object]] = None
     clock: OrOff[Clock] = None
@@ -77,6 +108,8 @@ class DependencySettings(CallLimits):
         rule = self.rule()
         if self.health_check and not rule.breaker:
             raise ValueError("health_check runs before a breaker's probes; remove breaker=False")
+        if not all(cap.is_total for cap in rule.caps):
+            raise ValueError("a dependency's cap counts all its calls together; leave out per")
         if rule.max_queueing_time and not rule.max_concurrency:
             raise ValueError("max_queueing_time has no cap to queue for; add max_concurrency")
         return self

@@ -1,4 +1,4 @@
-"""Checks the names by which settings refer to named limits and to functions."""
+"""Checks the names by which settings refer to named limits, functions and Redis."""
 
 from collections.abc import Iterator, Mapping
 
@@ -29,11 +29,28 @@ def unknown_limits(rules: Mapping[str, Rule], limits: Named) -> Iterator[Problem
 def unknown_functions(
     outermost: Limits, rules: Mapping[str, Rule], limits: Named, functions: Mapping[str, object]
 ) -> Iterator[Problem]:
-    owners = [((), outermost), *((("rules", pattern), rule) for pattern, rule in rules.items())]
-    found = [(path, each) for path, owner in owners for each in (*owner.rate_limit, *owner.caps)]
-    for path, limit in (*found, *((("limits", name), each) for name, each in limits.items())):
+    for path, limit in _every_limit(outermost, rules, limits):
         for setting, value in limit.given().items():
             is_named = isinstance(value, str) and value.startswith(FUNCTION)
             if is_named and (name := value.removeprefix(FUNCTION)) not in functions:
                 hint = suggestion(name, functions) if functions else "pass it in functions={...}"
                 yield Problem((*path, setting), f"there is no function named {shown(name)}; {hint}")
+
+
+def caps_that_need_redis(
+    outermost: Limits, rules: Mapping[str, Rule], limits: Named
+) -> Iterator[Problem]:
+    for path, limit in _every_limit(outermost, rules, limits):
+        if isinstance(limit, Cap) and limit.scope == "cluster":
+            remedy = '"cluster" is counted in Redis; give the guard redis= and name='
+            yield Problem((*path, "scope"), remedy)
+
+
+def _every_limit(
+    outermost: Limits, rules: Mapping[str, Rule], limits: Named
+) -> Iterator[tuple[tuple[str, ...], RateLimit | Cap]]:
+    owners = [((), outermost), *((("rules", pattern), rule) for pattern, rule in rules.items())]
+    for path, owner in owners:
+        yield from ((path, each) for each in owner.rate_limit)
+        yield from ((path, each) for each in owner.caps)
+    yield from ((("limits", name), each) for name, each in limits.items())

@@ -69,7 +69,7 @@ _Caps = Annotated[Count | None, BeforeValidator(_budget), WrapValidator(_caps)]
 class CallLimits(Model):
     """The limits that apply both to incoming requests and to calls to a `Dependency`."""
 
-    max_concurrency: Annotated[Count | None, BeforeValidator(_budget)] = None
+    max_concurrency: Converted[int | Cap | Sequence[int | Cap] | None, _Caps] = default(None)
     max_queue_size: Annotated[int, between(0)] | None = None
     max_queueing_time: Converted[DurationLike | None, _QueueingTime] = default(0.0)
     breaker: Converted[Breaker | bool | None, OrOff[_Breaker]] = default(None)
@@ -79,7 +79,6 @@ class CallLimits(Model):
 class Limits(CallLimits):
     """What `Guard` and `Rule` have in common. `None` is the same as leaving a setting out."""
 
-    max_concurrency: Converted[int | Cap | Sequence[int | Cap] | None, _Caps] = default(None)
     rate_limit: Converted[RateLimit | Sequence[RateLimit] | None, _RateLimits] = default(())
     fallback: Converted[Fallback | Literal[False] | None, OrOff[Fallback]] = default(None)
     adaptive: StrictBool = True

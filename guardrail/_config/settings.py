@@ -64,7 +64,7 @@ _Named = Annotated[dict[Name, _NamedLimit], Field(max_length=MOST_RULES)]
 _Texts = str | Sequence[str] | None
 _Pattern = Annotated[str, BeforeValidator(lambda key: str(key))]
 _Rules = Annotated[dict[_Pattern, Rule], Field(max_length=MOST_RULES)]
-_RedisUrl = Annotated[str, matching(r"(rediss?(\+cluster)?|unix)://.*", "redis_url")]
+_RedisUrl = Annotated[str, matching(r"(rediss?(\+cluster|\+sentinel)?|unix)://.*", "redis_url")]
 # A strict str would refuse a secret from the environment that is not valid UTF-8.
 _Secret = Annotated[InstanceOf[str], Field(min_length=16), refused_as("secret")]
 _Proxy = Annotated[Proxy, refused_as("address", BeforeValidator(_network))]

@@ -29,7 +29,7 @@ _MESSAGES = {
     "whole_number": "{value} cannot be used; write a whole number from {ge} to {le:,}{hint}",
     # These two never quote the value, which may hold a password.
     "redis_url": "this is not a Redis URL; start it with redis://, rediss://, redis+cluster://, "
-    "rediss+cluster:// or unix://",
+    "redis+sentinel:// or unix://",
     "secret": "this secret is too easy to guess; write text of at least 16 characters",
 }
 _TABLES = {

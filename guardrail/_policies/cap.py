@@ -11,8 +11,8 @@ Every method needs the store's lock. That includes `release`: without it, a work
 slot and one that starts to wait could each miss what the other has just written.
 """
 
-from collections.abc import Set
-from ctypes import Structure, c_char, c_double, c_int32, c_int64, c_uint32, c_uint64
+from collections.abc import Callable, Set
+from ctypes import Structure, c_bool, c_char, c_double, c_int32, c_int64, c_uint32, c_uint64
 
 from guardrail._policies.queue import Defer, Waiter, WaitQueue
 from guardrail._state.workers import MOST_WORKERS, Workers
@@ -27,8 +27,10 @@ class CapRecord(Structure):
     """The slots that each worker holds of one cap, and its waiters."""
 
     _fields_ = [
-        ("rule", c_char * 256),  # these two are for snapshots:
+        ("rule", c_char * 256),  # these four are for snapshots:
         ("limit", c_int32),  # each worker obeys its own configuration
+        ("is_for_all_hosts", c_bool),
+        ("awaiting_redis", c_int32 * MOST_WORKERS),  # of `held`
         ("workers_version", c_uint32),
         ("contended", c_int32),  # some worker may have waiters
         ("held", c_int32 * MOST_WORKERS),
@@ -45,6 +47,7 @@ class CapRecord(Structure):
     def forget(self, indexes: Set[int]) -> None:
         for index in indexes:
             self.held[index] = self.waiting[index] = self.notified_at[index] = 0
+            self.awaiting_redis[index] = 0
             self.by_level[index][:] = self.displaced[index][:] = [0] * len(LEVELS)
 
 
@@ -57,6 +60,7 @@ class CapLimiter:
         self._queue = WaitQueue(len(LEVELS), defer)
         self.limit = 0
         self.queue_size: int | None = None
+        self.is_full_elsewhere: Callable[[], bool] = bool  # for a cap that other hosts share
 
     def acquire(self, now: float, level: int) -> bool:
         """Takes a slot, if one is free beyond those that earlier waiters will have."""
@@ -85,18 +89,18 @@ class CapLimiter:
         if self.record.contended:
             self.refresh(now)
 
-    def queue_room(self, blocks_a_thread: bool) -> int:
+    def queue_room(self, blocks_a_thread: bool, limit: int) -> int:
         """How many may wait. A WSGI waiter occupies the very thing that a cap protects."""
         if self.queue_size is not None:
             return self.queue_size
-        return self.limit if blocks_a_thread else 10 * self.limit
+        return limit if blocks_a_thread else 10 * limit
 
     def enqueue(
         self, now: float, level: int, blocks_a_thread: bool, client: int = 0
     ) -> Waiter | None:
         """Returns None if the queue is full, and has nobody with a weaker claim to displace."""
         record, size = self.record, self._workers.table.size
-        room = self.queue_room(blocks_a_thread)
+        room = self.queue_room(blocks_a_thread, self.limit)
         if not record.contended:
             record.last_turns[:] = [0] * _CLIENTS
         clients, turns = record.clients[:], record.last_turns[:]
@@ -120,9 +124,8 @@ class CapLimiter:
 
     def looks_full(self) -> bool:
         """A guess, which needs no lock, at whether a request would have to wait."""
-        return bool(
-            self.record.contended or sum(self._held[: self._workers.table.size]) >= self.limit
-        )
+        is_full = sum(self._held[: self._workers.table.size]) >= self.limit
+        return bool(self.record.contended or is_full or self.is_full_elsewhere())
 
     def held(self, now: float) -> int:
         self.refresh(now)

@@ -17,8 +17,9 @@ _WORKER, _WORKER_ID = NEWEST, NEXT_EXPIRY
 
 
 class KeyedCap:
-    def __init__(self, config: Cap, table: BucketTable, workers: Workers) -> None:
-        self.config, self._table, self._workers = config, table, workers
+    def __init__(self, name: str, config: Cap, table: BucketTable, workers: Workers) -> None:
+        self.name, self.config, self._table, self._workers = name, config, table, workers
+        self.limit = config.limit  # or the server's share of it
 
     def key(self, client: bytes) -> bytes:
         return blake2b(client, key=self._table.parts.secret, digest_size=KEY_SIZE).digest()
@@ -30,7 +31,7 @@ class KeyedCap:
     def take(self, key: bytes) -> "Bucket | None":
         """The row that now counts the slot, if there is one. Raises `TableFull`."""
         rows, index = self.held(key), self._workers.index
-        if sum(row[USED] for row in rows) >= self.config.limit:
+        if sum(row[USED] for row in rows) >= self.limit:
             return None
         row = next((each for each in rows if each[_WORKER] == index), None) or self._new_row(key)
         if row:  # with none left, it cannot be counted, and so must not run

@@ -49,7 +49,7 @@ class Override:
     def applied_to(self, limits: L) -> L:
         changes = Rule.read(self.settings)
         lifts_exemption = {"exempt": False} if changes.protects() else {}
-        return limits.model_copy(update=lifts_exemption | changes.given())
+        return limits.model_copy(update=lifts_exemption | changes_to(limits, changes))
 
     def covers(self, route: str) -> bool:
         """Whether a route, by its name in a snapshot, falls under this override."""
@@ -60,6 +60,17 @@ class Override:
         with suppress(ValueError):
             return pattern.overlaps(parse_pattern(route, from_framework=True))
         return False
+
+
+def changes_to(limits: Limits, changes: Limits) -> dict[str, Any]:
+    """What `changes` gives. A plain number changes the total cap's limit, and keeps the rest."""
+    given = changes.given()
+    if isinstance(limit := changes.max_concurrency, int) and isinstance(
+        limits.max_concurrency, tuple
+    ):
+        total = (limits.total_cap or changes.caps[0]).model_copy(update={"limit": limit})
+        given["max_concurrency"] = (*(each for each in limits.caps if not each.is_total), total)
+    return given
 
 
 def make_override(

@@ -1,99 +1,50 @@
-"""Redis as one worker uses it: behind a breaker, with a thread for all that no request waits for.
+"""The threads that do, for one worker, all that no request waits for in Redis.
 
-That thread also makes the breaker's probes, so no request pays for finding out that Redis is back.
-It is not the guard's background thread, whose waiters would starve behind a Redis that hangs.
+They also find out that Redis is back, so no request pays for that. The guard's background thread
+does none of it, as its waiters would starve behind a Redis that hangs.
 """
 
+import atexit
 import json
 import threading
 import time
 import weakref
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
-from guardrail._config.breaker import Breaker
-from guardrail._policies.breaker.circuit import CLOSED, Circuit, CircuitRecord, Transition
-from guardrail._policies.breaker.window import CountWindow, WindowRecord
-from guardrail._policies.rate_limit.check import Left, RateCheck, RateDecision
 from guardrail._runtime.broadcasts import BroadcastFollower
-from guardrail._state.counters import FAILURE, SUCCESS
-from guardrail._state.store import Store
+from guardrail._runtime.summaries import Publisher
+from guardrail._state.status import Holdoff
 from guardrail.cluster._broadcasts import read_log
-from guardrail.cluster._connection import RedisConnection
-from guardrail.cluster._rates import Receipt, RedisRates
-from guardrail.events import StoreFailed, StoreRecovered
+from guardrail.cluster._script import Operation
+from guardrail.cluster._store import RedisStore
 
 if TYPE_CHECKING:
     from guardrail._runtime.runtime import Runtime
 
-T = TypeVar("T")
-
 _POLL_EVERY = 0.25
+_ASK_SENTINELS_EVERY = 1.0
 _DESCRIBE_EVERY = 60.0  # as Redis may have been flushed
-_MOST_REFUNDS = 10_000
-_WINDOW = 20
+
+_started: "weakref.WeakSet[RedisClient]" = weakref.WeakSet()
 
 
 class RedisClient:
-    """Rate limits and overrides across hosts. While Redis fails, requests do not ask it."""
+    """It sends what the store has left over, follows overrides, and tells the other servers."""
 
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime, self._follower = runtime, BroadcastFollower(runtime)
         self.after_fork()
 
     def after_fork(self) -> None:
-        """Starts afresh, with no connection and no thread."""
-        settings = self._runtime.settings
-        self._connection = RedisConnection(str(settings.redis), str(settings.name))
-        self._rates = RedisRates(self._connection, settings)
-        self._refunds = deque[Receipt](maxlen=_MOST_REFUNDS)
-        self._transitions = deque[Transition]()
-        self._problem = ""
-        self._lock = threading.Lock()  # never held across I/O
-        self._wake: threading.Event | None = None
-        self._next_poll = self._describe_at = 0.0
+        """Starts afresh, with no connection and no thread. The parent's leases stay its own."""
+        runtime = self._runtime
+        self._signal = signal = _Signal()
+        self.store = RedisStore(runtime.settings, runtime.reporter.emit, signal.set)
+        self._publisher, self._threads = Publisher(runtime), set[str]()
+        self._poll_at = self._ask_sentinels_at = self._describe_at = 0.0
         self._description = ""
-        breaker = Breaker(
-            error_count=3,
-            slow_call_duration=self._connection.timeout / 2,
-            min_calls=_WINDOW // 2,
-            window_calls=_WINDOW,
-            open_for=1,
-            probes=2,
-        )
-        window = CountWindow(WindowRecord(), memoryview(bytearray(_WINDOW)))
-        self._circuit = Circuit(
-            breaker, CircuitRecord(), window, self._transitions.append, Store().workers
-        )
-
-    def is_usable(self) -> bool:
-        return bool(self._circuit.record.state == CLOSED)
-
-    def spend(
-        self, check: RateCheck, may_wait: bool, is_charge: bool
-    ) -> tuple[RateDecision, object] | None:
-        # It may have failed while this request waited for a thread.
-        if not self.is_usable():
-            return None
-        return self._call(partial(self._rates.spend, check, may_wait, is_charge))
-
-    def refund(self, receipts: Sequence[Receipt]) -> None:
-        self._refunds.extend(receipts)
-        if self._wake:
-            self._wake.set()
-
-    def refund_now(self, receipts: Sequence[Receipt]) -> None:
-        for receipt in receipts if self.is_usable() else ():
-            self._call(partial(self._rates.refund, receipt))
-
-    def left(self, check: RateCheck) -> list[Left] | None:
-        return self._call(partial(self._rates.left, check))
-
-    def reset(self, check: RateCheck) -> None:
-        self._call(partial(self._rates.reset, check))
 
     def describe(self, limits: object) -> None:
         """Keeps that description of the rate limits in Redis."""
@@ -101,71 +52,101 @@ class RedisClient:
 
     def start(self) -> None:
         """Starts the thread, unless it runs. Only the background thread calls it."""
-        if not self._wake:
-            wake = threading.Event()  # made now, so that it is gevent's own if gevent is in use
-            arguments = weakref.ref(self), wake
-            threading.Thread(
-                target=_run, args=arguments, name="guardrail redis", daemon=True
-            ).start()
-            self._wake = wake
+        _started.add(self)
+        self._start_thread("guardrail redis", _keep_tending)
 
     def catch_up(self) -> None:
         """Returns once this host has applied all that was broadcast."""
         with suppress(OSError):  # the thread will see to it
-            log = read_log(self._connection, self._follower.applied())
+            log = self.store.connection.call(read_log(self._follower.applied()))
             while not self._follower.follow(log):
                 time.sleep(0.005)
 
+    def send_what_is_due(self) -> None:
+        if operations := self.store.due():
+            self.store.connection.run(*operations)
+
+    def _start_thread(self, name: str, run: Callable[["weakref.ref[RedisClient]"], None]) -> None:
+        if name not in self._threads:
+            threading.Thread(target=run, args=[weakref.ref(self)], name=name, daemon=True).start()
+            self._threads.add(name)
+
     def _tend(self) -> None:
         try:
-            if time.monotonic() >= self._next_poll:
-                self._next_poll = time.monotonic() + _POLL_EVERY
-                if log := self._call(partial(read_log, self._connection, self._follower.applied())):
-                    self._follower.follow(log)
-                self._runtime.state.status.redis_down = not self.is_usable()
-            if self._description and time.monotonic() >= self._describe_at and self.is_usable():
-                self._describe_at = time.monotonic() + _DESCRIBE_EVERY
-                self._call(
-                    partial(self._connection.run, "descriptions", ["limits"], self._description)
-                )
-            while self._refunds and self.is_usable() and time.monotonic() < self._next_poll:
-                self._call(partial(self._rates.refund, self._refunds.popleft()))
+            self.send_what_is_due()
+            if time.monotonic() >= self._poll_at:
+                self._poll_at = time.monotonic() + _POLL_EVERY
+                self._poll()
+            self._runtime.state.status.redis_down = not self.store.is_usable()
+            self.store.announce()
+            if self.store.leases.has_waited:
+                self._start_thread("guardrail waiters", _keep_listening)
         except Exception as error:
             self._runtime.reporter.once("a background task for Redis failed", error)
 
-    def _call(self, operation: Callable[[], T]) -> T | None:
-        """The operation's result, or None if the breaker is open or the operation fails."""
-        with self._lock:
-            ticket = self._circuit.admit(started := time.monotonic())
-        if ticket is None:
-            return None
-        try:
-            result, outcome = operation(), SUCCESS
-        except Exception as error:
-            result, outcome, self._problem = None, FAILURE, str(error)
-        with self._lock:
-            self._circuit.report(now := time.monotonic(), ticket, outcome, now - started)
-            transitions = list(self._transitions)
-            self._transitions.clear()
-        for transition in transitions:
-            self._announce(transition)
-        return result
-
-    def _announce(self, transition: Transition) -> None:
-        if transition.new == "closed":
-            self._runtime.reporter.emit(StoreRecovered("redis"))
-        elif transition.old == "closed":
-            milliseconds = (self._circuit.config.slow_call_duration or 0) * 1000
-            slow = f"it takes more than {milliseconds:g} ms to answer"
-            problem = slow if transition.cause == "slow_call_rate" else self._problem
-            self._runtime.reporter.emit(StoreFailed("redis", problem))
+    def _poll(self) -> None:
+        state, connection, now = self._runtime.state, self.store.connection, time.monotonic()
+        if now >= self._ask_sentinels_at:
+            self._ask_sentinels_at = now + _ASK_SENTINELS_EVERY
+            connection.pool.follow_sentinels()
+        log = read_log(self._follower.applied())
+        holdoffs = Operation[list[str]](["holdoffs"], ["holdoffs"])
+        others = self._publisher.due(self.store.is_settled())
+        if self._description and now >= self._describe_at and self.store.is_usable():
+            self._describe_at = now + _DESCRIBE_EVERY
+            others.append(Operation(["descriptions", self._description], ["limits"]))
+        connection.run(log, holdoffs, *others)
+        if log.result:
+            self._follower.follow(log.result)
+        found = [*(holdoffs.result or ())]
+        for dependency, seconds in zip(found[::2], found[1::2], strict=True):
+            state.store.record(Holdoff, dependency).extend(state.clock() + float(seconds))
 
 
-def _run(client: "weakref.ref[RedisClient]", wake: threading.Event) -> None:
-    """Ends when the guard is gone."""
+class _Signal:
+    """Wakes one thread. Unlike an Event, the collector may set it wherever that thread stands."""
+
+    _lock: "threading.Lock | None" = None
+
+    def set(self) -> None:
+        with suppress(RuntimeError):  # it is set already
+            if self._lock:
+                self._lock.release()
+
+    def wait(self, seconds: float) -> None:
+        self._lock = self._lock or threading.Lock()  # made now, so that it is gevent's if need be
+        self._lock.acquire(timeout=max(0.0, seconds))
+
+
+def _keep_tending(client: "weakref.ref[RedisClient]") -> None:
+    """Like the next, it ends when the guard is gone, so it holds the guard only while at work."""
     while alive := client():
-        wake.clear()
         alive._tend()
-        pause = alive._next_poll - time.monotonic()
+        signal, seconds = alive._signal, alive._poll_at - time.monotonic()
         del alive
-        wake.wait(pause)
+        signal.wait(seconds)
+
+
+def _keep_listening(client: "weakref.ref[RedisClient]") -> None:
+    """Hears which of this worker's waiters have been given a slot."""
+    while alive := client():
+        pool, leases = alive.store.connection.pool, weakref.ref(alive.store.leases)
+        channel, generation, connection = alive.store.leases.channel, pool.generation, None
+        del alive
+        with suppress(Exception):  # renewals tell the same, a second later
+            connection = pool.primary.connect_again()
+            connection.send_command("SUBSCRIBE", channel)
+            while leases() and pool.generation == generation:
+                if connection.can_read(_POLL_EVERY):
+                    leases().hear(connection.read_response())  # type: ignore[union-attr]
+        if connection:
+            connection.disconnect()
+        time.sleep(_POLL_EVERY)
+
+
+@atexit.register
+def _release_leases() -> None:
+    """Or the last ones of a script or a recycled worker would be taken until they expire."""
+    for client in list(_started):
+        if client._threads and client.store.is_usable():
+            client.send_what_is_due()

@@ -12,7 +12,7 @@ from guardrail._admission.route_names import RouteNames
 from guardrail._admission.router import Router
 from guardrail._admission.state import GuardState
 from guardrail._config.errors import ConfigError
-from guardrail._config.references import unknown_functions, unknown_limits
+from guardrail._config.references import caps_that_need_redis, unknown_functions, unknown_limits
 from guardrail._config.rule import Limits, Rule
 from guardrail._config.settings import Settings
 from guardrail._reporter import Reporter, log
@@ -148,7 +148,8 @@ class Runtime:
     def _new_state(
         self, store: Store, server: Server | None, overrides: Sequence[Override]
     ) -> GuardState:
-        state = GuardState(store, self.settings, self.clock, self.reporter, self.redis)
+        redis = self.redis.store if self.redis else None
+        state = GuardState(store, self.settings, self.clock, self.reporter, redis)
         info, in_store = server_info(store), Overrides(store)
         with store.lock:
             info.write([self.settings.name, server and server.address])
@@ -230,11 +231,12 @@ class Runtime:
 
 
 def _check_names(settings: Settings) -> None:
-    """Not part of `Settings`, since the command reads a file without its functions."""
+    """Not part of `Settings`, since the command reads a file without its functions or Redis."""
     rules, limits = settings.rules, settings.limits
     problems = [
         *unknown_limits(rules, limits),
         *unknown_functions(settings, rules, limits, settings.functions),
+        *(() if settings.redis else caps_that_need_redis(settings, rules, limits)),
     ]
     if problems:
         raise ConfigError(*problems)

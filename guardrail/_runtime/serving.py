@@ -10,12 +10,22 @@ class Serving:
 
     def __init__(self) -> None:
         self._runtime: weakref.ref[Runtime] | None = None
+        self._with_redis: weakref.ref[Runtime] | None = None
         self.on_a_server = False
         self.requests = 0  # grows with each request until a server is joined
 
     @property
     def runtime(self) -> Runtime | None:
         return self._runtime() if self._runtime else None
+
+    @property
+    def with_redis(self) -> Runtime | None:
+        """The latest guard that was built with Redis, whether or not it serves."""
+        return self._with_redis() if self._with_redis else None
+
+    def note_guard(self, runtime: Runtime) -> None:
+        if runtime.redis:
+            self._with_redis = weakref.ref(runtime)
 
     def note_request(self, runtime: Runtime) -> None:
         if not (self.on_a_server and self.runtime):

@@ -13,6 +13,7 @@ class RouteStatus(Structure):
 
     _fields_ = [
         ("max_concurrency", c_int32),
+        ("cap_is_for_all_hosts", c_bool),
         ("window_calls", c_int32),
         ("window", c_double),  # 0: the route has no breaker
         ("tracks_slow_calls", c_bool),
@@ -42,6 +43,27 @@ class DroppedCounts(Structure):
     """How many clients the tables of one rule's rate limits have had to forget."""
 
     _fields_ = [("count", c_int64), ("quiet_until", c_double)]
+
+
+class FleetRecord(Structure):
+    """A server's place among those that use one Redis."""
+
+    _fields_ = [
+        ("id", c_char * 24),
+        ("servers", c_int32),  # as last seen
+        ("publish_at", c_double),
+        ("summarise_at", c_double),
+    ]
+
+
+class Holdoff(Structure):
+    """Until when a dependency has asked not to be called. It has the dependency's route's name."""
+
+    until: float
+    _fields_ = [("until", c_double)]
+
+    def extend(self, until: float) -> None:
+        self.until = max(self.until, until)
 
 
 def server_info(store: Store) -> SharedJson:

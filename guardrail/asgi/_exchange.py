@@ -7,7 +7,7 @@ import anyio
 
 from guardrail._adapter.asgi import Message, Receive, Scope, Send, header, send_response
 from guardrail._adapter.escaped import note_own_answer, refusal_behind, tell_outer_guards
-from guardrail._adapter.threads import in_thread
+from guardrail._adapter.taking_steps import take_async
 from guardrail._admission import discarding
 from guardrail._admission.free_responses import Url, is_free
 from guardrail._admission.permit import Permit
@@ -141,7 +141,7 @@ class Exchange:
     async def settle(self, status: int) -> None:
         """Gives back what that status does not count, before the client can ask again."""
         if step := self.permit.refund(is_awaited=True, status=status):
-            await in_thread(step.function)
+            await take_async(step, self.scope)
 
     def refuse(self, refusal: Refusal) -> Awaitable[None]:
         tell_outer_guards(self.scope)
@@ -185,7 +185,7 @@ class Exchange:
         has_run = has_handler and "endpoint" in scope  # Starlette's router has been reached
         is_so = not has_run and is_free(start["status"], decoded, url, has_handler)
         if is_so and (step := self.permit.refund(is_awaited=True)):
-            await in_thread(step.function)
+            await take_async(step, self.scope)
         return {**start, "headers": headers}
 
     def _has_unread_body(self) -> bool:

@@ -7,7 +7,7 @@ from guardrail._adapter.asgi import App
 from guardrail._adapter.taking_steps import take_async
 from guardrail._adapter.waiting import pause_task
 from guardrail._admission.refusal import Refusal
-from guardrail._admission.steps import CallFunctions, Pause, RunBlocking, Step
+from guardrail._admission.steps import Job, Pause, Step
 from guardrail.asgi._deadline import Deadline
 from guardrail.asgi._exchange import Exchange
 from guardrail.asgi._read_ahead import ReadAhead
@@ -15,7 +15,7 @@ from guardrail.asgi._read_ahead import ReadAhead
 
 async def take_steps(exchange: Exchange, step: Refusal | Step | None) -> Refusal | Pause | None:
     """Takes the permit's steps until it has decided, or must pause."""
-    while isinstance(step, CallFunctions | RunBlocking):
+    while isinstance(step, Job):
         await take_async(step, exchange.scope)
         step = exchange.permit.admit(exchange, step)
     return step

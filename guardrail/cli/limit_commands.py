@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,9 +24,18 @@ from guardrail._runtime.descriptions import budget_from, in_store
 from guardrail._state.store import Store
 from guardrail.cli.formatting import format_duration, printable
 from guardrail.cli.server_discovery import ServerError, attach_to_one
-from guardrail.cli.terminal import console, json_option, print_json, server_option, table, text
+from guardrail.cli.terminal import (
+    check_target,
+    console,
+    json_option,
+    print_json,
+    table,
+    target_options,
+    text,
+)
 from guardrail.cluster._connection import RedisConnection
 from guardrail.cluster._rates import RedisRates
+from guardrail.cluster._script import Operation
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,9 +68,7 @@ def _command(function: Callable[..., None]) -> click.Command:
         click.option(
             "--secret", envvar="GUARDRAIL_SECRET", help="With --redis, the guards' secret."
         ),
-        click.option("--name", metavar="GUARD", help="With --redis, the guards' name."),
-        click.option("--redis", metavar="URL", help="Use the counts in the guards' Redis."),
-        server_option,
+        target_options,
         click.argument("key"),
         click.argument("limit_name", metavar="NAME"),
     ):
@@ -113,12 +120,11 @@ def reset(limit_name: str, key: str, as_json: bool, **where: Any) -> None:
 def _counts_of(
     limit_name: str, selector: str | None, redis: str | None, name: str | None, secret: str | None
 ) -> Iterator[_Counts]:
-    if bool(redis) != bool(name) or (redis and selector):
-        raise click.UsageError("give --redis with --name for every host, or --server for one")
+    check_target(selector, redis, name)
     with ExitStack() as stack:
         try:
             if redis and name:
-                connection = stack.enter_context(closing(RedisConnection(redis, name)))
+                connection = stack.enter_context(RedisConnection(redis, name))
                 yield _in_redis(limit_name, connection, secret)
             else:
                 yield _on_a_host(limit_name, stack.enter_context(attach_to_one(selector)).store)
@@ -127,11 +133,19 @@ def _counts_of(
 
 
 def _in_redis(limit_name: str, connection: RedisConnection, secret: str | None) -> _Counts:
-    entry = _find(limit_name, json.loads(connection.run("descriptions", ["limits"]) or "[]"))
+    described = connection.call(Operation[str](["descriptions"], ["limits"]))
+    entry = _find(limit_name, json.loads(described or "[]"))
     if entry["secret"] and not secret:
         raise ServerError("these guards hash keys with a secret; set GUARDRAIL_SECRET to it")
-    rates = RedisRates(connection, Settings(secret=secret if entry["secret"] else None))
-    return _Counts(budget_from(entry), _tables(Store()), rates.left, rates.reset)
+    if entry["secret"] and secret:
+        connection.script.use_secret(secret, is_own=True)
+    rates = RedisRates()
+    return _Counts(
+        budget_from(entry),
+        _tables(Store()),
+        lambda check: connection.call(rates.left(check)),
+        lambda check: connection.call(rates.reset(check)),
+    )
 
 
 def _on_a_host(limit_name: str, store: Store) -> _Counts:

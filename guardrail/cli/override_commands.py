@@ -10,7 +10,14 @@ from guardrail._routing.overrides import Action
 from guardrail.cli.formatting import printable
 from guardrail.cli.overrides import apply_override, broadcast_override
 from guardrail.cli.server_discovery import attach_to_one
-from guardrail.cli.terminal import duration_option, json_option, print_json, server_option, warn
+from guardrail.cli.terminal import (
+    check_target,
+    duration_option,
+    json_option,
+    print_json,
+    target_options,
+    warn,
+)
 
 _ROUTE_HELP = (
     'ROUTE is a pattern such as "GET /reports/{id}" or "/admin/*", "*" or "dependency:NAME".'
@@ -55,9 +62,7 @@ def _make_command(action: Action) -> click.Command:
     """Builds the subcommand for one override action."""
 
     @click.argument("route")
-    @server_option
-    @click.option("--redis", metavar="URL", help="Reach every host, through the guards' Redis.")
-    @click.option("--name", metavar="NAME", help="With --redis, the guards' name.")
+    @target_options
     @json_option
     def run(
         route: str,
@@ -69,13 +74,12 @@ def _make_command(action: Action) -> click.Command:
         assignments: tuple[str, ...] = (),
     ) -> None:
         settings = parse_settings(assignments)
-        if redis is None and name is None:
-            with attach_to_one(selector) as server:
-                result = apply_override(server, route, action, duration, settings)
-        elif redis and name and selector is None:
+        check_target(selector, redis, name)
+        if redis and name:
             result = broadcast_override(redis, name, route, action, duration, settings)
         else:
-            raise click.UsageError("give --redis with --name for every host, or --server for one")
+            with attach_to_one(selector) as server:
+                result = apply_override(server, route, action, duration, settings)
         if as_json:
             print_json(result._asdict())
             return

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from guardrail._routing.modes import WHOLE_APP
 from guardrail._routing.overrides import Action, Override, make_override, replaces
 from guardrail._runtime.overrides import Overrides
+from guardrail.cli.fleet import read_fleet
 from guardrail.cli.formatting import describe_override
 from guardrail.cli.route_metrics import breaker_state
-from guardrail.cli.server_discovery import RunningServer, ServerError, attach_to_servers, now
+from guardrail.cli.server_discovery import RunningServer, ServerError, now
 from guardrail.cluster import broadcast
+from guardrail.cluster._connection import RedisConnection
 from guardrail.snapshot import Snapshot
 
 
@@ -53,17 +56,21 @@ def broadcast_override(
 ) -> OverrideResult:
     """Publishes an override through Redis to every host whose guard has this name.
 
-    Hosts do not acknowledge it, so the warnings come from a local server, if there is one.
+    The warnings come from what the servers have published there.
     """
     override = make_override(0.0, route, action, duration, settings)
-    warnings = [f"no server named {name!r} runs here, so the name and the route are unchecked"]
-    with suppress(ServerError), attach_to_servers(name) as servers:
-        if servers:
-            warnings = list(_warnings(override, servers[0].snapshot, []))
     try:
+        with RedisConnection(redis, name) as connection:
+            fleet = read_fleet(connection, name)
         broadcast(redis, name, route, action, duration, settings)
-    except OSError as error:
+    except (OSError, ServerError) as error:
         raise ServerError(f"Redis did not take the override: {error}") from None
+    warnings = [
+        f"no server named {name!r} uses this Redis, so the name and the route are unchecked"
+    ]
+    if fleet.running:
+        total = replace(fleet.total(), overrides=tuple(fleet.overrides))
+        warnings = list(_warnings(override, total, []))
     return OverrideResult(
         f"{override.route}: {describe_override(override, 0.0)} (every host of {name})", warnings
     )

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from guardrail._runtime.snapshots import take_snapshot
 from guardrail._state.store import Store
-from guardrail.snapshot import Snapshot, take_snapshot
+from guardrail.snapshot import Snapshot
 
 
 class ServerError(Exception):

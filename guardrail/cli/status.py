@@ -1,224 +1,135 @@
-"""`guardrail status` prints a table of routes for each running server."""
+"""`guardrail status` prints a table of routes for each running server, or for a whole fleet."""
 
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from functools import partial
+from typing import NamedTuple
 
 import click
 from rich.console import Group, RenderableType
 from rich.live import Live
-from rich.text import Text
 
-from guardrail.cli.formatting import (
-    counted,
-    describe_cause,
-    describe_override,
-    format_duration,
-    format_error,
-    format_state,
-)
-from guardrail.cli.route_metrics import breaker_state, metrics_since
-from guardrail.cli.server_discovery import RunningServer, attach_to_servers, not_found_error
+from guardrail.cli.fleet import connect, read_fleet
+from guardrail.cli.formatting import format_error
+from guardrail.cli.report import fleet_report, server_report
+from guardrail.cli.server_discovery import ServerError, attach_to_servers, not_found_error
 from guardrail.cli.terminal import (
+    check_target,
     console,
     duration_option,
-    grid,
     json_option,
     print_json,
-    server_option,
-    table,
-    text,
+    target_options,
 )
-from guardrail.snapshot import RouteSnapshot, Snapshot
+from guardrail.cluster._connection import RedisConnection
+from guardrail.snapshot import Snapshot
 
-STATE_STYLES = {"closed": "green", "half_open": "bold yellow", "forced_closed": "magenta"}
-_TRANSITIONS_SHOWN = 5
-_BLIND = (
-    "cannot see how long requests wait, so overload may go unnoticed. "
-    "Have the proxy send X-Request-Start, and set request_start_header."
-)
+_Snapshots = Mapping[str, Snapshot]  # by the ids of their servers
+
+
+class _Reading(NamedTuple):
+    snapshots: _Snapshots
+    as_json: object
+    report: Callable[[_Snapshots], RenderableType]  # it gets earlier snapshots
+    problem: ServerError | None
 
 
 @click.command()
-@server_option
+@target_options
 @click.option("--watch", "-w", is_flag=True, help="Keep it up to date, and show rates.")
 @duration_option(
     "--every", "interval", default="1s", help="With --watch, the time between updates."
 )
 @json_option
-def status(selector: str | None, watch: bool, interval: float, as_json: bool) -> None:
+def status(
+    selector: str | None,
+    redis: str | None,
+    name: str | None,
+    watch: bool,
+    interval: float,
+    as_json: bool,
+) -> None:
     """Show each route's breaker, load and refusals."""
-    if watch:
-        with suppress(KeyboardInterrupt):
-            _watch(selector, interval, as_json)
-        return
-    with attach_to_servers(selector) as servers:
-        if as_json:
-            print_json(_as_json(servers))
-        if not servers:
-            raise not_found_error(selector)
-        if not as_json:
-            console().print(_report(servers, {}))
+    check_target(selector, redis, name)
+    with ExitStack() as stack:
+        read = partial(_read_this_host, selector)
+        if redis and name:
+            read = partial(_read_redis, stack.enter_context(connect(redis, name)), name)
+        if watch:
+            with suppress(KeyboardInterrupt):
+                _watch(read, interval, as_json)
+            return
+        reading = read()
+    if as_json:
+        print_json(reading.as_json)
+    if reading.problem:
+        raise reading.problem
+    if not as_json:
+        console().print(reading.report({}))
 
 
-def _watch(selector: str | None, interval: float, as_json: bool) -> None:
+def _watch(read: Callable[[], _Reading], interval: float, as_json: bool) -> None:
     """Prints the status every `interval` seconds until it is interrupted."""
     screen = console()
-    if as_json:
-        for servers, _ in _poll_servers(selector, interval):
-            print_json(_as_json(servers), one_line=True)
-    with Live(console=screen, auto_refresh=False) as live:
-        for servers, before in _poll_servers(selector, interval):
-            report = (
-                _report(servers, before) if servers else format_error(not_found_error(selector))
-            )
-            if screen.is_terminal:
-                live.update(report, refresh=True)
+    latest: _Snapshots = {}
+    before: _Snapshots = {}
+    with ExitStack() as stack:
+        is_live = screen.is_terminal and not as_json
+        live = stack.enter_context(Live(console=screen, auto_refresh=False)) if is_live else None
+        while True:
+            try:
+                reading = read()
+            except ServerError as error:
+                reading = _Reading({}, {"servers": [], "error": str(error)}, str, error)
+            # A server's summary in Redis may not have changed since the last look.
+            before = {
+                id: before.get(id, old) if old.now == reading.snapshots[id].now else old
+                for id, old in latest.items()
+                if id in reading.snapshots
+            }
+            latest = reading.snapshots
+            if as_json:
+                print_json(reading.as_json, one_line=True)
             else:
-                screen.print(report, "")
+                shown = format_error(reading.problem) if reading.problem else reading.report(before)
+                live.update(shown, refresh=True) if live else screen.print(shown, "")
+            time.sleep(interval)
 
 
-def _poll_servers(
-    selector: str | None, interval: float
-) -> Iterator[tuple[list[RunningServer], dict[str, Snapshot]]]:
-    """Yields the running servers and their previous snapshots by id, every `interval` seconds.
+def _read_this_host(selector: str | None) -> _Reading:
+    """It attaches afresh each time, so that it follows servers as they start and stop."""
+    with attach_to_servers(selector) as servers:
+        problem = None if servers else not_found_error(selector)
 
-    It attaches afresh each time, so that it follows servers as they start and stop.
-    """
-    before: dict[str, Snapshot] = {}
-    while True:
-        with attach_to_servers(selector) as servers:
-            yield servers, before
-        before = {server.id: server.snapshot for server in servers}
-        time.sleep(interval)
+    def report(before: _Snapshots) -> Group:
+        reports = (server_report(s.label, s.snapshot, before.get(s.id)) for s in servers)
+        return Group(*[part for each in reports for part in ("", each)][1:])
+
+    as_json = {"servers": [asdict(each.snapshot) for each in servers]}
+    return _Reading({each.id: each.snapshot for each in servers}, as_json, report, problem)
 
 
-def _as_json(servers: list[RunningServer]) -> object:
-    return {"servers": [asdict(server.snapshot) for server in servers]}
-
-
-def _report(servers: list[RunningServer], before: dict[str, Snapshot]) -> Group:
-    """Lays out each server's heading, route table and detail sections."""
-    parts: list[RenderableType] = []
-    for server in servers:
-        snapshot, earlier = server.snapshot, before.get(server.id)
-        parts += ["", _heading(server, earlier)]
-        if blind := sum(worker.blind for worker in snapshot.workers):
-            parts.append(text(f"{counted(blind, 'worker')} {_BLIND}", "bold yellow"))
-        parts += ["", _route_table(snapshot, earlier)]
-        for title, rows in _detail_sections(snapshot, earlier).items():
-            if rows:
-                section = grid()
-                for row in rows:
-                    section.add_row(*map(text, row))
-                parts += ["", text(title, "bold"), section]
-    return Group(*parts[1:])
-
-
-def _heading(server: RunningServer, before: Snapshot | None) -> Text:
-    snapshot = server.snapshot
-    heading = Text.assemble(text(server.label, "bold"), "  ")
-    heading.append(counted(len(snapshot.workers), "worker"))
-    if overloaded := sum(worker.overloaded for worker in snapshot.workers):
-        heading.append(f", {overloaded} overloaded", "bold red")
-    if any(worker.stale_rules for worker in snapshot.workers):
-        heading.append(", rules file broken (the last good rules apply)", "bold red")
-    if any(worker.redis_down for worker in snapshot.workers):
-        heading.append(", Redis down (rate limits count per host)", "bold red")
-    heading.append(f", {snapshot.in_flight} in flight, {snapshot.queued} queued")
-    return heading.append("  (a second)" if before else "  (since the start)", "dim")
-
-
-def _route_table(snapshot: Snapshot, before: Snapshot | None) -> RenderableType:
-    """Builds the table of routes, with rates since `before`, or totals if there is none."""
-    seconds = snapshot.now - before.now if before else 1
-    outcomes = {"Served": "", "Failed": "red", "Refused": "yellow"}
-    if any(route.outcomes["ignored"] for route in snapshot.routes.values()):
-        outcomes["Ignored"] = "yellow"
-    routes = table("Route", "Breaker", right=("In flight", *outcomes, "Mean", "~p99"))
-    # Open breakers first, since a live table is cut off at the bottom of the screen.
-    for name, route in sorted(snapshot.routes.items(), key=lambda each: _is_closed(each[1])):
-        metrics = metrics_since(route, before.routes.get(name) if before else None)
-        counts = ((getattr(metrics, title.lower()), style) for title, style in outcomes.items())
-        routes.add_row(
-            text(name),
-            _breaker_cell(route),
-            _in_flight_cell(route),
-            *(text(f"{n / seconds:,.0f}", style if n else "dim") for n, style in counts),
-            format_duration(metrics.mean),
-            format_duration(metrics.p99),
-        )
-    return routes
-
-
-def _is_closed(route: RouteSnapshot) -> bool:
-    return breaker_state(route) in (None, "closed", "forced_closed")
-
-
-def _breaker_cell(route: RouteSnapshot) -> Text:
-    if not (state := breaker_state(route)):
-        return text("-", "dim")
-    retry_in = (
-        f" {format_duration(route.breaker.retry_in)}" if route.breaker and state == "open" else ""
-    )
-    breaker = None if route.forced else route.breaker
-    scope = ", one address" if breaker and breaker.one_client else ""
-    scope += " (shadow)" if breaker and breaker.shadow else ""
-    return text(format_state(state) + retry_in + scope, STATE_STYLES.get(state, "bold red"))
-
-
-def _modes(route: RouteSnapshot) -> str:
-    enforced = ", ".join(route.enforced) or "nothing"
-    return f"{', '.join(route.in_shadow)}; enforced: {enforced}"
-
-
-def _in_flight_cell(route: RouteSnapshot) -> Text:
-    limit = min(filter(None, (route.max_concurrency, route.adaptive_limit)), default=None)
-    label = f"{route.in_flight}/{limit}" if limit else str(route.in_flight)
-    label += f" +{route.queued}" if route.queued else ""
-    return text(label, "yellow" if limit and route.in_flight >= limit else "")
-
-
-def _detail_sections(
-    snapshot: Snapshot, before: Snapshot | None
-) -> dict[str, list[tuple[str, ...]]]:
-    """Returns the rows of each section below the route table, by its title."""
-    seconds = snapshot.now - before.now if before else 1
-    metrics = {
-        name: metrics_since(route, before.routes.get(name) if before else None)
-        for name, route in snapshot.routes.items()
-    }
-
-    def by_reason(field: str) -> list[tuple[str, ...]]:
-        return [
-            (name, ", ".join(f"{n / seconds:,.0f} {reason}" for reason, n in counts.items()))
-            for name, each in metrics.items()
-            if (counts := getattr(each, field))
-        ]
-
-    return {
-        "Refusals": by_reason("refusals"),
-        "In shadow mode": [
-            (name, _modes(route)) for name, route in snapshot.routes.items() if route.in_shadow
+def _read_redis(connection: RedisConnection, name: str) -> _Reading:
+    fleet = read_fleet(connection, name)
+    as_json = {
+        "servers": [
+            asdict(each.snapshot)
+            | {
+                "id": each.id,
+                "host": each.host,
+                "gone": each.is_gone,
+                "silent_for": each.silent_for,
+            }
+            for each in fleet.servers
         ],
-        "Would be refused, and ran": by_reason("shadow_refusals"),
-        "Clients forgotten (raise rate_table_size)": [
-            (rule, f"{count:,}") for rule, count in snapshot.dropped_counts.items() if count
-        ],
-        "Caps": [
-            (rule, f"{cap.in_flight} of {cap.limit} taken, {cap.queued} queued")
-            for rule, cap in snapshot.caps.items()
-        ],
-        "Overrides": [
-            (each.route, describe_override(each, snapshot.now)) for each in snapshot.overrides
-        ],
-        "Latest transitions": [
-            (
-                time.strftime("%b %d %H:%M:%S", time.localtime(transition.at)),
-                transition.route,
-                f"{format_state(transition.new)}: {describe_cause(transition)}",
-            )
-            for transition in snapshot.transitions[-_TRANSITIONS_SHOWN:]
+        "total": asdict(fleet.total()),
+        "overrides": [
+            asdict(override) | {"applied_by": [s.id for s in fleet.running if s.has(override)]}
+            for override in fleet.overrides
         ],
     }
+    problem = ServerError(text) if (text := fleet.problem()) else None
+    snapshots = {each.id: each.snapshot for each in fleet.running}
+    return _Reading(snapshots, as_json, partial(fleet_report, fleet), problem)

@@ -12,11 +12,12 @@ from guardrail._config.file import FORMAT_VERSION
 from guardrail._config.rule import Rule
 from guardrail._routing.pattern import Pattern, parse_pattern
 from guardrail._routing.rulebook import Rulebook
+from guardrail._runtime.snapshots import take_snapshot
 from guardrail.cli.formatting import counted, format_duration, printable, toml
 from guardrail.cli.route_metrics import RouteMetrics, metrics_since
 from guardrail.cli.server_discovery import attach_to_one, now
 from guardrail.cli.terminal import duration_option, json_option, print_json, server_option
-from guardrail.snapshot import Snapshot, take_snapshot
+from guardrail.snapshot import Snapshot
 
 _HEADROOM = 1.2
 _MIN_CAP = 4  # requests come in bursts, however fast a route is

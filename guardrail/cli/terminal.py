@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from guardrail._config.settings import Settings
 from guardrail._config.values import positive_duration
 from guardrail.cli.formatting import printable
 
@@ -78,3 +79,17 @@ def print_json(value: object, one_line: bool = False) -> None:
 
 def warn(message: str) -> None:
     click.secho(f"Warning: {printable(message)}", fg="yellow", err=True)
+
+
+def target_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that choose one server on this host, or all that use one Redis."""
+    name = click.option("--name", metavar="NAME", help="With --redis, the guards' name.")
+    redis = click.option("--redis", metavar="URL", help="Every server, through the guards' Redis.")
+    return server_option(redis(name(command)))
+
+
+def check_target(selector: str | None, redis: str | None, name: str | None) -> None:
+    if (redis is None) != (name is None) or "" in (redis, name) or (redis and selector):
+        raise click.UsageError("give --redis with --name for every host, or --server for one")
+    if redis:
+        Settings.read({"redis": redis, "name": name})

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple, get_args
 
@@ -12,8 +11,8 @@ from guardrail._config.values import DurationLike
 from guardrail._routing.overrides import Action, Override, make_override, replaces
 from guardrail._state import shared_json
 from guardrail.cluster._connection import RedisConnection
+from guardrail.cluster._script import Operation
 
-_KEPT_FOR = 86_400  # seconds after the last host has looked
 _MOST_ENDED = 100
 _TRIES = 50
 
@@ -54,23 +53,27 @@ def broadcast(
         raise ConfigError(f"{shown(action)} is no action; use {', '.join(get_args(Action))}")
     where = Settings.read({"redis": url, "name": name})
     override = make_override(0.0, route, action, lasting, settings)
-    with closing(RedisConnection(str(where.redis), str(where.name))) as connection:
+    with RedisConnection(str(where.redis), str(where.name)) as connection:
         for _ in range(_TRIES):
-            log = read_log(connection, 0)
+            log = connection.call(read_log(0))
             entries = _with(log, override)
             text = json.dumps([(number, asdict(each)) for number, each in entries])
-            if read_log(connection, log.version, entries[-1].number, text).version == log.version:
+            found = connection.call(read_log(log.version, str(entries[-1].number), text))
+            if found.version == log.version:
                 return
     raise OSError("others keep changing the overrides; try again")
 
 
-def read_log(connection: RedisConnection, known: int, *replacement: int | str) -> Log:
+def read_log(known: int, *replacement: str) -> Operation[Log]:
     """Reads the log. Given a new version and text, it also writes, if `known` is still current."""
-    reply = connection.run("broadcasts", ["overrides"], known, _KEPT_FOR, *replacement)
-    seconds, microseconds, version, text = reply
+    return Operation(["broadcasts", str(known), *replacement], ["overrides"], _parsed)
+
+
+def _parsed(reply: list[str]) -> Log:
+    now, version, text = reply
     try:
         entries = [Entry(int(number), Override(**each)) for number, each in json.loads(text)]
-        return Log(int(seconds) + int(microseconds) / 1e6, int(version), entries)
+        return Log(float(now), int(version), entries)
     except (TypeError, ValueError):
         raise OSError("the overrides in Redis cannot be read; delete their key") from None
 

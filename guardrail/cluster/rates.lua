@@ -1,19 +1,7 @@
 -- Spends from all of a request's rate limits or none; or charges, refunds, reads or resets them.
 -- It mirrors _policies/rate_limit: change them together.
---
--- KEYS: the agreed secret, then a bucket for each claim.
--- ARGV: the secret that hashed the keys ("" if it is the user's own); the time ("" for Redis's);
---       when the claims were spent ("" unless this is a refund); the claims, as JSON;
---       and "spend", "charge", "left" or "reset".
 
-local HOUR = 3600000
-local secret, refunded, claims = ARGV[1], tonumber(ARGV[3]), cjson.decode(ARGV[4])
-local action = ARGV[5]
-local now, lingering = tonumber(ARGV[2]), HOUR -- keys expire by Redis's clock, whichever counts
-if not now then
-  local time = redis.call("TIME")
-  now, lingering = time[1] + time[2] / 1e6, 1
-end
+local now, refunded -- the time of the operation, and for a refund when the claims were spent
 
 -- A sliding window's bucket lists its slices, oldest first.
 local window = {}
@@ -141,74 +129,68 @@ function calendar.stored(bucket)
   return bucket, bucket.ends - now
 end
 
-local function save(number, claim)
+local function save(claim, lingering)
   local value, seconds = claim.algorithm.stored(claim.bucket)
   local lifetime = math.min(math.ceil(seconds * 1000) + lingering, 1e13)
-  redis.call("SET", KEYS[number + 1], cmsgpack.pack(value), "PX", string.format("%d", lifetime))
-  -- The secret outlives every bucket, or a restart of all hosts would lose them.
-  if secret ~= "" and redis.call("PTTL", KEYS[1]) < lifetime then
-    redis.call("PEXPIRE", KEYS[1], string.format("%d", lifetime + HOUR))
-  end
+  redis.call("SET", claim.key, cmsgpack.pack(value), "PX", string.format("%d", lifetime))
+  longest_lifetime = math.max(longest_lifetime, lifetime)
 end
 
--- Redis would cut a number in a reply to a whole one.
-local function exact(number)
-  return string.format("%.17g", number)
+local function left_of(claim)
+  local left, resets_in = claim.algorithm.left(claim.bucket, claim.terms)
+  if left <= 0 then left, resets_in = 0, claim.algorithm.wait(claim.bucket, claim.terms, 1) end
+  return { exact(left), exact(resets_in) }
 end
 
-if secret ~= "" then
-  local agreed = redis.call("GET", KEYS[1])
-  if not agreed then
-    redis.call("SET", KEYS[1], secret, "PX", HOUR)
-  elseif agreed ~= secret then
-    return { agreed }
-  end
-end
-
-for number, claim in ipairs(claims) do
-  local packed = redis.call("GET", KEYS[number + 1])
-  claim.algorithm = claim.terms.interval and tokens or claim.terms.ends_in and calendar or window
-  claim.bucket = claim.algorithm.read(packed and cmsgpack.unpack(packed), claim.terms)
-end
-
-if refunded then
+-- Returns whether it was allowed; the delay; the number of the deciding claim; what that has left,
+-- and in how long it has more; and the time.
+local function spend(claims, is_charge, lingering)
+  local delay, furthest_over, longest = 0, nil, 0
   for number, claim in ipairs(claims) do
-    claim.algorithm.refund(claim.bucket, claim.terms, claim.cost)
-    save(number, claim)
+    local wait = claim.algorithm.wait(claim.bucket, claim.terms, claim.cost)
+    if wait <= claim.max_wait then
+      delay = math.max(delay, wait)
+    elseif wait - claim.max_wait > longest then
+      furthest_over, longest = number, wait - claim.max_wait
+    end
   end
-  return {}
+  if furthest_over and not is_charge then return { false, 0, furthest_over, 0, exact(longest), 0 } end
+
+  local tightest, least, soonest
+  for number, claim in ipairs(claims) do
+    local remaining, resets_in = claim.algorithm.spend(claim.bucket, claim.terms, claim.cost)
+    save(claim, lingering)
+    if not tightest or remaining < least then tightest, least, soonest = number, remaining, resets_in end
+  end
+  return { true, exact(delay), tightest, least, exact(soonest), exact(now) }
 end
 
-if action == "left" or action == "reset" then
+-- Keys: a bucket for each claim. A claim has its limit's terms, its cost and its longest wait.
+-- `action` is "spend", "charge", "refund", "left" or "reset".
+function functions.rates(keys, action, claims, own_time, spent_at)
+  now, refunded = own_time or redis_now, spent_at
+  local lingering = own_time and HOUR or 1 -- keys expire by Redis's clock, whichever counts
+  for number, given in ipairs(claims) do
+    local key, terms = keys[number], given[1]
+    local packed = redis.call("GET", key)
+    local algorithm = terms.interval and tokens or terms.ends_in and calendar or window
+    local bucket = algorithm.read(packed and cmsgpack.unpack(packed), terms)
+    claims[number] =
+      { key = key, terms = terms, cost = given[2], max_wait = given[3], algorithm = algorithm, bucket = bucket }
+  end
+  if action == "spend" or action == "charge" then return spend(claims, action == "charge", lingering) end
+
   local reply = {}
   for number, claim in ipairs(claims) do
-    local left, resets_in = claim.algorithm.left(claim.bucket, claim.terms)
-    if left <= 0 then left, resets_in = 0, claim.algorithm.wait(claim.bucket, claim.terms, 1) end
-    reply[2 * number - 1], reply[2 * number] = left, exact(resets_in)
-    if action == "reset" then redis.call("DEL", KEYS[number + 1]) end
+    if action == "refund" then
+      claim.algorithm.refund(claim.bucket, claim.terms, claim.cost)
+      save(claim, lingering)
+    elseif action == "reset" then
+      redis.call("DEL", claim.key)
+    else
+      reply[number] = left_of(claim)
+    end
   end
   return reply
 end
 
-local delay, furthest_over, longest = 0, nil, 0
-for number, claim in ipairs(claims) do
-  local wait = claim.algorithm.wait(claim.bucket, claim.terms, claim.cost)
-  if wait <= claim.max_wait then
-    delay = math.max(delay, wait)
-  elseif wait - claim.max_wait > longest then
-    furthest_over, longest = number, wait - claim.max_wait
-  end
-end
-if furthest_over and action ~= "charge" then
-  return { 0, exact(longest), furthest_over, 0, exact(longest), exact(now) }
-end
-
-local tightest
-for number, claim in ipairs(claims) do
-  local remaining, reset_in = claim.algorithm.spend(claim.bucket, claim.terms, claim.cost)
-  save(number, claim)
-  if not tightest or remaining < tightest[4] then
-    tightest = { 1, exact(delay), number, remaining, exact(reset_in), exact(now) }
-  end
-end
-return tightest

@@ -1,5 +1,6 @@
 """One try at a dependency: a permit, and what an exception says about the dependency's health."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 from guardrail._adapter.taking_steps import is_on_an_event_loop
@@ -8,7 +9,6 @@ from guardrail._admission.refusal import Refused
 from guardrail._admission.route import Route
 from guardrail._admission.shadow import ShadowedPermit
 from guardrail._admission.stalls import Transfer
-from guardrail._config.dependency import Exceptions
 from guardrail._policies.breaker.circuit import NOT_A_PROBE
 from guardrail._state.counters import FAILURE, IGNORED, SUCCESS
 
@@ -23,10 +23,10 @@ class Attempt:
     transfer: Transfer | None = None
 
     def __init__(
-        self, route: Route, recorded: Exceptions, ignored: Exceptions, blocks_a_thread: bool
+        self, route: Route, outcome_of: Callable[[Exception], int], blocks_a_thread: bool
     ) -> None:
         self.permit = (ShadowedPermit if route.shadow else Permit)(route)
-        self._recorded, self._ignored = recorded, ignored
+        self._outcome_of = outcome_of
         self.blocks_a_thread = blocks_a_thread
         self.kept = False
 
@@ -78,9 +78,8 @@ class Attempt:
             self.permit.route.state.store.call_when_unlocked(self.permit.release)
 
     def _judge(self, error: Exception) -> int:
-        if isinstance(error, (Refused, *self._ignored)):
-            return IGNORED
-        if isinstance(error, ExceptionGroup):
+        outcome = IGNORED if isinstance(error, Refused) else self._outcome_of(error)
+        if outcome != IGNORED and isinstance(error, ExceptionGroup):
             outcomes = set(map(self._judge, error.exceptions))
             return next(each for each in (FAILURE, IGNORED, SUCCESS) if each in outcomes)
-        return FAILURE if isinstance(error, self._recorded) else SUCCESS
+        return outcome

@@ -11,12 +11,14 @@ from guardrail._config.rule import Rule
 from guardrail._config.settings import Settings
 from guardrail._policies.retry import RetryBudget, RetryRecord
 from guardrail._routing.modes import Budget
-from guardrail._routing.overrides import DEPENDENCY, make_override
+from guardrail._routing.overrides import DEPENDENCY, changes_to, make_override
 from guardrail._routing.rulebook import Policy
 from guardrail._runtime.forks import watch_forks
 from guardrail._runtime.runtime import Runtime
 from guardrail._runtime.serving import serving
 from guardrail._state.counters import Counters
+from guardrail._state.status import Holdoff
+from guardrail.cluster._script import Operation
 from guardrail.outbound._pool import ThreadPool
 
 # The dependency whose health check is running. The check's own calls must not be taken for probes.
@@ -37,9 +39,14 @@ class Binding:
 
     def __init__(self, settings: DependencySettings) -> None:
         self.settings, self.key = settings, DEPENDENCY + settings.name
-        self._rule = settings.rule()
+        self._rule = rule = settings.rule()
+        self._spans_hosts = bool(rule.rate_limit) or any(c.scope == "cluster" for c in rule.caps)
         self.after_fork()
         watch_forks(self)
+
+    def __deepcopy__(self, memo: object) -> "Binding":
+        """A copied client calls the same dependency."""
+        return self
 
     def after_fork(self) -> None:
         self._rebinding = threading.RLock()
@@ -76,20 +83,34 @@ class Binding:
             state.store.run_deferred()  # the cap may have grown
         return bound
 
+    def hold_off(self, seconds: float) -> None:
+        """Keeps all workers and hosts from calling it for so long."""
+        state = self.runtime().state
+        state.store.record(Holdoff, self.key).extend(state.clock() + seconds)
+        if state.redis and state.redis.is_usable():
+            state.redis.later(Operation(["holdoffs", self.key, seconds], ["holdoffs"]))
+
     def reset(self) -> None:
         # The guard that it last used, and one that has served a request since.
         for runtime in {self._runtime, self.runtime()}:
             if runtime:
                 runtime.state.store.record(RetryRecord, self.key).debt = 0
+                runtime.state.store.record(Holdoff, self.key).until = 0.0
                 runtime.override(make_override(runtime.clock(), self.key, "reset"))
         self._detach()
 
     def _choose_runtime(self) -> Runtime:
-        """The guard being served, unless an earlier test left it behind; or else one of its own."""
+        """The guard being served, unless an earlier test left it behind; or else one of its own.
+
+        Limits that are meant for all hosts prefer any guard that has Redis to that.
+        """
         runtime = None if self.settings.clock else serving.runtime
         if runtime and (
             serving.on_a_server or self._requests_seen != serving.requests or _is_busy(runtime)
         ):
+            return runtime
+        if self._spans_hosts and not self.settings.clock and (runtime := serving.with_redis):
+            runtime.background.start()  # in a task queue or a script, no request will
             return runtime
         if self._runtime is not self._own or self._own is None:
             self._own = Runtime(Settings(clock=self.settings.clock))
@@ -101,6 +122,12 @@ class Binding:
         if self.key in state.caps:
             state.cap(budget)  # a cap that an override brought must go with it
         route = Route(state, Policy.of(self.key, (budget,)), "GET").publish()
+        if (holding_off := route.shadow if rule.mode == "shadow" else route) and rule.mode != "off":
+            holding_off.holdoff = state.store.record(Holdoff, self.key)
+        if rule.total_cap and rule.total_cap.scope == "cluster" and not state.redis:
+            state.reporter.once(
+                f"the cap of {self.key!r} counts per server, as no guard has redis="
+            )
         unguarded = Route(state, Policy(self.key, (), Rule(adaptive=False)), "GET")
         retry = self.settings.retry
         retries = RetryBudget(retry, state.store.record(RetryRecord, self.key)) if retry else None
@@ -110,7 +137,7 @@ class Binding:
         rule = self._rule
         for override in state.overrides:
             if override.key == self.key and override.action == "set":
-                changes = Rule.read(override.settings).given()
+                changes = changes_to(rule, Rule.read(override.settings))
                 rule = rule.model_copy(update={k: v for k, v in changes.items() if k in LIMITS})
                 for name in changes.keys() - LIMITS:
                     state.reporter.once(f"an override of {name} does not apply to {self.key!r}")

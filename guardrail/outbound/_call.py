@@ -1,27 +1,33 @@
 """One call to a dependency, over all its attempts. It decides; `_running` waits and calls."""
 
 import time
+from math import ceil
 from random import random
 from typing import Any
 
 from guardrail._admission.current import noted
 from guardrail._admission.refusal import Refusal, Refused, after_cool_down
-from guardrail._admission.steps import Pause, Step
+from guardrail._admission.steps import Pause
 from guardrail._config.dependency import Exceptions
 from guardrail._policies.breaker.circuit import CLOSED
 from guardrail._policies.retry import backoff
 from guardrail._state.counters import FAILURE, REASONS, SUCCESS
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import Binding, checking
+from guardrail.outbound._judge import Judge
 
 
 class Call:
     """A function's call. HTTP has a subclass, which overrides the methods at the end."""
 
+    network_errors: Exceptions | None = None  # if given, no others are failures by default
+    own_errors: Exceptions = ()  # the request never left, so they say nothing of the dependency
+
     def __init__(self, binding: Binding, timeout: float | None) -> None:
         self.binding, self.settings, self.timeout = binding, binding.settings, timeout
         self._deadline = time.monotonic() + timeout if timeout else None
         self._is_health_check = bool(self.settings.health_check) and checking.get() is binding
+        self._judge = Judge(binding, self.network_errors, self.own_errors)
         self._attempts = 0
         self._value: Any = None
         self._error: Exception | None = None
@@ -34,14 +40,17 @@ class Call:
     def attempt(self, blocks_a_thread: bool) -> Attempt:
         self._bound = bound = self.binding.bound()
         route = bound.unguarded if self._is_health_check else bound.route
-        return Attempt(route, self.recorded(), self.ignored(), blocks_a_thread)
+        return Attempt(route, self._judge.outcome_of, blocks_a_thread)
 
-    def pause_for(self, step: Refusal | Step | None) -> Pause | None:
+    def pause_for(self, step: Refusal | Pause | None) -> Pause | None:
         """The pause to make, or None once the attempt may run. Raises `Refused` if it may not."""
         if isinstance(step, Refusal):
             raise noted(Refused(REASONS[step.reason], step.retry_after, self.settings.name))
         if isinstance(step, Pause):
             left = self.time_left()
+            if left is not None and step.waiter is None and step.seconds >= left:
+                # Its turn would come after its time-out, and going sooner would break the rate.
+                raise noted(Refused("rate_limit", ceil(step.seconds), self.settings.name))
             return step if left is None else Pause(min(step.seconds, left), step.waiter)
         self._attempts += 1
         if self._attempts == 1 and (retries := self._bound.retries) and retries.record.debt:
@@ -74,12 +83,12 @@ class Call:
         attempt.permit.record(FAILURE if failed else SUCCESS)
         self._note(value, None, failed)
         asked_for = self.asks_to_wait(value)
-        return self._retry(asked_for or 0.0) if failed or asked_for is not None else None
+        return self._retry(asked_for or 0.0, None) if failed or asked_for is not None else None
 
     def raised(self, attempt: Attempt, error: Exception) -> float | None:
         failed = attempt.raised(error)
         self._note(None, error, failed or isinstance(error, Refused))
-        return self._retry(0.0) if failed else None
+        return self._retry(0.0, error) if failed else None
 
     def timed_out(self, attempt: Attempt) -> float | None:
         attempt.permit.record(FAILURE)
@@ -109,9 +118,9 @@ class Call:
     def _note(self, value: Any, error: Exception | None, failed: bool) -> None:
         self._value, self._error, self.failed, self._has_result = value, error, failed, True
 
-    def _retry(self, asked_for: float) -> float | None:
+    def _retry(self, asked_for: float, error: Exception | None) -> float | None:
         retry, route, retries = self.settings.retry, self._bound.route, self._bound.retries
-        if not (retry and retries and self.may_repeat()):
+        if not (retry and retries and self.may_repeat(error)):
             return None
         delay, left = backoff(retry, self._attempts, asked_for, random()), self.time_left()
         if delay is None or (left is not None and delay >= left):
@@ -120,13 +129,6 @@ class Call:
             return None
         with route.state.store.lock:
             return delay if retries.spend() else None
-
-    def recorded(self) -> Exceptions:
-        given = self.settings.record_exceptions
-        return (Exception,) if given is None else given
-
-    def ignored(self) -> Exceptions:
-        return self.settings.ignore_exceptions
 
     def is_bad(self, attempt: Attempt, value: Any) -> bool:
         try:
@@ -141,7 +143,7 @@ class Call:
     def asks_to_wait(self, value: Any) -> float | None:
         return None
 
-    def may_repeat(self) -> bool:
+    def may_repeat(self, error: Exception | None) -> bool:
         return True
 
     def hand_over(self, attempt: Attempt, value: Any) -> None:

@@ -8,11 +8,12 @@ from guardrail._config.dependency import DependencySettings, Protection
 from guardrail._config.errors import ConfigError
 from guardrail._config.signatures import takes
 from guardrail._config.values import DurationLike
+from guardrail._runtime.snapshots import take_snapshot
 from guardrail.outbound._binding import Binding
 from guardrail.outbound._block import GuardedBlock
 from guardrail.outbound._fallbacks import Fallbacks
 from guardrail.outbound._wrapping import wrap
-from guardrail.snapshot import RouteSnapshot, take_snapshot
+from guardrail.snapshot import RouteSnapshot
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")

@@ -5,30 +5,29 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from guardrail._config.dependency import Exceptions
+from guardrail._state.counters import REASONS
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import Binding
 from guardrail.outbound._call import Call
 
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 _COME_BACK_LATER = (429, 503)
+# A guarded service that refuses one request for these reasons is still serving others.
+_FOR_ONE_REQUEST = frozenset(REASONS) - {"rate_limit", "circuit_open"}
 
 
 class HttpCall(Call):
     """One HTTP request. Its values are responses, with `status_code`, `headers` and `close`."""
 
-    network_errors: Exceptions
-    own_errors: Exceptions  # the request never left, so they say nothing of the dependency
-
     def __init__(self, binding: Binding, request: Any, can_replay_body: bool) -> None:
         super().__init__(binding, binding.settings.timeout)
         self.request, self._can_replay_body = request, can_replay_body
 
-    def recorded(self) -> Exceptions:
-        return (*self.network_errors, *(self.settings.record_exceptions or ()))
-
-    def ignored(self) -> Exceptions:
-        return (*self.own_errors, *super().ignored())
+    def returned(self, attempt: Attempt, value: Any) -> float | None:
+        seconds = min(self.asks_to_wait(value) or 0.0, self.settings.max_retry_after or 0.0)
+        if seconds and value.headers.get("Guardrail-Reason") not in _FOR_ONE_REQUEST:
+            self.binding.hold_off(seconds)
+        return super().returned(attempt, value)
 
     def is_bad(self, attempt: Attempt, value: Any) -> bool:
         return value.status_code in attempt.permit.route.failure_statuses or super().is_bad(
@@ -40,8 +39,12 @@ class HttpCall(Call):
             return None
         return _seconds(value.headers.get("Retry-After", ""))
 
-    def may_repeat(self) -> bool:
-        return self._can_replay_body and self.request.method.upper() in _IDEMPOTENT
+    def may_repeat(self, error: Exception | None) -> bool:
+        is_safe = self.request.method.upper() in _IDEMPOTENT or self.never_connected(error)
+        return self._can_replay_body and is_safe
+
+    def never_connected(self, error: Exception | None) -> bool:
+        raise NotImplementedError
 
     def close(self, value: Any) -> None:
         value.close()

@@ -9,8 +9,11 @@ from typing import Any
 
 import anyio
 
+from guardrail._adapter.protecting import is_async
+from guardrail._adapter.taking_steps import take, take_async
 from guardrail._adapter.waiting import pause_task, pause_thread
-from guardrail._admission.refusal import Refused
+from guardrail._admission.refusal import Refusal, Refused
+from guardrail._admission.steps import Job, Pause, Step
 from guardrail._config.dependency import DependencySettings
 from guardrail._config.errors import ConfigError, Problem
 from guardrail._state.counters import FAILURE
@@ -19,13 +22,6 @@ from guardrail.outbound._binding import checking
 from guardrail.outbound._call import Call
 
 _LATE = object()
-
-
-def is_async(function: object) -> bool:
-    """Whether calling it gives a coroutine."""
-    return inspect.iscoroutinefunction(function) or (
-        callable(function) and inspect.iscoroutinefunction(type(function).__call__)
-    )
 
 
 def check_blocking_use(
@@ -60,20 +56,25 @@ async def run_async(call: Call, function: Callable[[], Awaitable[Any]]) -> Any:
 
 def admit(call: Call, attempt: Attempt) -> None:
     """Raises `Refused`, or returns once the attempt may run."""
-    step = attempt.permit.admit(attempt)
-    while pause := call.pause_for(step):
-        pause_thread(pause, attempt.permit.route.state.store)
-        step = attempt.permit.admit(attempt, pause)
+    step: Refusal | Step | None = attempt.permit.admit(attempt)
+    while step := step if isinstance(step, Job) else call.pause_for(step):
+        if isinstance(step, Pause):
+            pause_thread(step, attempt.permit.route.state.store)
+        else:
+            take(step, None)
+        step = attempt.permit.admit(attempt, step)
     if call.needs_health_check(attempt):
         result = _invoke(call, attempt, partial(_check_health, call), lambda late: None)
         call.health_checked(attempt, result is not _LATE and result)
 
 
 async def admit_async(call: Call, attempt: Attempt) -> None:
-    step = attempt.permit.admit(attempt)
-    while pause := call.pause_for(step):
-        await pause_task(pause, anyio.Event())
-        step = attempt.permit.admit(attempt, pause)
+    step: Refusal | Step | None = attempt.permit.admit(attempt)
+    while step := step if isinstance(step, Job) else call.pause_for(step):
+        await (
+            pause_task(step, anyio.Event()) if isinstance(step, Pause) else take_async(step, None)
+        )
+        step = attempt.permit.admit(attempt, step)
     if call.needs_health_check(attempt):
         result = await _invoke_async(call, partial(_check_health_async, call))
         call.health_checked(attempt, result is not _LATE and result)

@@ -1,16 +1,45 @@
-"""Transports that put every request of an httpx client through a `Dependency`."""
+"""Transports that put every request of an httpx or httpx2 client through a `Dependency`.
 
+The two libraries have the same names, but each accepts only its own classes. So a transport goes by
+the library whose requests it gets.
+"""
+
+import sys
 import weakref
 from collections.abc import AsyncIterator, Iterator
-from functools import partial
-from typing import Any
-
-import httpx
+from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from guardrail.outbound._attempt import Attempt
+from guardrail.outbound._binding import Binding
 from guardrail.outbound._dependency import Dependency
 from guardrail.outbound._http import HttpCall
 from guardrail.outbound._running import check_blocking_use, run, run_async
+
+if TYPE_CHECKING:
+    import httpx
+else:
+    httpx = import_module("httpx2" if find_spec("httpx2") and not find_spec("httpx") else "httpx")
+
+
+class _Inner:
+    """The transport that does the sending: the user's, or else the library's usual one."""
+
+    def __init__(self, given: Any, usual: str) -> None:
+        self._usual, self._given = usual, given
+        # Made now, since loading certificates would hold up an event loop.
+        loaded = (sys.modules.get(name) for name in ("httpx", "httpx2") if not given)
+        self._by_library = {each: getattr(each, usual)() for each in loaded if each}
+
+    def of(self, library: Any) -> Any:
+        if not (found := self._given or self._by_library.get(library)):
+            found = self._by_library.setdefault(library, getattr(library, self._usual)())
+        return found
+
+    def all(self) -> list[Any]:
+        return [self._given] if self._given else [*self._by_library.values()]
 
 
 class GuardedTransport(httpx.BaseTransport):
@@ -20,59 +49,80 @@ class GuardedTransport(httpx.BaseTransport):
     `httpx.HTTPTransport`, and pass that here.
     """
 
-    def __init__(self, dependency: Dependency, transport: httpx.BaseTransport | None = None):
+    def __init__(self, dependency: Dependency, transport: Any = None):
         self._binding = binding = dependency._binding
         check_blocking_use(binding.settings, binding.settings.timeout)
-        self._inner = transport or httpx.HTTPTransport()
+        self._inner = _Inner(transport, "HTTPTransport")
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        call = _Call(self._binding, request, isinstance(request.stream, httpx.ByteStream))
-        response: httpx.Response = run(call, partial(self._inner.handle_request, request))
+        call = _Call(self._binding, request)
+        send = partial(self._inner.of(call.library).handle_request, request)
+        response: httpx.Response = run(call, send)
         return response
 
     def close(self) -> None:
-        self._inner.close()
+        for each in self._inner.all():
+            each.close()
 
 
 class AsyncGuardedTransport(httpx.AsyncBaseTransport):
     """`httpx.AsyncClient(transport=AsyncGuardedTransport(payments))`"""
 
-    def __init__(self, dependency: Dependency, transport: httpx.AsyncBaseTransport | None = None):
+    def __init__(self, dependency: Dependency, transport: Any = None):
         self._binding = dependency._binding
-        self._inner = transport or httpx.AsyncHTTPTransport()
+        self._inner = _Inner(transport, "AsyncHTTPTransport")
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        call = _Call(self._binding, request, isinstance(request.stream, httpx.ByteStream))
-        send = partial(self._inner.handle_async_request, request)
+        call = _Call(self._binding, request)
+        send = partial(self._inner.of(call.library).handle_async_request, request)
         response: httpx.Response = await run_async(call, send)
         return response
 
     async def aclose(self) -> None:
-        await self._inner.aclose()
+        for each in self._inner.all():
+            await each.aclose()
 
 
 class _Call(HttpCall):
-    network_errors = (
-        httpx.TimeoutException,
-        httpx.NetworkError,
-        httpx.RemoteProtocolError,
-        httpx.ProxyError,
-    )
-    own_errors = (httpx.UnsupportedProtocol, httpx.LocalProtocolError)
+    def __init__(self, binding: Binding, request: httpx.Request) -> None:
+        self.library = library = _library_of(type(request))
+        self.network_errors = (
+            library.TimeoutException,
+            library.NetworkError,
+            library.RemoteProtocolError,
+            library.ProxyError,
+        )
+        self.own_errors = library.UnsupportedProtocol, library.LocalProtocolError
+        super().__init__(binding, request, isinstance(request.stream, library.ByteStream))
+
+    def never_connected(self, error: Exception | None) -> bool:
+        return isinstance(error, self.library.ConnectError | self.library.ConnectTimeout)
 
     def timeout_error(self) -> Exception:
-        return httpx.ReadTimeout(str(super().timeout_error()), request=self.request)
+        message = str(super().timeout_error())
+        error: Exception = self.library.ReadTimeout(message, request=self.request)
+        return error
 
     def hand_over(self, attempt: Attempt, value: httpx.Response) -> None:
         if not value.is_closed:
-            value.stream, attempt.kept = _Body(value.stream, attempt), True
+            value.stream, attempt.kept = _body_class(self.library)(value.stream, attempt), True
 
     async def make_way_async(self, value: httpx.Response) -> None:
         self.forget_result()
         await value.aclose()
 
 
-class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
+def _library_of(request: type) -> Any:
+    other = sys.modules.get("httpx2")
+    return other if other and issubclass(request, other.Request) else httpx
+
+
+@cache
+def _body_class(library: Any) -> Any:
+    return type("Body", (_Body, library.SyncByteStream, library.AsyncByteStream), {})
+
+
+class _Body:
     """Holds the slot until it is closed or dropped. If it breaks off, the call has failed."""
 
     def __init__(self, inner: Any, attempt: Attempt) -> None:

@@ -21,6 +21,8 @@ class GuardedAdapter(HTTPAdapter):
     `options` are those of `HTTPAdapter`.
     """
 
+    __attrs__ = [*HTTPAdapter.__attrs__, "_binding"]  # what a copy keeps
+
     def __init__(self, dependency: Dependency, **options: Any) -> None:
         self._binding = binding = dependency._binding
         check_blocking_use(binding.settings, binding.settings.timeout)
@@ -45,6 +47,13 @@ class _Call(HttpCall):
         urllib3.exceptions.SSLError,
     )
     own_errors = (ValueError,)  # a bad URL or header
+
+    def never_connected(self, error: Exception | None) -> bool:
+        # A refused connection and an unknown name are kinds of this error too.
+        cause = (
+            error.args[0] if isinstance(error, requests.ConnectionError) and error.args else None
+        )
+        return isinstance(getattr(cause, "reason", None), urllib3.exceptions.ConnectTimeoutError)
 
     def timeout_error(self) -> Exception:
         return requests.ReadTimeout(str(super().timeout_error()), request=self.request)

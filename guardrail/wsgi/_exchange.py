@@ -103,7 +103,7 @@ class Exchange:
             if int(code) in permit.route.free_statuses:
                 self._refund_if_free(int(code))
             if permit.counts_by_status and (step := permit.refund(True, status=int(code))):
-                step.function()  # before the client can ask again
+                take(step, self.environ)  # before the client can ask again
             permit.record(status=int(code))
         if permit.rate_values:
             limit, remaining, reset = permit.rate_values
@@ -151,7 +151,7 @@ class Exchange:
         url = Url(scheme, host, root, self._path, query)
         is_so = is_free(status, self.headers, url, permit.route.has_handler)
         if is_so and (step := permit.refund(is_awaited=True)):
-            step.function()
+            take(step, self.environ)
 
 
 def _takes_the_whole_worker(environ: WSGIEnvironment) -> bool:

@@ -1,12 +1,12 @@
 """Redis's trouble is never the app's: limits go on per host, and Redis returns by itself."""
 
 import itertools
-import time
+from collections import Counter
 
 import pytest
 
 from guardrail import RateLimit, Rule
-from guardrail.cluster._connection import RedisConnection
+from guardrail.cluster._pool import Link
 from guardrail.events import RequestRefused, StoreFailed, StoreRecovered
 from guardrail.metrics import exposition
 from tests.support.redis_servers import PATIENT, RedisServer, new_name
@@ -60,7 +60,7 @@ def test_an_outage_is_told_once_and_limits_go_on_per_host(server, host, break_it
     assert [first.call("/a").status for _ in range(5)] == [429] * 5  # not a fresh budget
     assert count_as_one(second, second)
     assert not count_as_one(first, second)
-    circuit = first.guard._runtime.redis._circuit.record
+    circuit = first.guard._runtime.redis.store._circuit.record
     eventually(lambda: circuit.failed_rounds)
     assert news.kinds() == [StoreFailed]
     eventually(lambda: first.guard.snapshot().workers[0].redis_down)
@@ -78,7 +78,7 @@ def test_a_paused_redis_is_taken_out_of_the_path_and_comes_back(server, host):
     server.pause()
     assert [first.call("/a").status for _ in range(4)] == [200, 429, 429, 429]
     assert eventually(news.kinds)[0] is StoreFailed
-    assert not first.guard._runtime.redis.is_usable()
+    assert not first.guard._runtime.redis.store.is_usable()
     server.resume()
     eventually(lambda: news.kinds()[-1] is StoreRecovered and count_as_one(first, second))
 
@@ -90,25 +90,24 @@ def test_the_event_loop_serves_others_while_a_request_waits_for_redis(server, ho
     waiting = service._request("/a", 200)
     waiting.may_answer.set()
     service._portal.start_task_soon(service._run_asgi, waiting)
-    eventually(lambda: server.client.info("clients")["blocked_clients"] == 2)  # and the poll
+    eventually(lambda: server.client.info("clients")["blocked_clients"])
     assert (service.call("/free").status, waiting.done) == (200, False)
     server.client.client_unpause()
     assert waiting.result().status == 200
 
 
 def test_a_redis_that_answers_slowly_is_taken_out_of_the_path(redis_server, host, monkeypatch):
-    def late(*arguments, run=RedisConnection.run):
-        time.sleep(0.03)
-        return run(*arguments)
+    looks = Counter()
+
+    def after_six_silences(link, seconds, receive=Link.receive):
+        looks[link] += 1
+        return receive(link, 20) if looks[link] % 7 == 0 else None
 
     news = News()
     service = host(redis=redis_server.url, name=new_name(), rules=RULES, on_event=news.add)
-    # A time-out that is short enough for this would make failures instead.
-    circuit = service.guard._runtime.redis._circuit
-    circuit.config = circuit.config.model_copy(update={"slow_call_duration": 0.02})
-    monkeypatch.setattr(RedisConnection, "run", late)
-    eventually(lambda: service.call("/a") and news)
-    assert news == [StoreFailed("redis", "it takes more than 20 ms to answer")]
+    monkeypatch.setattr(Link, "receive", after_six_silences)
+    eventually(lambda: service.call("/a", client=next(_clients)) and news)
+    assert news == [StoreFailed("redis", "it takes more than 10000 ms to answer")]
 
 
 def test_hosts_count_as_one_again_straight_after_a_flush(server, host):

@@ -158,7 +158,7 @@ def test_a_retry_waits_for_retry_after(client_of, server):
 
 
 def test_a_long_retry_after_ends_the_retries_and_nonsense_does_not(client_of, server):
-    client = client_of(Dependency("api", retry=Retry(attempts=2, backoff=0)))
+    client = client_of(Dependency("api", retry=Retry(attempts=2, backoff=0), max_retry_after=False))
     for long in ("3600", "9" * 400, formatdate(time.time() + 3600, usegmt=True)):
         assert client.send("/503", retry_after=long).status_code == 503
     assert len(server.seen) == 3

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardrail._policies.cap import LEVELS, CapLimiter, CapRecord
+from guardrail._runtime.snapshots import take_snapshot
 from guardrail._state.counters import ABANDONED, claim_counters, read_counters
 from guardrail._state.workers import Workers, WorkerTable
-from guardrail.snapshot import take_snapshot
 
 HIGH, NORMAL, LOW = LEVELS.values()
 

@@ -1,0 +1,104 @@
+"""What a server tells Redis of itself, for the other servers' shares and for the command."""
+
+import secrets
+import socket
+import time
+import zlib
+from base64 import b64decode, b64encode
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pydantic import TypeAdapter
+
+from guardrail._runtime.snapshots import take_snapshot
+from guardrail._runtime.totals import total_of_routes
+from guardrail.cluster._script import Operation
+from guardrail.snapshot import RouteSnapshot, Snapshot
+
+if TYPE_CHECKING:
+    from guardrail._runtime.runtime import Runtime
+
+GONE_AFTER = 5.0  # seconds without a word
+_KEPT_FOR = 600
+_EVERY = 1.0
+_MOST_TIME = 0.02  # of one worker's, that summaries may take
+_MOST_ROUTES = 200
+_REMAINING_ROUTES = "(remaining routes)"
+_KEYS = "servers", "summaries"
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """Other versions read it, so a new field needs a default."""
+
+    host: str
+    snapshot: Snapshot
+
+
+class Published(NamedTuple):
+    """A server, as Redis knows it. There is no summary if this version cannot read it."""
+
+    id: str
+    silent_for: float
+    summary: Summary | None
+
+
+class Publisher:
+    """A server's workers take turns."""
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+
+    def due(self, is_settled: bool) -> list[Operation[Any]]:
+        state, now = self._runtime.state, time.monotonic()
+        record = state.fleet
+        with state.store.lock:
+            if now < record.publish_at:
+                return []
+            record.publish_at, record.id = now + _EVERY, record.id or secrets.token_hex(8).encode()
+        text: str | bool = False
+        if now >= record.summarise_at:
+            started = time.thread_time()
+            text = _encoded(take_snapshot(state.store, state.clock()))
+            record.summarise_at = now + (time.thread_time() - started) / _MOST_TIME
+
+        def count_servers(alive: int) -> None:
+            # After an outage, the others may not be back yet.
+            record.servers = alive if is_settled else max(alive, record.servers)
+
+        call = ["publish", record.id.decode(), text, GONE_AFTER, _KEPT_FOR]
+        return [Operation(call, _KEYS, count_servers)]
+
+
+def read_servers() -> Operation[list[Published]]:
+    def read(reply: Any) -> list[Published]:
+        return [Published(id, silent_for, _decoded(text)) for id, silent_for, text in reply]
+
+    return Operation(["servers"], _KEYS, read)
+
+
+def _encoded(snapshot: Snapshot) -> str:
+    names = sorted(snapshot.routes, key=lambda name: _importance(snapshot.routes[name]))
+    routes = {name: snapshot.routes[name] for name in sorted(names[-_MOST_ROUTES:])}
+    if rest := [snapshot.routes[name] for name in names[:-_MOST_ROUTES]]:
+        routes[_REMAINING_ROUTES] = total_of_routes(rest)
+    summary = Summary(socket.gethostname(), replace(snapshot, routes=routes))
+    return b64encode(zlib.compress(_adapter().dump_json(summary, warnings=False))).decode()
+
+
+def _decoded(text: str) -> Summary | None:
+    try:
+        return _adapter().validate_json(zlib.decompress(b64decode(text)))
+    except (ValueError, zlib.error):
+        return None
+
+
+def _importance(route: RouteSnapshot) -> tuple[bool, int]:
+    is_open = bool(route.forced or (route.breaker and route.breaker.state != "closed"))
+    return is_open, route.in_flight + sum(route.outcomes.values()) + sum(route.refusals.values())
+
+
+@cache
+def _adapter() -> TypeAdapter[Summary]:
+    return TypeAdapter(Summary)

@@ -1,0 +1,89 @@
+"""Adds snapshots up: those of several routes, or of several servers."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from guardrail.snapshot import CapSnapshot, Histogram, RouteSnapshot, Snapshot
+
+T = TypeVar("T")
+_WORST_LAST = "closed", "half_open", "open"
+
+
+def total_of_servers(name: str, snapshots: Sequence[Snapshot], now: float) -> Snapshot:
+    """Servers have clocks of their own, so the times of overrides are left out with them."""
+    routes = _by_name(each.routes for each in snapshots)
+    caps = _by_name(each.caps for each in snapshots)
+    return Snapshot(
+        name=name,
+        address=None,
+        shared=all(each.shared for each in snapshots),
+        now=now,
+        in_flight=sum(each.in_flight for each in snapshots),
+        queued=sum(each.queued for each in snapshots),
+        workers=tuple(worker for each in snapshots for worker in each.workers),
+        routes={route: total_of_routes(found) for route, found in routes.items()},
+        caps={rule: _total_of_caps(found) for rule, found in caps.items()},
+        overrides=(),
+        transitions=tuple(
+            sorted((t for each in snapshots for t in each.transitions), key=lambda t: t.at)
+        ),
+        dropped_counts=_sum(each.dropped_counts for each in snapshots),
+    )
+
+
+def total_of_routes(routes: Sequence[RouteSnapshot]) -> RouteSnapshot:
+    """It has the breaker that is in the worst state."""
+    breakers = (each.breaker for each in routes if each.breaker)
+    return replace(
+        routes[0],
+        in_flight=sum(each.in_flight for each in routes),
+        queued=sum(each.queued for each in routes),
+        max_concurrency=_total_limit([(r.max_concurrency or 0, r.cap_scope) for r in routes])
+        or None,
+        adaptive_limit=None,
+        forced=next((each.forced for each in routes if each.forced), None),
+        breaker=max(breakers, key=lambda each: _WORST_LAST.index(each.state), default=None),
+        outcomes=_sum(each.outcomes for each in routes),
+        refusals=_sum(each.refusals for each in routes),
+        shadow_refusals=_sum(each.shadow_refusals for each in routes),
+        slow_calls=sum(each.slow_calls for each in routes),
+        latency=_total_of_histograms([each.latency for each in routes]),
+        queueing_time=_total_of_histograms([each.queueing_time for each in routes]),
+    )
+
+
+def _total_of_caps(caps: Sequence[CapSnapshot]) -> CapSnapshot:
+    return replace(
+        caps[0],
+        limit=_total_limit([(each.limit, each.scope) for each in caps]),
+        in_flight=sum(each.in_flight for each in caps),
+        queued=sum(each.queued for each in caps),
+    )
+
+
+def _total_limit(limits: Sequence[tuple[int, str]]) -> int:
+    """A cap for all hosts counts once."""
+    for_all = max((limit for limit, scope in limits if scope == "cluster"), default=0)
+    return for_all + sum(limit for limit, scope in limits if scope != "cluster")
+
+
+def _total_of_histograms(histograms: Sequence[Histogram]) -> Histogram:
+    counts = tuple(map(sum, zip(*(each.counts for each in histograms), strict=False)))
+    return Histogram(histograms[0].bounds, counts, sum(each.sum for each in histograms))
+
+
+def _sum(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    total = Counter[str]()
+    for each in counts:
+        total.update(each)
+    return dict(total)
+
+
+def _by_name(mappings: Iterable[Mapping[str, T]]) -> dict[str, list[T]]:
+    found = defaultdict[str, list[T]](list)
+    for mapping in mappings:
+        for name, value in mapping.items():
+            found[name].append(value)
+    return dict(sorted(found.items(), key=lambda each: each[0]))

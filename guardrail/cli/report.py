@@ -1,0 +1,182 @@
+"""Lays out what `guardrail status` prints for a server, or for all servers of one name."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from guardrail.cli.fleet import Fleet, describe_absence
+from guardrail.cli.formatting import (
+    counted,
+    describe_cause,
+    describe_override,
+    format_duration,
+    format_state,
+)
+from guardrail.cli.route_metrics import breaker_state, metrics_since
+from guardrail.cli.terminal import (
+    grid,
+    table,
+    text,
+)
+from guardrail.snapshot import RouteSnapshot, Snapshot
+
+STATE_STYLES = {"closed": "green", "half_open": "bold yellow", "forced_closed": "magenta"}
+_TRANSITIONS_SHOWN = 5
+_SCOPES = {"server": "", "cluster": "; one cap for all servers"}
+_BLIND = (
+    "cannot see how long requests wait, so overload may go unnoticed. "
+    "Have the proxy send X-Request-Start, and set request_start_header."
+)
+
+
+_Sections = dict[str, list[tuple[str, ...]]]
+
+
+def server_report(
+    label: str, snapshot: Snapshot, before: Snapshot | None, more: _Sections | None = None
+) -> Group:
+    """A heading, the table of routes, and the details. `before` turns totals into rates."""
+    before = before if before and before.now < snapshot.now else None
+    heading = Text.assemble(text(label, "bold"), "  ", _health(snapshot))
+    heading.append("  (a second)" if before else "  (since the start)", "dim")
+    parts: list[RenderableType] = [heading]
+    if blind := sum(worker.blind for worker in snapshot.workers):
+        parts.append(text(f"{counted(blind, 'worker')} {_BLIND}", "bold yellow"))
+    parts += ["", _route_table(snapshot, before)]
+    for title, rows in (_detail_sections(snapshot, before) | (more or {})).items():
+        if rows:
+            section = grid()
+            for row in rows:
+                section.add_row(*map(text, row))
+            parts += ["", text(title, "bold"), section]
+    return Group(*parts)
+
+
+def fleet_report(fleet: Fleet, before: Mapping[str, Snapshot]) -> Group:
+    """The totals of the running servers, and a line for each server."""
+    servers: list[tuple[str, ...]] = [
+        (each.label, describe_absence(each) if each.is_gone else _health(each.snapshot).plain)
+        for each in fleet.servers
+    ]
+    if fleet.unreadable:
+        servers.append((f"{fleet.unreadable} more", "of another version; not counted"))
+    more: _Sections = {
+        "Servers": servers,
+        "Overrides for every server": [(o.route, fleet.describe(o)) for o in fleet.overrides],
+        "Overrides on one server": [
+            (own.route, f"{describe_override(own, each.snapshot.now)}; on {each.label}")
+            for each in fleet.running
+            for own in each.snapshot.overrides
+            if replace(own, until=None) not in (replace(o, until=None) for o in fleet.overrides)
+        ],
+    }
+    label = f"{fleet.name} on {counted(len(fleet.running), 'server')}"
+    return server_report(label, fleet.total(), fleet.total(before) if before else None, more)
+
+
+def _health(snapshot: Snapshot) -> Text:
+    health = Text(counted(len(snapshot.workers), "worker"))
+    if overloaded := sum(worker.overloaded for worker in snapshot.workers):
+        health.append(f", {overloaded} overloaded", "bold red")
+    if any(worker.stale_rules for worker in snapshot.workers):
+        health.append(", rules file broken (the last good rules apply)", "bold red")
+    if any(worker.redis_down for worker in snapshot.workers):
+        health.append(", Redis down (each server keeps its limits alone)", "bold red")
+    return health.append(f", {snapshot.in_flight} in flight, {snapshot.queued} queued")
+
+
+def _route_table(snapshot: Snapshot, before: Snapshot | None) -> RenderableType:
+    """Builds the table of routes, with rates since `before`, or totals if there is none."""
+    seconds = snapshot.now - before.now if before else 1
+    outcomes = {"Served": "", "Failed": "red", "Refused": "yellow"}
+    if any(route.outcomes["ignored"] for route in snapshot.routes.values()):
+        outcomes["Ignored"] = "yellow"
+    routes = table("Route", "Breaker", right=("In flight", *outcomes, "Mean", "~p99"))
+    # Open breakers first, since a live table is cut off at the bottom of the screen.
+    for name, route in sorted(snapshot.routes.items(), key=lambda each: _is_closed(each[1])):
+        metrics = metrics_since(route, before.routes.get(name) if before else None)
+        counts = ((getattr(metrics, title.lower()), style) for title, style in outcomes.items())
+        routes.add_row(
+            text(name),
+            _breaker_cell(route),
+            _in_flight_cell(route),
+            *(text(f"{n / seconds:,.0f}", style if n else "dim") for n, style in counts),
+            format_duration(metrics.mean),
+            format_duration(metrics.p99),
+        )
+    return routes
+
+
+def _is_closed(route: RouteSnapshot) -> bool:
+    return breaker_state(route) in (None, "closed", "forced_closed")
+
+
+def _breaker_cell(route: RouteSnapshot) -> Text:
+    if not (state := breaker_state(route)):
+        return text("-", "dim")
+    retry_in = (
+        f" {format_duration(route.breaker.retry_in)}" if route.breaker and state == "open" else ""
+    )
+    breaker = None if route.forced else route.breaker
+    scope = ", one address" if breaker and breaker.one_client else ""
+    scope += " (shadow)" if breaker and breaker.shadow else ""
+    return text(format_state(state) + retry_in + scope, STATE_STYLES.get(state, "bold red"))
+
+
+def _modes(route: RouteSnapshot) -> str:
+    enforced = ", ".join(route.enforced) or "nothing"
+    return f"{', '.join(route.in_shadow)}; enforced: {enforced}"
+
+
+def _in_flight_cell(route: RouteSnapshot) -> Text:
+    limit = min(filter(None, (route.max_concurrency, route.adaptive_limit)), default=None)
+    label = f"{route.in_flight}/{limit}" if limit else str(route.in_flight)
+    label += f" +{route.queued}" if route.queued else ""
+    return text(label, "yellow" if limit and route.in_flight >= limit else "")
+
+
+def _detail_sections(
+    snapshot: Snapshot, before: Snapshot | None
+) -> dict[str, list[tuple[str, ...]]]:
+    """Returns the rows of each section below the route table, by its title."""
+    seconds = snapshot.now - before.now if before else 1
+    metrics = {
+        name: metrics_since(route, before.routes.get(name) if before else None)
+        for name, route in snapshot.routes.items()
+    }
+
+    def by_reason(field: str) -> list[tuple[str, ...]]:
+        return [
+            (name, ", ".join(f"{n / seconds:,.0f} {reason}" for reason, n in counts.items()))
+            for name, each in metrics.items()
+            if (counts := getattr(each, field))
+        ]
+
+    return {
+        "Refusals": by_reason("refusals"),
+        "In shadow mode": [
+            (name, _modes(route)) for name, route in snapshot.routes.items() if route.in_shadow
+        ],
+        "Would be refused, and ran": by_reason("shadow_refusals"),
+        "Clients forgotten (raise rate_table_size)": [
+            (rule, f"{count:,}") for rule, count in snapshot.dropped_counts.items() if count
+        ],
+        "Caps": [
+            (rule, f"{cap.in_flight} of {cap.limit} taken, {cap.queued} queued{_SCOPES[cap.scope]}")
+            for rule, cap in snapshot.caps.items()
+        ],
+        "Overrides": [
+            (each.route, describe_override(each, snapshot.now)) for each in snapshot.overrides
+        ],
+        "Latest transitions": [
+            (
+                time.strftime("%b %d %H:%M:%S", time.localtime(transition.at)),
+                transition.route,
+                f"{format_state(transition.new)}: {describe_cause(transition)}",
+            )
+            for transition in snapshot.transitions[-_TRANSITIONS_SHOWN:]
+        ],
+    }

@@ -1,0 +1,14 @@
+-- The script is the .lua files of this folder, joined. Each adds functions, which get the names of
+-- their keys and then their arguments.
+
+local functions = {}
+local HOUR = 3600000 -- milliseconds
+local time = redis.call("TIME")
+local redis_now = time[1] + time[2] / 1e6
+local longest_lifetime = 0 -- of the keys that this call has written and the secret has hashed
+
+-- JSON would keep only 14 digits of a number.
+local function exact(number)
+  return string.format("%.17g", number)
+end
+

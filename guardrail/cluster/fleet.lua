@@ -1,0 +1,62 @@
+-- What the hosts tell each other, and the command.
+
+local DAY = 24 * HOUR
+
+-- The log of overrides for all hosts. Its version is the number of its newest entry. Given a new
+-- version and log, it stores them if `known` is still the version.
+-- Returns the time, the version that was found, and the log if that version is news.
+function functions.broadcasts(keys, known, new_version, new_log)
+  local version = redis.call("HGET", keys[1], "version") or "0"
+  if new_version and version == known then
+    redis.call("HSET", keys[1], "version", new_version, "log", new_log)
+  else
+    -- Hosts probe with this function, so it must fail on a Redis that is full or read-only.
+    redis.call("HSET", keys[1], "version", version)
+  end
+  redis.call("PEXPIRE", keys[1], DAY)
+  return { exact(redis_now), version, version ~= known and redis.call("HGET", keys[1], "log") or "[]" }
+end
+
+-- Stores the description of a guard's rate limits, or with no argument returns it.
+function functions.descriptions(keys, text)
+  if not text then return redis.call("GET", keys[1]) end
+  redis.call("SET", keys[1], text, "PX", DAY)
+end
+
+-- Notes a dependency that has asked not to be called for so many seconds, if one is given.
+-- Returns each such dependency, followed by the seconds that are left.
+function functions.holdoffs(keys, dependency, seconds)
+  if dependency and redis_now + seconds > tonumber(redis.call("ZSCORE", keys[1], dependency) or 0) then
+    redis.call("ZADD", keys[1], exact(redis_now + seconds), dependency)
+    redis.call("PEXPIRE", keys[1], DAY)
+  end
+  local found = redis.call("ZRANGEBYSCORE", keys[1], exact(redis_now), "+inf", "WITHSCORES")
+  for at = 2, #found, 2 do found[at] = found[at] - redis_now end
+  return found
+end
+
+-- Keys of the next two: the servers, by when each was last heard of; and their summaries.
+
+-- Returns how many servers have been heard of within `alive_for` seconds.
+function functions.publish(keys, server, summary, alive_for, kept_for)
+  for _, old in ipairs(redis.call("ZRANGEBYSCORE", keys[1], "-inf", exact(redis_now - kept_for))) do
+    redis.call("ZREM", keys[1], old)
+    redis.call("HDEL", keys[2], old)
+  end
+  redis.call("ZADD", keys[1], exact(redis_now), server)
+  if summary then redis.call("HSET", keys[2], server, summary) end
+  redis.call("PEXPIRE", keys[1], kept_for * 1000)
+  redis.call("PEXPIRE", keys[2], kept_for * 1000)
+  return #redis.call("ZRANGEBYSCORE", keys[1], exact(redis_now - alive_for), "+inf")
+end
+
+-- Returns for each server its id, the seconds since it was heard of, and its summary.
+function functions.servers(keys)
+  local found, servers = redis.call("ZRANGE", keys[1], 0, -1, "WITHSCORES"), {}
+  for at = 1, #found, 2 do
+    local summary = redis.call("HGET", keys[2], found[at]) or ""
+    table.insert(servers, { found[at], redis_now - found[at + 1], summary })
+  end
+  return servers
+end
+
