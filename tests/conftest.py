@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from guardrail import Guard
 from guardrail._runtime import forks
+from guardrail._runtime.serving import serving
 from guardrail._state.shared import SharedStore
 from tests.support.fleet import Fleet
 from tests.support.redis_servers import RedisServer
@@ -49,6 +50,7 @@ def _no_polls_after_the_test():
         raise OSError("the test is over")
 
     yield
+    serving._with_redis = None
     for runtime in list(forks._objects):
         if redis := getattr(runtime, "redis", None):
             redis.store.connection.pool.primary.connect_again = gone

@@ -151,6 +151,10 @@ def move_slot(name, source, target, nodes):
         "redis://:hunter2@localhost?socket_timeout=0",
         "rediss://:hunter2@localhost?ssl_cert_reqs=perhaps",
         "redis+cluster://:hunter2@localhost/2",
+        "redis+sentinel://:hunter2@localhost",
+        "redis+sentinel://:hunter2@one:port,two/cache",
+        "redis+sentinel://:hunter2@one,/cache",
+        "redis+sentinel://:hunter2/x@localhost/cache",
     ],
 )
 def test_a_bad_url_stops_start_up_without_quoting_its_password(url):

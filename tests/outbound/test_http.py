@@ -1,5 +1,7 @@
 """The three HTTP clients, against a real server."""
 
+import asyncio
+import copy
 import gc
 import threading
 import time
@@ -10,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socket import socket
 
 import httpx
+import httpx2
 import pytest
 import requests
 from anyio.from_thread import start_blocking_portal
@@ -17,14 +20,15 @@ from anyio.from_thread import start_blocking_portal
 from guardrail import ConfigError, Dependency, Refused, Retry
 from guardrail.outbound.httpx import AsyncGuardedTransport, GuardedTransport
 from guardrail.outbound.requests import GuardedAdapter
-from tests.outbound.support import attempt, outcomes, touchy
+from guardrail.testing import ManualClock
+from tests.outbound.support import answer, attempt, outcomes, touchy
 from tests.support.waiting import eventually
 
 AT_ONCE = Retry(attempts=3, backoff=0)
 
 
 class Handler(BaseHTTPRequestHandler):
-    """The path is a status, or /hang, /broken or /broken-chunks."""
+    """The path is a status, or /hang, /hang-up, /broken or /broken-chunks."""
 
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -37,6 +41,8 @@ class Handler(BaseHTTPRequestHandler):
                 pass
             self.rfile.readline()
         self.rfile.read(int(self.headers["Content-Length"] or 0))
+        if self.path == "/hang-up":
+            return
         if self.path == "/hang":
             self.server.may_answer.wait()
         self.send_response(int(self.path[1:]) if self.path[1:].isdigit() else 200)
@@ -217,3 +223,66 @@ def test_a_mocked_response_and_a_bad_url_leave_no_trace():
 def test_a_timeout_that_a_blocking_client_cannot_keep_is_an_error(blocking):
     with pytest.raises(ConfigError, match='isolation="thread"'):
         blocking(Dependency("api", timeout=1))
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize(("asked", "kept"), [("20", 20), ("3600", 60)])
+def test_no_call_goes_out_during_retry_after_up_to_a_bound(client_of, server, status, asked, kept):
+    client = client_of(Dependency("api", clock=(clock := ManualClock())))
+    assert client.send(f"/{status}", retry_after=asked).status_code == status
+    clock.advance(kept - 1)
+    refused = attempt(client.send, "/200")
+    assert (refused.reason, refused.retry_after, len(server.seen)) == ("rate_limit", 1, 1)
+    clock.advance(1)
+    assert client.send("/200").status_code == 200
+
+
+def test_a_post_is_retried_if_it_never_connected_and_only_then(client_of, server):
+    api = Dependency("api", retry=AT_ONCE)
+    with dead_end() as url:
+        attempt(client_of(api).send, url, "POST", b"whole")
+    assert outcomes(api) == {"failure": 3}
+    error = attempt(client_of(api).send, "/hang-up", "POST", b"whole")
+    assert isinstance(error, httpx.RemoteProtocolError | requests.ConnectionError)
+    assert len(server.seen) == 1
+
+
+@pytest.mark.parametrize("library", [httpx, httpx2], ids=["httpx", "httpx2"])
+def test_a_full_pool_of_the_callers_own_is_no_failure(server, library):
+    api, _ = touchy()
+    inner = library.HTTPTransport(verify=False, limits=library.Limits(max_connections=1))
+    timeout = library.Timeout(60, pool=0.01)
+    with library.Client(transport=GuardedTransport(api, inner), timeout=timeout) as client:
+        with client.stream("GET", f"{server.url}/200"), pytest.raises(library.PoolTimeout):
+            client.get(f"{server.url}/200")
+        assert isinstance(
+            attempt(api.protect(answer), library.PoolTimeout("")), library.PoolTimeout
+        )
+    assert outcomes(api) == {"success": 1, "ignored": 2}
+
+
+def test_the_transports_work_in_httpx2(server):
+    async def get(url):
+        async with httpx2.AsyncClient(transport=AsyncGuardedTransport(api)) as client:
+            return await client.get(url)
+
+    api = Dependency("api", retry=AT_ONCE, max_concurrency=1)
+    with httpx2.Client(transport=GuardedTransport(api)) as client, dead_end() as url:
+        assert (
+            client.get(f"{server.url}/200").content == asyncio.run(get(f"{server.url}/200")).content
+        )
+        with pytest.raises(httpx2.ConnectError):
+            client.post(url)
+    assert outcomes(api) == {"success": 2, "failure": 3}
+
+
+def test_a_copy_of_a_session_calls_the_same_dependency(server):
+    api = Dependency("api")
+    with requests.Session() as session:
+        session.trust_env = False
+        session.mount("http://", adapter := GuardedAdapter(api))
+        shallow = copy.copy(session)
+        shallow.mount("http://", copy.copy(adapter))
+        for each in shallow, copy.deepcopy(session):
+            assert each.get(f"{server.url}/200").status_code == 200
+    assert outcomes(api) == {"success": 2}

@@ -17,6 +17,7 @@ from tests.support.waiting import eventually
 # Tests of exact counts must not have a busy machine taken for a slow Redis.
 PATIENT = "socket_timeout=20&socket_connect_timeout=20"
 _SLOTS = 16384
+_QUICK_SYNC = "--repl-diskless-sync-delay", "0"
 
 
 def new_name():
@@ -24,15 +25,9 @@ def new_name():
 
 
 class RedisServer:
-    def __init__(self, *options, password=None):
-        self._command = [
-            require_tool("redis-server"),
-            "--bind",
-            "127.0.0.1",
-            "--save",
-            "",
-            *options,
-        ]
+    def __init__(self, *options, password=None, config=()):
+        self._command = [require_tool("redis-server"), *config, "--bind", "127.0.0.1"]
+        self._command += options if config else ["--save", "", *_QUICK_SYNC, *options]
         self._command += ["--requirepass", password] if password else []
         self.port = free_port()
         self.client = redis.Redis(
@@ -76,12 +71,12 @@ class RedisServer:
 
 
 @contextmanager
-def redis_cluster():
+def redis_cluster(*options):
     with ExitStack() as stack:
         buses, nodes = [], []
         for number in range(3):
             buses.append(str(free_port()))
-            node = RedisServer("--cluster-enabled", "yes", "--cluster-port", buses[-1])
+            node = cluster_node(buses[-1], *options)
             nodes.append(stack.enter_context(node))
             slots = number * _SLOTS // 3, (number + 1) * _SLOTS // 3 - 1
             node.client.execute_command("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
@@ -90,6 +85,10 @@ def redis_cluster():
                 node.client.execute_command("CLUSTER", "MEET", "127.0.0.1", other.port, bus)
         eventually(lambda: all(map(_has_joined, nodes)), seconds=60)
         yield nodes
+
+
+def cluster_node(bus, *options):
+    return RedisServer("--cluster-enabled", "yes", "--cluster-port", str(bus), *options)
 
 
 def _has_joined(node):
