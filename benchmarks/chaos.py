@@ -52,33 +52,33 @@ LIMITS = {
 
 
 @contextmanager
-def journalled():
+def journalled(longest):
     """Yields how long to work."""
     with open(os.environ["CHAOS_JOURNAL"], "ab", buffering=0) as journal:
         request = f"{os.getpid()} {uuid.uuid4().hex}"
         journal.write(f"{request} {time.monotonic()}\n".encode())
-        yield random.uniform(0, 0.01)
+        yield random.uniform(0, longest)
         journal.write(f"{request} {time.monotonic()}\n".encode())
 
 
-def wsgi():
+def wsgi(limits=LIMITS, longest=0.01):
     def app(environ, start_response):
-        with journalled() as seconds:
+        with journalled(longest) as seconds:
             time.sleep(seconds)
         start_response("200 OK", [("Content-Length", "0")])
         return []
 
-    return WSGIGuardrail(app, **LIMITS)
+    return WSGIGuardrail(app, **limits)
 
 
-def asgi():
+def asgi(limits=LIMITS, longest=0.01):
     async def app(scope, receive, send):
-        with journalled() as seconds:
+        with journalled(longest) as seconds:
             await anyio.sleep(seconds)
         await send({"type": "http.response.start", "status": 200})
         await send({"type": "http.response.body"})
 
-    return Guardrail(app, **LIMITS)
+    return Guardrail(app, **limits)
 
 
 def request(port, path="/"):
@@ -147,21 +147,21 @@ class Saboteur:
             self.pauses.append((self._stopped.pop(pid), time.monotonic()))
 
 
-def peaks(journal, saboteur):
-    """The most requests inside the app at once: while all workers ran, and otherwise."""
+def peaks(journal, killed_at, pauses):
+    """The most requests inside the app at once: outside the pauses, and during them."""
     visits = {}
     for line in journal.read_text().splitlines():
         pid, name, at = line.split()
         visits.setdefault((int(pid), name), []).append(float(at))
     changes = []
     for (pid, _), (entered, *left) in visits.items():
-        if entered < (end := min(*left, saboteur.killed_at.get(pid, inf), inf)):
+        if entered < (end := min(*left, killed_at.get(pid, inf), inf)):
             changes += [(entered, +1), (end, -1)]
     inside, most = 0, {False: 0, True: 0}
     for at, change in sorted(changes):
         inside += change
         if change > 0:
-            paused = any(start <= at <= end for start, end in saboteur.pauses)
+            paused = any(start <= at <= end for start, end in pauses)
             most[paused] = max(most[paused], inside)
     return most[False], most[True]
 
@@ -202,7 +202,7 @@ def run(server, journal, signals, seed):
         time.sleep(1)  # the time within which a killed worker's slots come back
         left = left_over(take_snapshot(store, time.monotonic()))
     afterwards = request(server.port)
-    running, stopped = peaks(journal, saboteur)
+    running, stopped = peaks(journal, saboteur.killed_at, saboteur.pauses)
     fallbacks = server.log().count("state cannot be shared")
 
     print(f"signals: {dict(saboteur.sent)}")

@@ -1,10 +1,12 @@
-"""Both example apps, on two workers of a real server."""
+"""The example apps, on real servers."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from examples.llm_gateway.run import SCENES, gateway
 from tests.support.servers import GUNICORN, UVICORN, serve
+from tests.support.tools import require_tool
 from tests.support.waiting import eventually
 
 SERVERS = {
@@ -51,3 +53,15 @@ def test_the_first_event_arrives_while_the_stream_is_open(shop):
     with shop.client.stream("GET", "/events") as stream:
         assert stream.headers["content-type"].startswith("text/event-stream")
         assert next(stream.iter_text()).startswith("id: 0\ndata: sold one Kettle")
+
+
+def test_the_gateway_keeps_every_limit_over_three_replicas():
+    require_tool("redis-server")
+    with gateway() as running:
+        assert [scene(running) for scene in SCENES] == [
+            {"answers": {"200": 12}, "most at the provider": 8},
+            {"answer": "429 client_concurrency"},
+            {"answers": ["200", "200", "429 rate_limit"]},
+            {"answer": "503 circuit_open"},
+            {"answers": {"200": 20, "503 overload": 10}, "requests at the provider": 40},
+        ]

@@ -5,21 +5,16 @@
 It starts both services on loopback, takes about half a minute, and stops them.
 """
 
-import os
-import signal
-import socket
-import subprocess
-import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import requests
 
-ROOT = Path(__file__).parents[2]
+from examples.serving import server
+
 RATE = 20  # requests a second, to each route
 PATIENCE = 2  # seconds, after which a client gives up
 FAST, SLOW = 0.05, 3
@@ -62,25 +57,6 @@ class Cascade(NamedTuple):
             response.raise_for_status()
             return response.json().get("source", "products")
         return None
-
-
-@contextmanager
-def server(command, **env):
-    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-        descriptor, port = listener.fileno(), listener.getsockname()[1]
-        process = subprocess.Popen(
-            [sys.executable, "-m", *command.format(fd=descriptor).split()],
-            cwd=ROOT,
-            env=os.environ | env,
-            pass_fds=[descriptor],
-            start_new_session=True,
-        )
-    try:
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # a drowned server is slow to stop politely
-        process.wait()
 
 
 @contextmanager
