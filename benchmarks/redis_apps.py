@@ -15,6 +15,11 @@ IN_REDIS = {"name": "bench", "redis": URL}
 OPTIONS = {
     "guardrail, no Redis": {"rate_limit": RateLimit(RATE, per="client")},
     "guardrail": {"rate_limit": RateLimit(RATE, per="client"), **IN_REDIS},
+    "guardrail, adaptive=False": {
+        "rate_limit": RateLimit(RATE, per="client"),
+        "adaptive": False,
+        **IN_REDIS,
+    },
     "guardrail, over its limit": {"rate_limit": RateLimit("1/hour", per="client"), **IN_REDIS},
     "guardrail, a cluster cap": {"max_concurrency": Cap(1000, scope="cluster"), **IN_REDIS},
 }.get(LIMITER)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tests.support.redis_servers import RedisServer
 from tests.support.servers import GUNICORN, UVICORN, serve
 
-OURS = "guardrail, no Redis", "guardrail"
+OURS = "guardrail, no Redis", "guardrail", "guardrail, adaptive=False"
 MORE = "guardrail, over its limit", "guardrail, a cluster cap"
 SETUPS = {
     "FastAPI, uvicorn": (UVICORN, "asgi", (*OURS, "slowapi", *MORE)),

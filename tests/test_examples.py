@@ -63,5 +63,5 @@ def test_the_gateway_keeps_every_limit_over_three_replicas():
             {"answer": "429 client_concurrency"},
             {"answers": ["200", "200", "429 rate_limit"]},
             {"answer": "503 circuit_open"},
-            {"answers": {"200": 20, "503 overload": 10}, "requests at the provider": 40},
+            {"answers": {"200": 20, "503 rate_limit": 10}, "requests at the provider": 40},
         ]

@@ -48,7 +48,7 @@ class Gateway:
 
     @contextmanager
     def streams(self, requests, hanging_before, count):
-        """Sends the requests at once, and keeps them open once `count` have reached the provider."""
+        """Sends the requests at once, and keeps them open when `count` reach the provider."""
         self._client.put(f"{self._provider}/hang-before/{hanging_before}")
         sent, answers = [self._pool.submit(self.chat, *each) for each in requests], Counter()
         try:
@@ -75,7 +75,7 @@ class Gateway:
             time.sleep(3.1)
             return {"answer": self.chat(0, "next")}
 
-    def more_than_the_providers_40_a_minute(self):
+    def more_than_40_requests_a_minute(self):
         answers = Counter(self.chat(1 + n % 2, f"many-{n}", 1) for n in range(30))
         return {"answers": dict(answers), "requests at the provider": self.seen()["requests"]}
 
@@ -85,7 +85,7 @@ SCENES = [
     Gateway.a_third_stream_for_one_key,
     Gateway.streams_of_600_tokens_on_a_budget_of_1000,
     Gateway.a_provider_that_sends_no_first_token,
-    Gateway.more_than_the_providers_40_a_minute,
+    Gateway.more_than_40_requests_a_minute,
 ]
 
 

@@ -127,13 +127,17 @@ def _render(reason: str, status: int, fallback: Fallback | None) -> Response:
 
 
 @lru_cache(maxsize=1024)
-def responses_for(method: str, fallback: Fallback | None = None) -> tuple[Response, ...]:
+def responses_for(
+    method: str, fallback: Fallback | None = None, blames_client: bool = True
+) -> tuple[Response, ...]:
     """The response to each reason for a refusal, in the order of `REASONS`."""
-    return tuple(_response(reason, method, fallback) for reason in range(len(REASONS)))
+    return tuple(
+        _response(reason, 429 if blames_client and reason in _OWN_FAULT else 503, method, fallback)
+        for reason in range(len(REASONS))
+    )
 
 
-def _response(reason: int, method: str, fallback: Fallback | None) -> Response:
-    status = 429 if reason in _OWN_FAULT else 503
+def _response(reason: int, status: int, method: str, fallback: Fallback | None) -> Response:
     if fallback and "status" in fallback.model_fields_set:
         if fallback.status < HTTPStatus.MULTIPLE_CHOICES and method not in ("GET", "HEAD"):
             fallback = None  # a dropped write is never acknowledged
@@ -161,10 +165,8 @@ def passed_on(refused: Refused, method: str, fallback: Fallback | None = None) -
     if isinstance(refused, LimitRefused):
         return refused.refusal(method)
     reason = REASONS.index(refused.reason) if refused.reason in REASONS else OVERLOAD
-    reason = OVERLOAD if reason in _OWN_FAULT else reason  # the client is not at fault
-    return refusal_of(
-        reason, responses_for(method, fallback)[reason], max(1, ceil(refused.retry_after))
-    )
+    response = responses_for(method, fallback, blames_client=False)[reason]
+    return refusal_of(reason, response, max(1, ceil(refused.retry_after)))
 
 
 def soon() -> int:

@@ -90,11 +90,11 @@ class RedisClient:
             self._ask_sentinels_at = now + _ASK_SENTINELS_EVERY
             connection.pool.follow_sentinels()
         log = read_log(self._follower.applied())
-        holdoffs = Operation[list[str]](["holdoffs"], ["holdoffs"])
+        holdoffs = Operation[list[str]](["fleet.holdoffs"], ["holdoffs"])
         others = self._publisher.due(self.store.is_settled())
         if self._description and now >= self._describe_at and self.store.is_usable():
             self._describe_at = now + _DESCRIBE_EVERY
-            others.append(Operation(["descriptions", self._description], ["limits"]))
+            others.append(Operation(["fleet.descriptions", self._description], ["limits"]))
         connection.run(log, holdoffs, *others)
         if log.result:
             self._follower.follow(log.result)

@@ -67,7 +67,7 @@ class Publisher:
             # After an outage, the others may not be back yet.
             record.servers = alive if is_settled else max(alive, record.servers)
 
-        call = ["publish", record.id.decode(), text, GONE_AFTER, _KEPT_FOR]
+        call = ["fleet.publish", record.id.decode(), text, GONE_AFTER, _KEPT_FOR]
         return [Operation(call, _KEYS, count_servers)]
 
 
@@ -75,7 +75,7 @@ def read_servers() -> Operation[list[Published]]:
     def read(reply: Any) -> list[Published]:
         return [Published(id, silent_for, _decoded(text)) for id, silent_for, text in reply]
 
-    return Operation(["servers"], _KEYS, read)
+    return Operation(["fleet.servers"], _KEYS, read)
 
 
 def _encoded(snapshot: Snapshot) -> str:

@@ -133,7 +133,7 @@ def _counts_of(
 
 
 def _in_redis(limit_name: str, connection: RedisConnection, secret: str | None) -> _Counts:
-    described = connection.call(Operation[str](["descriptions"], ["limits"]))
+    described = connection.call(Operation[str](["fleet.descriptions"], ["limits"]))
     entry = _find(limit_name, json.loads(described or "[]"))
     if entry["secret"] and not secret:
         raise ServerError("these guards hash keys with a secret; set GUARDRAIL_SECRET to it")

@@ -19,7 +19,7 @@ Observer = Callable[[str | None, float], None]
 _Batch = list[Operation[Any]]
 
 _WAITS = 10  # in one time-out
-_MOST_KEYS = 128  # so that a batch fits into the socket's buffer, and sending never blocks
+_MOST_KEYS = 128  # so that one batch keeps Redis from its other clients for about a millisecond
 _TRIES = 4  # a new node, its empty script cache and another secret may each cost one
 
 
@@ -73,8 +73,8 @@ class _Batcher:
                 self._check_time(batch, "no connection was made")
             is_sound, replies = False, None
             try:
-                link.send(self._script.command(batch, with_source), blocks * pool.primary.timeout)
-                while (text := link.receive(blocks * self._wait)) is None:
+                link.begin(self._script.command(batch, with_source), blocks * self._wait)
+                while (text := link.receive()) is None:
                     self._silences += blocks  # a loop counts with its timer
                     self._check_time(batch, "no reply came")
                     yield link

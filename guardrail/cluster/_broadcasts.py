@@ -66,7 +66,7 @@ def broadcast(
 
 def read_log(known: int, *replacement: str) -> Operation[Log]:
     """Reads the log. Given a new version and text, it also writes, if `known` is still current."""
-    return Operation(["broadcasts", str(known), *replacement], ["overrides"], _parsed)
+    return Operation(["fleet.broadcasts", str(known), *replacement], ["overrides"], _parsed)
 
 
 def _parsed(reply: list[str]) -> Log:

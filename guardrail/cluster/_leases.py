@@ -149,7 +149,7 @@ class Leases:
         name = f"{lease.cap.name}\0".encode() + lease.client
         keys: list[Key] = [("leases", name), ("queue", name)]
         cap = {"limit": lease.cap.limit, "lifetime": LIFETIME, "channel": self._channels}
-        return Operation([function, cap, *arguments], keys)
+        return Operation([f"leases.{function}", cap, *arguments], keys)
 
     def _answered(self, lease: Lease, operation: Operation[Any]) -> None:
         if lease.state == "released":  # its release may have overtaken it

@@ -19,26 +19,27 @@ class ErrorReply(OSError):
 class Link:
     """One connection, on which a command's reply can be awaited without blocking.
 
-    redis-py opens it and packs the commands. It cannot read a reply in pieces, so that is done
-    here, for the one kind that the script gives: a string.
+    redis-py opens it, but cannot read a reply in pieces. So that is done here, for the one kind
+    that the script gives: a string.
     """
 
     def __init__(self, connection: Any, generation: int) -> None:
         self._connection, self.generation = connection, generation
         self.socket = connection._sock
-        self._received: bytes = b""
+        self._unsent = self._received = b""
 
-    def send(self, command: list[object], seconds: float) -> None:
+    def begin(self, command: bytes, seconds: float) -> None:
+        """Begins an exchange, in which each `receive` blocks for up to so long."""
         if self.socket.gettimeout() != seconds:
             self.socket.settimeout(seconds)
-        self.socket.sendall(b"".join(self._connection.pack_command(*command)))
+        self._unsent = command
 
-    def receive(self, seconds: float) -> bytes | None:
-        """The reply, or None if nothing more has come for so long."""
-        if self.socket.gettimeout() != seconds:
-            self.socket.settimeout(seconds)
+    def receive(self) -> bytes | None:
+        """The reply, or None if nothing more has come in time."""
         while True:
             try:
+                while self._unsent:
+                    self._unsent = self._unsent[self.socket.send(self._unsent) :]
                 chunk: bytes = self.socket.recv(_CHUNK)
             except _NOT_YET:
                 return None

@@ -43,7 +43,7 @@ class RedisRates:
             if not is_allowed:
                 self._remember(check, decision := RateDecision(False, limit, 0, float(resets_in)))
                 return decision, None
-            left = max(0, int(float(remaining)))
+            left = max(0, int(remaining))
             decision = RateDecision(True, limit, left, float(resets_in), float(delay))
             return decision, Receipt(check, float(now))
 
@@ -83,7 +83,7 @@ class RedisRates:
             claims.append((algorithm.terms, claim.cost, algorithm.max_wait * may_wait))
             keys.append(("rate", f"{claim.limit.name}\0".encode() + claim.client))
         now = self._clock() if self._clock else False
-        return Operation(["rates", action, claims, now, spent_at], keys, read)
+        return Operation(["rates.apply", action, claims, now, spent_at], keys, read)
 
     def _remember(self, check: RateCheck, decision: RateDecision) -> None:
         # Under the first, refunds are common. Under the second, it depends on who may wait.

@@ -13,7 +13,7 @@ T = TypeVar("T")
 Key = tuple[str, bytes] | str
 
 _LAYOUT = "v1"  # in every key, so that hosts of another layout never misread them
-_PARTS = "common", "rates", "leases", "fleet", "batch"
+_FILES = "common", "rates", "leases", "fleet", "batch"
 _HASH_SIZE = 16
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -26,7 +26,7 @@ class Operation(Generic[T]):
     def __init__(
         self, call: list[object], keys: Sequence[Key], read: Callable[[Any], T] = lambda r: r
     ) -> None:
-        """`call` is the function's name, and its arguments."""
+        """`call` is "PART.FUNCTION", and the arguments."""
         self.call, self.keys, self._read = call, keys, read
         self.result: T | None = None
         self.error: str | None = None
@@ -56,7 +56,7 @@ class Script:
         self.prefix = f"guardrail:{{{name}}}:{_LAYOUT}:"
         self.use_secret(secret or secrets.token_hex(32), is_own=bool(secret))
 
-    def command(self, batch: Sequence[Operation[Any]], with_source: bool) -> list[object]:
+    def command(self, batch: Sequence[Operation[Any]], with_source: bool) -> bytes:
         prefix, (proposal, hasher) = self.prefix, self._secret
         keys, has_clients = [f"{prefix}secret"], False
         for operation in batch:
@@ -67,12 +67,14 @@ class Script:
                     key = f"{key[0]}:{digest.hexdigest()}"
                 keys.append(prefix + key)
         calls = _encode([[len(each.keys), *each.call] for each in batch])
+        secret = proposal if has_clients else ""
         script = ("EVAL", _source()) if with_source else ("EVALSHA", _digest())
-        return [*script, len(keys), *keys, proposal if has_clients else "", calls]
+        words = [each.encode() for each in (*script, str(len(keys)), *keys, secret, calls)]
+        return b"*%d\r\n" % len(words) + b"".join(b"$%d\r\n%b\r\n" % (len(w), w) for w in words)
 
     def replies(self, text: bytes) -> list[tuple[bool, Any]] | None:
         """For each operation: whether it ran, and its reply. None if the batch must go again."""
-        reply = json.loads(text)
+        reply = json.loads(text.decode())
         if isinstance(reply, str):
             self.use_secret(reply, is_own=False)
             return None
@@ -86,7 +88,10 @@ class Script:
 @cache
 def _source() -> str:
     folder = files("guardrail.cluster")
-    return "".join(folder.joinpath(f"{part}.lua").read_text("utf-8") for part in _PARTS)
+    read = {part: folder.joinpath(f"{part}.lua").read_text("utf-8") for part in _FILES}
+    # Redis runs the whole script for each call, so a part defines its functions only when needed.
+    parts = (f"function parts.{part}()\n{read[part]}end\n" for part in _FILES[1:-1])
+    return "".join((read["common"], *parts, read["batch"]))
 
 
 @cache

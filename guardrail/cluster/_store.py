@@ -38,7 +38,7 @@ class RedisStore:
         self._emit, self._wake = emit, wake
         self._left_over = deque[Operation[Any]](maxlen=_MOST_LEFT_OVER)
         self._transitions = deque[Transition]()
-        self._problem, self._settled_at = "", 0.0
+        self._problem, self._settled_at, self._clean_in_a_row = "", 0.0, 0
         self._lock = threading.Lock()  # never held across I/O
         self._slow_from = self.connection.pool.primary.timeout / 2
         breaker = Breaker(
@@ -78,6 +78,9 @@ class RedisStore:
             self._announce(self._transitions.popleft())
 
     def _observe(self, error: str | None, seconds: float) -> None:
+        self._clean_in_a_row = 0 if error or seconds else self._clean_in_a_row + 1
+        if self._clean_in_a_row > _WINDOW and self.is_usable():
+            return  # the breaker's window holds nothing else
         with self._lock:
             self._problem, now = error or self._problem, monotonic()
             if error or not self.is_usable():

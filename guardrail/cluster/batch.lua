@@ -15,10 +15,12 @@ if secret ~= "" then
   end
 end
 
-local replies, last_key = {}, 1
+local loaded, replies, last_key = {}, {}, 1
 for number, operation in ipairs(cjson.decode(ARGV[2])) do
   local keys = { unpack(KEYS, last_key + 1, last_key + operation[1]) }
-  local has_run, reply = pcall(functions[operation[2]], keys, unpack(operation, 3))
+  local part, name = string.match(operation[2], "(.*)%.(.*)")
+  loaded[part] = loaded[part] or parts[part]()
+  local has_run, reply = pcall(loaded[part][name], keys, unpack(operation, 3))
   if not has_run and type(reply) == "table" then reply = reply.err end
   replies[number], last_key = { has_run, reply or false }, last_key + operation[1]
 end

@@ -1,7 +1,7 @@
--- The script is the .lua files of this folder, joined. Each adds functions, which get the names of
--- their keys and then their arguments.
+-- The script is the .lua files of this folder, joined. Those between this and batch.lua are its
+-- parts. Each returns functions, which get the names of their keys and then their arguments.
 
-local functions = {}
+local parts = {}
 local HOUR = 3600000 -- milliseconds
 local time = redis.call("TIME")
 local redis_now = time[1] + time[2] / 1e6

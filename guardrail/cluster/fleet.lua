@@ -1,5 +1,6 @@
 -- What the hosts tell each other, and the command.
 
+local functions = {}
 local DAY = 24 * HOUR
 
 -- The log of overrides for all hosts. Its version is the number of its newest entry. Given a new
@@ -60,3 +61,4 @@ function functions.servers(keys)
   return servers
 end
 
+return functions

@@ -5,6 +5,7 @@
 -- Keys: the leases, by when they expire; and those of them that wait, by priority and arrival.
 -- `cap` has the limit, a lease's lifetime in seconds, and the start of the channels' names.
 
+local functions = {}
 local LEVEL_STEP = 2 ^ 32 -- above any time of arrival
 
 local function tell(cap, lease, news)
@@ -84,3 +85,4 @@ function functions.renew(keys, cap, holding, waiting)
   return reply
 end
 
+return functions

@@ -1,6 +1,7 @@
 -- Spends from all of a request's rate limits or none; or charges, refunds, reads or resets them.
 -- It mirrors _policies/rate_limit: change them together.
 
+local functions = {}
 local now, refunded -- the time of the operation, and for a refund when the claims were spent
 
 -- A sliding window's bucket lists its slices, oldest first.
@@ -154,7 +155,7 @@ local function spend(claims, is_charge, lingering)
       furthest_over, longest = number, wait - claim.max_wait
     end
   end
-  if furthest_over and not is_charge then return { false, 0, furthest_over, 0, exact(longest), 0 } end
+  if furthest_over and not is_charge then return { false, 0, furthest_over, 0, longest, 0 } end
 
   local tightest, least, soonest
   for number, claim in ipairs(claims) do
@@ -162,12 +163,12 @@ local function spend(claims, is_charge, lingering)
     save(claim, lingering)
     if not tightest or remaining < least then tightest, least, soonest = number, remaining, resets_in end
   end
-  return { true, exact(delay), tightest, least, exact(soonest), exact(now) }
+  return { true, delay, tightest, least, soonest, exact(now) }
 end
 
 -- Keys: a bucket for each claim. A claim has its limit's terms, its cost and its longest wait.
 -- `action` is "spend", "charge", "refund", "left" or "reset".
-function functions.rates(keys, action, claims, own_time, spent_at)
+function functions.apply(keys, action, claims, own_time, spent_at)
   now, refunded = own_time or redis_now, spent_at
   local lingering = own_time and HOUR or 1 -- keys expire by Redis's clock, whichever counts
   for number, given in ipairs(claims) do
@@ -194,3 +195,4 @@ function functions.rates(keys, action, claims, own_time, spent_at)
   return reply
 end
 
+return functions

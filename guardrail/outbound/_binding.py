@@ -88,7 +88,7 @@ class Binding:
         state = self.runtime().state
         state.store.record(Holdoff, self.key).extend(state.clock() + seconds)
         if state.redis and state.redis.is_usable():
-            state.redis.later(Operation(["holdoffs", self.key, seconds], ["holdoffs"]))
+            state.redis.later(Operation(["fleet.holdoffs", self.key, seconds], ["holdoffs"]))
 
     def reset(self) -> None:
         # The guard that it last used, and one that has served a request since.

@@ -95,8 +95,8 @@ def test_a_busy_worker_does_not_blame_redis(redis_server, host, command, app):
 
 @pytest.mark.parametrize("adapter", ["asyncio", "wsgi"])
 def test_concurrent_requests_share_round_trips_and_stay_exact(host, adapter, monkeypatch):
-    def send(link, command, seconds, real=Link.send):
-        batches.append(sum(":rate:" in str(each) for each in command))
+    def begin(link, command, seconds, real=Link.begin):
+        batches.append(command.count(b":rate:"))
         real(link, command, seconds)
 
     async def all_at_once():
@@ -108,7 +108,7 @@ def test_concurrent_requests_share_round_trips_and_stay_exact(host, adapter, mon
     with RedisServer() as server:
         service = host(adapter, redis=server.url, name="shop", rate_limit=limit)
         service.call()
-        monkeypatch.setattr(Link, "send", send)
+        monkeypatch.setattr(Link, "begin", begin)
         requests = [service._request("/", 200) for _ in range(40)]
         for request in requests:
             request.may_answer.set()
@@ -121,7 +121,9 @@ def test_concurrent_requests_share_round_trips_and_stay_exact(host, adapter, mon
                 pool.map(service._run_wsgi, requests)
                 queue = service.guard._runtime.redis.store.connection._batcher._queue
                 eventually(
-                    lambda: sum(op.call[0] == "rates" for op in list(queue)) + sum(batches) == 40
+                    lambda: (
+                        sum(op.call[0] == "rates.apply" for op in list(queue)) + sum(batches) == 40
+                    )
                 )
                 server.resume()
     assert sorted(each.status for each in requests) == [200] * 29 + [429] * 11

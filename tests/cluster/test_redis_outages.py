@@ -99,12 +99,13 @@ def test_the_event_loop_serves_others_while_a_request_waits_for_redis(server, ho
 def test_a_redis_that_answers_slowly_is_taken_out_of_the_path(redis_server, host, monkeypatch):
     looks = Counter()
 
-    def after_six_silences(link, seconds, receive=Link.receive):
+    def after_six_silences(link, receive=Link.receive):
         looks[link] += 1
-        return receive(link, 20) if looks[link] % 7 == 0 else None
+        return receive(link) if looks[link] % 7 == 0 else None
 
     news = News()
     service = host(redis=redis_server.url, name=new_name(), rules=RULES, on_event=news.add)
+    service.guard._runtime.redis._poll = bool  # waiting behind one would run out the time-out
     monkeypatch.setattr(Link, "receive", after_six_silences)
     eventually(lambda: service.call("/a", client=next(_clients)) and news)
     assert news == [StoreFailed("redis", "it takes more than 10000 ms to answer")]
