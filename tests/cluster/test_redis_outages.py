@@ -106,6 +106,7 @@ def test_a_redis_that_answers_slowly_is_taken_out_of_the_path(redis_server, host
     news = News()
     service = host(redis=redis_server.url, name=new_name(), rules=RULES, on_event=news.add)
     service.guard._runtime.redis._poll = bool  # waiting behind one would run out the time-out
+    service.call("/a")
     monkeypatch.setattr(Link, "receive", after_six_silences)
     eventually(lambda: service.call("/a", client=next(_clients)) and news)
     assert news == [StoreFailed("redis", "it takes more than 10000 ms to answer")]

@@ -6,9 +6,11 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import redis
 
 from tests.support.redis_servers import RedisServer, cluster_node, redis_cluster
 from tests.support.servers import GUNICORN, UVICORN, free_port, serve
@@ -32,7 +34,8 @@ class Result(NamedTuple):
 
 
 def _is_primary(server):
-    return server.client.info("replication")["role"] == "master"
+    with suppress(redis.ConnectionError):  # Sentinel drops its clients as it promotes it
+        return server.client.info("replication")["role"] == "master"
 
 
 def _is_in_sync(replica):
