@@ -1,6 +1,6 @@
 """Starts the example shop with two workers, sends it traffic, and shows what the guard does.
 
-python -m examples.demo [--flask] [--dashboard]
+python -m examples.demo [--flask] [--dashboard] [--port PORT]
 """
 
 import os
@@ -21,10 +21,11 @@ import click
 from rich.text import Text
 
 from guardrail.cli.dashboard.app import Dashboard
+from guardrail.cli.dashboard.sources import ThisHost
 from guardrail.cli.formatting import describe_cause, format_duration, format_state
 from guardrail.cli.load_generator import send_traffic, summarise
-from guardrail.cli.server_discovery import attach_to_one
 from guardrail.cli.report import STATE_STYLES
+from guardrail.cli.server_discovery import attach_to_one
 from guardrail.cli.terminal import console, duration_option, text
 
 ROOT = Path(__file__).parents[1]
@@ -32,6 +33,7 @@ UVICORN = "uvicorn examples.fastapi_app.app:app --port {port} --workers 2 --no-a
 GUNICORN = "gunicorn examples.flask_app.app:app -b 127.0.0.1:{port} --workers 2 --threads 8"
 PRODUCTS, REPORTS, RECOMMENDATIONS = "/products", "/reports/7", "/recommendations"
 USUAL_RATES = {PRODUCTS: 30, REPORTS: 2, RECOMMENDATIONS: 30}
+PORT = click.IntRange(0, 65535)
 TIMEOUT = 60  # seconds, for a step that takes two or three on an idle machine
 
 screen = console()
@@ -127,13 +129,19 @@ def run_scenario(shop: Shop) -> None:
 
 
 @contextmanager
-def running_shop(command: str) -> Iterator[Shop]:
-    """Runs the example shop on a free port, with its state in a temporary folder."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+def listening_on(port: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise click.ClickException(f"cannot listen on port {port}: {error.strerror}") from None
+
+
+@contextmanager
+def running_shop(command: str, port: int) -> Iterator[Shop]:
+    """Runs the example shop, whose own files lie in a temporary folder."""
+    with listening_on(port), socket.create_server(("127.0.0.1", port)) as probe:
         shop = Shop(probe.getsockname()[1])
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
-        # All that the server writes lies in this folder, and goes with it.
-        os.environ["GUARDRAIL_STATE_DIR"] = folder
         server = subprocess.Popen(
             [sys.executable, "-m", *command.format(port=shop.port).split()],
             cwd=ROOT,
@@ -173,8 +181,9 @@ def stop(server: subprocess.Popen) -> None:
 
 
 @contextmanager
-def running_dashboard() -> Iterator[str]:
-    page = Dashboard()
+def running_dashboard(shop: Shop, port: int) -> Iterator[str]:
+    with listening_on(port):
+        page = Dashboard(ThisHost(str(shop.port)), port)
     thread = threading.Thread(target=page.run, daemon=True)
     thread.start()
     try:
@@ -188,19 +197,22 @@ def running_dashboard() -> Iterator[str]:
 @click.option("--flask", is_flag=True, help="Flask under gunicorn, not FastAPI under uvicorn.")
 @click.option("--dashboard", is_flag=True, help="Stay up with the dashboard, and keep cycling.")
 @duration_option("--for", "duration", default="15m", help="With --dashboard, when to stop.")
-def main(flask: bool, dashboard: bool, duration: float) -> None:
+@click.option("--port", type=PORT, default=0, help="The shop's port. By default, a free one.")
+@click.option("--dashboard-port", type=PORT, default=0, help="The same, for the dashboard.")
+def main(flask: bool, dashboard: bool, duration: float, port: int, dashboard_port: int) -> None:
     for signal_number in signal.SIGTERM, signal.SIGHUP, signal.SIGALRM:
         signal.signal(signal_number, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        shop = stack.enter_context(running_shop(GUNICORN if flask else UVICORN))
+        shop = stack.enter_context(running_shop(GUNICORN if flask else UVICORN, port))
         kind = "Flask under gunicorn" if flask else "FastAPI under uvicorn"
         screen.print(f"A shop ({kind}, 2 workers) is on http://127.0.0.1:{shop.port}.")
+        screen.print(f"In another terminal, `guardrail status --server {shop.port}` shows it.")
         screen.print("Each line of counts is one second of real requests.")
         if not dashboard:
             run_scenario(shop)
             heading("Done. Add --dashboard to watch this in a browser.")
             return
-        url = stack.enter_context(running_dashboard())
+        url = stack.enter_context(running_dashboard(shop, dashboard_port))
         signal.setitimer(signal.ITIMER_REAL, duration)
         while True:
             click.secho(f"\nDashboard (Ctrl-C stops the demo): {url}", fg="cyan", bold=True)

@@ -32,12 +32,20 @@ class BreakerChanged:
 
 @dataclass(frozen=True, slots=True)
 class RequestRefused:
-    """`shadow` is true if the request would have been refused, and ran."""
+    """`shadow` is true if the request would have been refused, and ran.
+
+    `key` is the one that the app gave, or else the client's address. It is never a header's value.
+    """
 
     route: str
     reason: str
     retry_after: int
     shadow: bool
+    rule: str | None = None  # the pattern of the rule that refused, or "*" for the guard
+    limit: str | None = None  # a named limit's name, or else what the limit allows
+    key: object = None
+    method: str | None = None
+    path: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

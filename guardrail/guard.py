@@ -3,9 +3,10 @@
 import os
 from typing import Any, Self
 
-from guardrail._config.errors import ConfigError
+from guardrail._config.environment import RULES_FILE, naming_variables, read_environment
+from guardrail._config.errors import ConfigError, Problem
 from guardrail._config.settings import Settings
-from guardrail._config.signatures import also_takes, takes
+from guardrail._config.signatures import also_takes, takes, takes_only
 from guardrail._config.values import DurationLike
 from guardrail._routing.overrides import Action, make_override
 from guardrail._runtime.rules_file import RulesFile
@@ -39,6 +40,20 @@ class Guard:
         """Reads a TOML file, and follows its changes. `options` add what a file cannot hold."""
         file = RulesFile(path, options)
         return cls._around(Runtime(file.settings, next_label(file.settings.name), file))
+
+    @classmethod
+    @takes_only(Settings)
+    def from_env(cls, **options: Any) -> Self:
+        """Reads `GUARDRAIL_*` variables, and the rules file that `GUARDRAIL_RULES_FILE` names.
+
+        `options` add what they cannot hold.
+        """
+        given = read_environment(os.environ)
+        with naming_variables(given):
+            for name in sorted(n for n in given.keys() & options.keys() if options[n] is not None):
+                raise ConfigError(Problem((name,), "is set in code too; keep one"))
+            path = os.environ.get(RULES_FILE, "").strip()
+            return cls.from_file(path, **options | given) if path else cls(**options | given)
 
     def limit(self, name: str) -> Limit:
         """The handle of one of its named `limits`. Raises ConfigError for an unknown name."""

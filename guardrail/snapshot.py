@@ -21,6 +21,19 @@ class Histogram:
 
 
 @dataclass(frozen=True, slots=True)
+class Incident:
+    """A breaker's latest run of openings, with what first opened it. A closed minute ends one."""
+
+    began_at: float  # Unix time, like the next
+    closed_at: float | None
+    openings: int
+    cause: str
+    calls: int
+    failures: int
+    slow_calls: int
+
+
+@dataclass(frozen=True, slots=True)
 class BreakerSnapshot:
     """A breaker's state, and what its window holds."""
 
@@ -32,6 +45,7 @@ class BreakerSnapshot:
     transitions: Mapping[str, int]  # how often each state was entered
     shadow: bool = False  # it is in shadow mode, and refuses nothing
     one_client: bool = False  # it refuses only the one client whose calls failed
+    incident: Incident | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +67,20 @@ class RouteSnapshot:
     enforced: tuple[str, ...] = ()  # of "overload", "breaker", "cap" and "rate_limit"
     in_shadow: tuple[str, ...] = ()  # the same; one can be in both
     cap_scope: str = "server"  # or "cluster", if `max_concurrency` is for all hosts together
+    caps: tuple[str, ...] = ()  # the rules whose caps apply to it
+    awaiting_response: int = 0  # of `in_flight`, those whose response has not started
+    order: int = 0  # among the routes, by their first requests
+
+
+@dataclass(frozen=True, slots=True)
+class LimitSnapshot:
+    """A rate limit, or a cap for each key, that has had a request."""
+
+    rule: str  # its pattern, or "limit:NAME" for a named limit
+    allows: str  # such as "5/minute for each client"
+    shadow: bool
+    refusals: int
+    in_flight: int | None  # a cap's, over all keys
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,8 +101,9 @@ class WorkerSnapshot:
     signal: str  # "header", "socket", "backlog", "loop_lag" or "none": how it learns a wait
     overloaded: bool
     stale_rules: bool = False  # its rules file cannot be used, so it keeps the last good rules
-    redis_down: bool = False  # it has stopped asking Redis, so its rate limits count per host
+    redis_down: bool = False  # it has stopped asking Redis, so its server keeps limits alone
     blind: bool = False  # it should shed overload, but cannot see the queue in front of it
+    stalled_for: float = 0.0  # seconds, once it has been unable to take a request for 5 or more
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,3 +122,4 @@ class Snapshot:
     overrides: tuple[Override, ...]
     transitions: tuple[BreakerChanged, ...]  # the latest, oldest first
     dropped_counts: Mapping[str, int] = field(default_factory=dict)  # clients forgotten, by rule
+    limits: tuple[LimitSnapshot, ...] = ()

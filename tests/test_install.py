@@ -125,6 +125,7 @@ def installed(request, tmp_path_factory):
     environment = Environment(folder / "environment")
     link("anyio", environment.packages)
     link("pydantic", environment.packages)
+    link("python-mimeparse", environment.packages)
     link("hatchling", folder / "builder")
     pip = [sys.executable, "-m", "pip", "--isolated", "--python", environment.interpreter]
     offline = ["--no-index", "--no-build-isolation", "--no-cache-dir"]

@@ -137,7 +137,7 @@ def promtool(*arguments, **options):
 @pytest.mark.parametrize("guarded", ["wsgi"], indirect=True)
 class TestWithPrometheus:
     def test_promtool_finds_nothing_wrong_with_a_scrape(self, busy):
-        promtool("check", "metrics", input=exposition(busy.guard.snapshot()))
+        promtool("check", "metrics", input=exposition(busy.guard))
 
     def test_alerts_name_only_series_that_exist(self, busy):
         samples = scrape(busy).samples

@@ -1,10 +1,10 @@
 """ASGI's types, and sending a whole response."""
 
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from contextlib import suppress
 from typing import Any
 
-from guardrail._admission.refusal import Headers, Response, raw
+from guardrail._admission.response import Headers, Response, raw
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -14,7 +14,7 @@ Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Any, Any, Any], Awaitable[None]]
 
 
-def header(scope: Scope, name: str) -> str | None:
+def header(scope: Mapping[str, Any], name: str) -> str | None:
     """A header's value. `name` is in lower case. Repeated headers are joined by commas."""
     wanted, found = name.encode(), None
     for key, value in scope.get("headers", ()):
@@ -31,6 +31,8 @@ async def send_response(
     before_the_end: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
     """By `before_the_end` the client has all of it, but the server takes it for unfinished."""
+    if response.page:
+        response = response.for_client(header(scope, "accept"))
     # A new list each time: outer middleware adds to it.
     headers = response.raw_headers + raw(extra) if extra else response.raw_headers.copy()
     reads_only = scope["method"] in ("GET", "HEAD")

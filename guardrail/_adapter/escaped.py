@@ -4,16 +4,11 @@ import sys
 from http import HTTPStatus
 from typing import Any
 
-from guardrail._adapter.asgi import App, Message, send_response
-from guardrail._admission.marks import PERMITS, permits_of
+from guardrail._adapter.asgi import App, Message, header, send_response
+from guardrail._admission.marks import PERMITS, permits_of, raw_request
 from guardrail._admission.permit import Permit
-from guardrail._admission.refusal import (
-    LimitRefused,
-    Refusal,
-    Response,
-    passed_on,
-    refused_in,
-)
+from guardrail._admission.refusal import LimitRefused, Refusal, passed_on, refused_in
+from guardrail._admission.response import Response
 from guardrail._state.counters import IGNORED
 
 
@@ -29,7 +24,7 @@ def pass_on(error: BaseException, permit: Permit) -> Refusal | None:
         return None
     if isinstance(refused, LimitRefused) and not permit.is_refused_inside:
         permit.is_refused_inside = True
-        permit.report_refusal(refused.code, refused.retry_after)
+        permit.report_named_refusal(refused)
     _was_not_served(permit)
     return passed_on(refused, permit.route.method, permit.route.settings.fallback)
 
@@ -48,12 +43,12 @@ def response_to(error: BaseException, request: object, method: str) -> Response 
     for permit in permits_of(request):  # the innermost comes last, and its fallback wins
         refusal = pass_on(refused, permit)
     # No CORS headers: this response goes out through the app's own CORS layer.
-    return (refusal or passed_on(refused, method)).response
+    return (refusal or passed_on(refused, method)).response.for_client(_accept(request))
 
 
-def refusal_behind(start: Message) -> BaseException | None:
-    """The error, if this is a framework's 500 for a refusal that it is handling at this moment."""
-    error = sys.exception() if start["status"] == HTTPStatus.INTERNAL_SERVER_ERROR else None
+def refusal_behind() -> BaseException | None:
+    """The error, if the framework is handling a refusal at this moment, and so sends a 500."""
+    error = sys.exception()
     return error if error and refused_in(error) else None
 
 
@@ -83,6 +78,11 @@ class RefusedMiddleware:
             if has_begun or (response := response_to(error, scope, scope["method"])) is None:
                 raise
             await send_response(scope, send, response)
+
+
+def _accept(request: object) -> str | None:
+    raw = raw_request(request)
+    return header(raw, "accept") if "type" in raw else raw.get("HTTP_ACCEPT")
 
 
 def _was_not_served(permit: Permit) -> None:

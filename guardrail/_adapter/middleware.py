@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from guardrail._adapter.error_handlers import add_refusal_handlers
-from guardrail._admission.refusal import Response
+from guardrail._admission.response import Response
 from guardrail._config.errors import ConfigError, shown
 from guardrail._config.settings import Settings
 from guardrail._introspection import calling_functions
@@ -110,7 +110,7 @@ class Middleware:
     def _metrics(self) -> Response:
         from guardrail.metrics import CONTENT_TYPE, exposition  # it needs an extra
 
-        return Response(200, exposition(self.guard.snapshot()), CONTENT_TYPE)
+        return Response(200, exposition(self.guard), CONTENT_TYPE)
 
 
 class _FailedStartup(Middleware):

@@ -9,11 +9,12 @@ from guardrail._config.breaker import Breaker
 from guardrail._policies.breaker.circuit import Circuit, CircuitRecord, Transition
 from guardrail._policies.breaker.slow_calls import SlowCallRecord, SlowCallTracker
 from guardrail._policies.breaker.window import CountWindow, TimeWindow, Window, WindowRecord
-from guardrail._state.status import RouteStatus, transition_log
+from guardrail._state.status import IncidentRecord, RouteStatus, transition_log
 from guardrail._state.store import R, Store
 from guardrail.events import BreakerChanged
 
 _TRANSITIONS_KEPT = 50
+_SAME_INCIDENT_WITHIN = 60.0  # seconds for which the breaker was closed
 _ANY_BREAKER = Breaker.model_construct()
 
 
@@ -57,7 +58,19 @@ def log_transition(
 ) -> BreakerChanged:
     """Adds it to the recent transitions that snapshots show, and returns its event."""
     event = BreakerChanged(route, at=time.time(), shadow=is_shadow, **transition._asdict())
-    log = transition_log(store)
+    log, incident = transition_log(store), store.record(IncidentRecord, route)
     with store.lock, suppress(ValueError):  # an entry that does not fit is left out
+        _note(incident, event)
         log.append(asdict(event), keep=_TRANSITIONS_KEPT)
     return event
+
+
+def _note(incident: IncidentRecord, change: BreakerChanged) -> None:
+    """The log of transitions is short, and a breaker that flaps soon fills it."""
+    is_over = not incident.began_at or 0 < incident.closed_at < change.at - _SAME_INCIDENT_WITHIN
+    if change.new == "open" and is_over:
+        incident.began_at, incident.cause, incident.openings = change.at, change.cause.encode(), 0
+        incident.calls, incident.failures = change.calls, change.failures
+        incident.slow_calls = change.slow_calls
+    incident.openings += change.new == "open"
+    incident.closed_at = change.at if change.new == "closed" else 0.0

@@ -1,7 +1,7 @@
 """Who a request's client is, behind proxies that are trusted and those that are not."""
 
 from collections.abc import Callable, Sequence
-from ipaddress import ip_network
+from ipaddress import ip_address, ip_network
 from socket import AF_INET, AF_INET6, inet_pton
 
 from guardrail._admission.steps import Request
@@ -84,6 +84,10 @@ class Clients:
         self._warn = warn
         self._watching = _WATCH_FOR
         self._suspect: tuple[bytes | None, int] = None, 0
+
+    def address_as_text(self, request: Request) -> str | None:
+        address, peer = self.address(request)
+        return str(ip_address(address)) if address else peer or None
 
     def identify(self, request: Request, is_for_a_limit: bool = True) -> bytes:
         address, peer = self.address(request, is_for_a_limit)

@@ -35,7 +35,7 @@ class ClusterSlot:
     ) -> None:
         """`own` is the server's slot, which comes before it."""
         assert state.redis
-        self.config, self._state, self._redis = config, state, state.redis
+        self.config, self.own, self._state, self._redis = config, own, state, state.redis
         self._total = own if isinstance(own, CapLimiter) else None
         self._cap, self._client = state.redis.leases.cap(name, config.limit), client
         self.lease: Lease | None = None
@@ -95,8 +95,11 @@ class ClusterSlot:
                 self._counted_in.append(counters)
                 counters.queued += 1
             return Pause(_HANDOVER if seconds is None else seconds, lease.waiter)
+        if isinstance(self.own, KeyedSlot):
+            self.own.cap.status.refusals += 1
+            return CLIENT_CONCURRENCY
         if seconds is None:
-            return CONCURRENCY if self._total else CLIENT_CONCURRENCY
+            return CONCURRENCY
         return QUEUE_FULL if lease.state == "refused" and seconds > 0 else QUEUE_TIMEOUT
 
     def _stop_waiting(self) -> None:

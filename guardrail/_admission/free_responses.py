@@ -3,7 +3,7 @@
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from guardrail._admission.refusal import Headers
+from guardrail._admission.response import Headers
 
 _PERMANENT = 308
 _REPEAT = frozenset({301, 307, _PERMANENT})  # these ask for the same request at another URL

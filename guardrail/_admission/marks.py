@@ -32,18 +32,18 @@ def client_address(request: object) -> str | None:
     """
     if permits := permits_of(request):
         return permits[-1].client_address()
-    raw = _raw(request)  # it has passed no guard
+    raw = raw_request(request)  # it has passed no guard
     peer: str | None = raw.get("REMOTE_ADDR") or (raw.get("client") or [None])[0]
     return peer
 
 
 def permits_of(request: Any) -> tuple[Permit, ...]:
     """The permits of a framework's request, a scope or an environ, outermost first."""
-    permits: tuple[Permit, ...] = _raw(request).get(PERMITS, ())
+    permits: tuple[Permit, ...] = raw_request(request).get(PERMITS, ())
     return permits
 
 
-def _raw(request: object) -> Mapping[str, Any]:
+def raw_request(request: object) -> Mapping[str, Any]:
     for holder in (getattr(request, "scope", None), getattr(request, "environ", None), request):
         if isinstance(holder, Mapping):
             return holder

@@ -59,11 +59,12 @@ class _Named:
         """
         who, results = self._who, {}
         if request:
-            wanted = who.exempt_function, who.per_function if key is None else None, *more
+            may_be_exempt = who.has_exemptions and not (looks_up and key is not None)
+            exempt = who.exempt_function if may_be_exempt else None
+            wanted = exempt, who.per_function if key is None else None, *more
             if functions := [each for each in wanted if each]:
                 yield (step := CallFunctions(functions))
                 results = step.by_id()
-            may_be_exempt = who.has_exemptions and not (looks_up and key is not None)
             if may_be_exempt and who.is_exempt(request, results):
                 return (), results
         if key is not None or self._per == "all":
@@ -75,18 +76,20 @@ class _Named:
             raise ValueError(f"outside a request the limit {self.name!r} needs a key; pass one")
         return who.keys(request, results), results
 
-    def _refuse(self, refused: LimitRefused, request: Current | None) -> None:
+    def _refuse(self, refused: LimitRefused, key: object, request: Current | None) -> None:
+        is_a_header = str(self._per).startswith("header:")
+        refused.key = None if is_a_header else key
         if self._mode == "enforce":
             raise noted(refused)
         if request:
-            request.permit.report_refusal(refused.code, refused.retry_after, is_shadow=True)
+            request.permit.report_named_refusal(refused, is_shadow=True)
 
 
 class NamedRate(_Named):
     def __init__(self, budget: Budget, state: GuardState) -> None:
         super().__init__(budget, state)
         rates = next(rates_of(budget, budget.mode, state.rate_tables), None)
-        self._rule = RateRule(rates, state) if rates and budget.mode != "off" else None
+        self._rule = RateRule(rates, budget, state) if rates and budget.mode != "off" else None
         self._per = budget.limits.rate_limit[0].per
         self._who = Who(budget.limits.rate_limit[0], state)
 
@@ -118,7 +121,9 @@ class NamedRate(_Named):
             if request:  # or a handler that spends item by item would get its first items free
                 request.permit.never_refund(check)
             self._refuse(
-                LimitRefused(RATE_LIMIT, wait, self.name, config.fallback, spending.values), request
+                LimitRefused(RATE_LIMIT, wait, self.name, config.fallback, spending.values),
+                key,
+                request,
             )
             return
         is_plan_unknown = config.plans and plan is None and not config.plan
@@ -204,7 +209,9 @@ class NamedCap(_Named):
                 release()
         if not is_taken:
             reason = CONCURRENCY if self._total else CLIENT_CONCURRENCY
-            self._refuse(LimitRefused(reason, soon(), self.name, self._config.fallback), request)
+            self._refuse(
+                LimitRefused(reason, soon(), self.name, self._config.fallback), key, request
+            )
         return partial(self.state.store.call_when_unlocked, release)
 
     def usage(self, key: object, plan: object, request: Current | None) -> Steps[Usage]:

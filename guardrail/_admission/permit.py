@@ -9,12 +9,12 @@ No verb raises, blocks or does I/O. An error inside one is logged once, and serv
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from ipaddress import ip_address
 from typing import cast
 
+from guardrail._admission.causes import Cause, cause_of, report_refusal
 from guardrail._admission.cluster_slots import ClusterSlot, Slot
 from guardrail._admission.loads import LONGEST_PATH
-from guardrail._admission.refusal import RateValues, Refusal
+from guardrail._admission.refusal import SERVER_ERROR, LimitRefused, RateValues, Refusal
 from guardrail._admission.route import Route
 from guardrail._admission.spending import Spending
 from guardrail._admission.steps import (
@@ -39,18 +39,16 @@ from guardrail._state.counters import (
     ABANDONED,
     CONCURRENCY,
     FAILURE,
+    OUTCOMES,
     OVERLOAD,
     QUEUE_FULL,
     QUEUE_TIMEOUT,
-    REASONS,
     REFUSED_INSIDE,
     SUCCESS,
 )
 from guardrail.cluster._script import Operation
-from guardrail.events import RequestRefused
 
 _MOST_SPENDINGS = 100  # that can be given back; a handler may spend in a loop
-_SERVER_ERROR = 500  # what a server sends for an exception
 _OVERLOAD_FAILED = "overload could not be judged; other limits still hold"
 
 
@@ -59,6 +57,7 @@ class Permit:
 
     def __init__(self, route: Route, path: str = "") -> None:
         self.route, self.clock = route, route.state.clock
+        self._observer = route.state.reporter.observer if route.is_counted else None
         self._request: Request | None = None  # from its arrival to its release
         self._load = route.load  # until its first chunk
         if route.load_by_path:
@@ -87,6 +86,7 @@ class Permit:
         # When things happened.
         self._arrived = 0.0
         self._waited: float | None = None  # before it arrived, if that was measured
+        self._queueing_time = 0.0  # all of its wait, once it has started
         self._started: float | None = None  # moved on by the time spent waiting for an upload
         self._paused_at: float | None = None
         self._paused_for = 0.0  # before that
@@ -98,7 +98,7 @@ class Permit:
 
         After a step, the adapter calls again with that step as `done`.
         """
-        state, self._request = self.route.state, request
+        state, self._request, result = self.route.state, request, None
         try:
             if done is None or isinstance(done, CallFunctions):
                 result = self._arrive(request, done)
@@ -109,12 +109,14 @@ class Permit:
                     result = self._acquire(request, self.clock())
             if isinstance(result, Refusal):
                 self._refuse(result)
+            elif result is None and self._observer:
+                self._observer.admitted(self.route.name, self._queueing_time)
             if state.store.deferred:
                 state.store.run_deferred()
             return result
         except Exception as error:
-            state.reporter.once("admission failed, so a request ran unguarded", error)
-            return None
+            state.reporter.once("admission failed, so a request may have run unguarded", error)
+            return result if isinstance(result, Refusal) else None
 
     def record(self, outcome: int = SUCCESS, status: int | None = None) -> None:
         """Counts the outcome, or the status with which the response has started.
@@ -136,6 +138,8 @@ class Permit:
                     self._end_call(now, outcome)
             if status and self.slots and route.settings.release == "response":
                 self.lose_slots()
+            if status and self._observer:
+                self._observer.annotate(route.name, self._queueing_time)
             if store.deferred:
                 store.run_deferred()
         except Exception as error:
@@ -174,7 +178,7 @@ class Permit:
             elif self.outcome is None:
                 self.record(ABANDONED)
             if self.counts_by_status and self.outcome == FAILURE and not self.has_responded:
-                self.refund(status=_SERVER_ERROR)
+                self.refund(status=SERVER_ERROR)
             with store.lock if self.slots else store.thread_lock:
                 if self.slots:
                     self._free_slots(self.clock())
@@ -184,6 +188,9 @@ class Permit:
                 route.counters.outcomes[REFUSED_INSIDE if self.is_refused_inside else outcome] += 1
             while self.named_slots:
                 self.named_slots.popitem()[1]()
+            if self._observer:
+                ending = None if self.is_refused_inside else OUTCOMES[outcome]
+                self._observer.ended(route.name, ending, self._latency)
             if store.deferred:
                 store.run_deferred()
         except Exception as error:
@@ -224,18 +231,15 @@ class Permit:
             state.reporter.once("a rate limit could not be refunded", error)
         return None
 
-    def report_refusal(self, reason: int, retry_after: int, is_shadow: bool = False) -> None:
-        route, state = self.route, self.route.state
-        with state.store.thread_lock:
-            state.count_refusal(route.name, reason, is_shadow)
-        if state.reporter.listeners:
-            state.reporter.emit(RequestRefused(route.name, REASONS[reason], retry_after, is_shadow))
+    def report_named_refusal(self, refused: LimitRefused, is_shadow: bool = False) -> None:
+        cause = Cause(limit=refused.limit, key=refused.key)
+        report_refusal(
+            self.route, self._request, refused.code, refused.retry_after, is_shadow, cause
+        )
 
     def client_address(self) -> str | None:
-        if not (request := self._request):
-            return None
-        address, peer = self.route.state.clients.address(request)
-        return str(ip_address(address)) if address else peer or None
+        request = self._request
+        return self.route.state.clients.address_as_text(request) if request else None
 
     def lose_slots(self) -> None:
         """Gives its slots back before its end. Any thread may call it."""
@@ -265,7 +269,7 @@ class Permit:
         """The checks that come before anything is taken, and whose budgets it counts against."""
         route, state = self.route, self.route.state
         if called is None:
-            self._arrived = self.clock()
+            self._arrived = state.last_arrival = self.clock()
             if state.store.deferred:  # the collector may have queued another's release
                 state.store.run_deferred()
             if route.preflight and request.header("origin"):
@@ -431,7 +435,8 @@ class Permit:
         self._started = now
         route.counters.started += 1
         if self._waited is not None:
-            route.counters.add_queueing_time(self._waited + now - self._arrived)
+            self._queueing_time = self._waited + now - self._arrived
+            route.counters.add_queueing_time(self._queueing_time)
         if self._load:
             route.overload.holding.count(self._load, +1)
         if self._arrival:
@@ -443,11 +448,16 @@ class Permit:
             self._tracked = route.circuit.track(now, self.ticket, now, self._client())
 
     def _refuse(self, refusal: Refusal) -> None:
-        route = self.route
+        route, request, cause = self.route, self._request, Cause()
+        if route.state.reporter.listeners:
+            cause = cause_of(route, refusal.reason, self._spending, self._caps[self.slots :])
         with route.lock:
-            self._give_back(self.clock())
+            self._give_back(now := self.clock())
         self.is_released, self._request = True, None
-        self.report_refusal(refusal.reason, refusal.retry_after, route.is_shadow)
+        waited = (self._waited or 0.0) + now - self._arrived
+        report_refusal(
+            route, request, refusal.reason, refusal.retry_after, route.is_shadow, cause, waited
+        )
 
     def _client(self) -> int:
         """A number for its client, by which the breaker tells one's failures from everybody's."""
@@ -504,6 +514,7 @@ class Permit:
         with route.lock:
             now = self.clock()
             route.counters.started += 1
+            route.counters.unanswered += 1
             if self._waiter:
                 route.counters.add_queueing_time((self._waited or 0.0) + now - self._arrived)
             self._give_back(now)

@@ -1,7 +1,9 @@
 """One route's rate limits: who is counted under each, on what plan, and at what cost."""
 
 from collections.abc import Sequence
+from itertools import chain
 
+from guardrail._admission.limit_status import open_status
 from guardrail._admission.rates import Rates, rates_of
 from guardrail._admission.state import GuardState
 from guardrail._admission.steps import Request
@@ -14,8 +16,10 @@ from guardrail._routing.modes import Budget
 class RateRule:
     """One `RateLimit`, bound to the functions that it names."""
 
-    def __init__(self, rates: Rates, state: GuardState) -> None:
-        config = rates.config
+    def __init__(self, rates: Rates, budget: Budget, state: GuardState) -> None:
+        config, status = rates.config, open_status(state.store, budget, rates.config)
+        for limit in chain.from_iterable(rates.by_plan.values()):
+            limit.rule, limit.status = budget.name, status
         self.rates, self.who, self._complain = rates, Who(config, state), state.reporter.once
         self.plan_function = function_of(config.plan, state)
         self.cost_function = function_of(config.cost, state)
@@ -48,7 +52,9 @@ class RateLimiter:
 
     def __init__(self, budgets: Sequence[Budget], mode: Mode, state: GuardState) -> None:
         self._rules = rules = [
-            RateRule(each, state) for b in budgets for each in rates_of(b, mode, state.rate_tables)
+            RateRule(each, b, state)
+            for b in budgets
+            for each in rates_of(b, mode, state.rate_tables)
         ]
         self.functions = [function for rule in rules for function in rule.functions]
         self.counts_by_status = any(rule.rates.config.count_statuses for rule in rules)

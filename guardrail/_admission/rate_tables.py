@@ -3,6 +3,7 @@
 import time
 from functools import partial
 
+from guardrail._admission.limit_status import open_status
 from guardrail._config.cap import Cap
 from guardrail._config.counted import is_a_function
 from guardrail._config.settings import Clock, Settings
@@ -39,7 +40,8 @@ class RateTables:
     def keyed_cap(self, config: Cap, budget: Budget) -> KeyedCap:
         per = "function" if is_a_function(config.per) else config.per
         name = f"Cap {budget.key if budget.key.startswith(NAMED) else f'{per} {budget.key}'}"
-        return KeyedCap(name, config, self.get(name, budget.name, 0.0), self._store.workers)
+        table, status = self.get(name, budget.name, 0.0), open_status(self._store, budget, config)
+        return KeyedCap(name, budget.name, config, table, self._store.workers, status)
 
     def _note_dropped(self, rule: str, record: DroppedCounts) -> None:
         record.count += 1

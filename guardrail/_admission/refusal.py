@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from copy import copy
 from functools import lru_cache
 from http import HTTPStatus
 from http.client import responses as phrases
@@ -10,7 +9,8 @@ from math import ceil
 from random import random
 from typing import NamedTuple
 
-from guardrail._config.fallback import BODILESS_STATUSES, Fallback
+from guardrail._admission.response import Headers, Page, Response, usual_page
+from guardrail._config.fallback import Fallback
 from guardrail._state.counters import CLIENT_CONCURRENCY, OVERLOAD, RATE_LIMIT, REASONS
 
 RATE_HEADERS = ("X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset")
@@ -18,9 +18,9 @@ _EXPOSED = (
     "Access-Control-Expose-Headers",
     ", ".join(("Retry-After", "Guardrail-Reason", *RATE_HEADERS)),
 )
+SERVER_ERROR = 500  # what a server sends for an exception
 _OWN_FAULT = RATE_LIMIT, CLIENT_CONCURRENCY
 
-Headers = Sequence[tuple[str, str]]
 RateValues = tuple[int, int, int]  # the values of RATE_HEADERS
 
 
@@ -44,6 +44,8 @@ class Refused(Exception):
 class LimitRefused(Refused):
     """A named limit's refusal, with all that its response needs."""
 
+    __slots__ = ("key",)  # for listeners. A slot is not pickled, as a task queue would its errors
+
     def __init__(
         self,
         code: int,
@@ -53,6 +55,7 @@ class LimitRefused(Refused):
         values: RateValues | None = None,
     ) -> None:
         super().__init__(REASONS[code], retry_after)
+        self.key: object = None
         self.args = code, retry_after, limit  # for pickle, as in a task queue
         self.code, self.limit, self._fallback, self._values = code, limit, fallback, values
 
@@ -64,30 +67,6 @@ class LimitRefused(Refused):
     def refusal(self, method: str) -> "Refusal":
         response = responses_for(method, self._fallback)[self.code]
         return refusal_of(self.code, response, self.retry_after, self._values or ())
-
-
-class Response:
-    """A whole response, in the forms that ASGI and WSGI want."""
-
-    __slots__ = ("status", "status_line", "headers", "raw_headers", "body")
-
-    def __init__(self, status: int, body: bytes, content_type: str, headers: Headers = ()) -> None:
-        self.status, self.body = status, body
-        self.status_line = f"{status} {phrases.get(status, 'Unknown')}"
-        content = [("Content-Type", content_type), ("Content-Length", str(len(body)))]
-        if status in BODILESS_STATUSES:
-            content, self.body = [], b""
-        self.headers = [*content, ("Cache-Control", "no-store"), *headers]
-        self.raw_headers = raw(self.headers)
-
-    def plus(self, headers: Headers) -> "Response":
-        """A copy with more headers."""
-        other = copy(self)
-        other.headers, other.raw_headers = (
-            [*self.headers, *headers],
-            self.raw_headers + raw(headers),
-        )
-        return other
 
 
 class Refusal(NamedTuple):
@@ -107,11 +86,6 @@ def refusal_of(
     return Refusal(reason, retry_after, response.plus([("Retry-After", str(retry_after)), *values]))
 
 
-def raw(headers: Headers) -> list[tuple[bytes, bytes]]:
-    """Headers as ASGI wants them."""
-    return [(name.lower().encode(), value.encode("latin-1")) for name, value in headers]
-
-
 def _problem(status: int, reason: str) -> tuple[bytes, str]:
     fields = {"title": phrases.get(status, "Refused"), "status": status, "reason": reason}
     return json.dumps(fields, separators=(",", ":")).encode(), "application/problem+json"
@@ -119,11 +93,14 @@ def _problem(status: int, reason: str) -> tuple[bytes, str]:
 
 def _render(reason: str, status: int, fallback: Fallback | None) -> Response:
     content, headers = _problem(status, reason), [("Guardrail-Reason", reason)]
+    page: Page | None = usual_page
     if fallback:
-        nothing = b"", "text/plain"
-        content = fallback.content or (nothing if status < HTTPStatus.BAD_REQUEST else content)
+        if fallback.content or status < HTTPStatus.BAD_REQUEST:
+            content, page = fallback.content or (b"", "text/plain"), None
+        if html := fallback.html:
+            page = lambda status, retry_after: html  # noqa: E731
         headers += fallback.headers
-    return Response(status, *content, headers)
+    return Response(status, *content, headers, page)
 
 
 @lru_cache(maxsize=1024)
@@ -147,7 +124,7 @@ def _response(reason: int, status: int, method: str, fallback: Fallback | None) 
 
 
 TIMED_OUT = Response(
-    504, *_problem(504, "response_timeout"), [("Guardrail-Reason", "response_timeout")]
+    504, *_problem(504, "response_timeout"), [("Guardrail-Reason", "response_timeout")], usual_page
 )
 
 

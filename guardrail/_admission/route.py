@@ -23,7 +23,7 @@ from guardrail._routing.modes import Budget, is_guarded
 from guardrail._routing.overrides import Override
 from guardrail._routing.rulebook import Policy
 from guardrail._state.counters import CIRCUIT_OPEN, CLIENT_CONCURRENCY, RATE_LIMIT, Counters
-from guardrail._state.status import POLICIES, Holdoff, RouteStatus
+from guardrail._state.status import MOST_CAPS, POLICIES, Holdoff, RouteStatus, cap_number
 
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
@@ -42,8 +42,8 @@ class Route:
             settings = settings.model_copy(update={"response_timeout": None})
         self.state, self.name, self.settings = state, name, settings
         self.is_shadow = settings.mode == "shadow"
-        is_counted = policy.is_guarded and not self.is_shadow
-        self.counters = state.counters(name) if is_counted else Counters()
+        self.is_counted = policy.is_guarded and not self.is_shadow
+        self.counters = state.counters(name) if self.is_counted else Counters()
         self.method, self.responses = method, responses_for(method, settings.fallback)
         self.failure_statuses = breaker.failure_statuses if breaker else SERVER_ERRORS
         self.preflight: Route | None = None  # for OPTIONS: what a CORS preflight gets instead
@@ -52,7 +52,7 @@ class Route:
             self.shadow = Route(state, policy.shadow, method, can_be_forced)
 
         self._overrides = state.overrides
-        forced = _forcing(state.overrides, policy) if can_be_forced else None
+        forced = policy.forced_by(state.overrides) if can_be_forced else None
         is_open = forced and forced.action == "open" and not self.is_shadow
         self.forced_open = forced if is_open else None
         mode: Mode = "shadow" if self.is_shadow else "enforce"
@@ -65,6 +65,7 @@ class Route:
 
         budgets = policy.budgets if is_guarded(settings) else ()
         with_caps = [each for each in budgets if each.has_cap(mode)]
+        self.budgets = policy.budgets
         self.caps = tuple(map(state.cap, with_caps))
         self._totals = [(each.limits.total_cap, each.key) for each in with_caps]
         self.cuts_stalls = bool(self.caps and settings.stall_timeout and not self.is_shadow)
@@ -95,6 +96,8 @@ class Route:
             forced=forced.action.encode() if forced else b"",
             breaker_is_shadow=self.is_shadow,
         )
+        numbers = [cap_number(each.key) for each in with_caps[:MOST_CAPS]]
+        status.caps[: len(numbers)] = numbers
         self.circuit: Circuit | None = None
         if breaker and policy.is_guarded:
             status.window, status.window_calls = breaker.window, breaker.window_calls or 0
@@ -112,7 +115,7 @@ class Route:
         shadow = self.shadow
         shown = shadow if shadow and shadow.settings.breaker and not self.settings.breaker else self
         status = RouteStatus.from_buffer_copy(shown._status)
-        status.max_concurrency = self._status.max_concurrency
+        status.max_concurrency, status.caps = self._status.max_concurrency, self._status.caps
         status.cap_is_for_all_hosts = self._status.cap_is_for_all_hosts
         status.enforced[:] = self._has_policies()
         status.tried[:] = shadow._has_policies() if shadow else [False] * len(POLICIES)
@@ -186,17 +189,3 @@ def _rate_limiter(state: GuardState, budgets: Sequence[Budget], mode: Mode) -> R
     if key not in state.rate_limiters:
         state.rate_limiters[key] = RateLimiter(budgets, mode, state), budgets
     return state.rate_limiters[key][0]
-
-
-def _forcing(overrides: Sequence[Override], policy: Policy) -> Override | None:
-    """The most specific override that holds a route open or closed.
-
-    A broad one spares health checks, or the host would be restarted.
-    """
-    by_key = {each.key: each for each in overrides if each.action in ("open", "close")}
-    for budget in policy.budgets:
-        if found := by_key.get(budget.key):
-            is_broad = found.pattern is None or found.pattern.is_open_ended
-            if not (is_broad and policy.is_health_check):
-                return found
-    return None

@@ -1,6 +1,7 @@
 """What one request spends from its rate limits, here and in Redis, and giving that back."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from math import ceil
 from time import time
 
@@ -8,7 +9,7 @@ from guardrail._admission.refusal import RateValues
 from guardrail._admission.state import GuardState
 from guardrail._admission.steps import AskRedis, Job, RunBlocking
 from guardrail._policies.rate_limit.algorithms import UNLIMITED
-from guardrail._policies.rate_limit.check import RateCheck, RateDecision
+from guardrail._policies.rate_limit.check import Claim, RateCheck, RateDecision
 from guardrail._policies.rate_limit.table import TableFull
 from guardrail.cluster._rates import Receipt, Spent
 from guardrail.cluster._script import Operation
@@ -47,18 +48,26 @@ class Spending:
             resets_at = ceil(time() + decision.resets_in - _READING_TIME)
             self.values = limit, decision.remaining, resets_at
         self.decision = decision
+        decision.limit.status.refusals += not decision.allowed
         return decision
 
     def refusal(self, now: float, may_wait: Callable[[], bool]) -> RateDecision | None:
         """For a request that will not run anyway. It spends nothing, and Redis is not asked."""
-        if decision := self._from_redis()[0]:
-            return None if decision.allowed else decision
-        if self._state.redis and self._state.redis.is_usable():
-            return self._state.redis.rates.known_refusal(self._check)
-        try:
-            return self._check.refusal(now, may_wait)
-        except TableFull:
+        decision, redis = self._from_redis()[0], self._state.redis
+        if decision is None and redis and redis.is_usable():
+            decision = redis.rates.known_refusal(self._check)
+        elif decision is None:
+            with suppress(TableFull):
+                decision = self._check.refusal(now, may_wait)
+        if decision is None or decision.allowed:
             return None
+        self.decision = decision
+        decision.limit.status.refusals += 1
+        return decision
+
+    def refused_claim(self) -> Claim | None:
+        decision = self.decision
+        return next((c for c in self._check.claims if decision and c.limit is decision.limit), None)
 
     def is_from(self, check: RateCheck) -> bool:
         """Whether it spends from any of those budgets."""

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from guardrail._admission.breakers import log_transition
 from guardrail._admission.clients import Clients
+from guardrail._admission.limit_status import retire_others
 from guardrail._admission.loads import Loads
 from guardrail._admission.rate_tables import RateTables
 from guardrail._admission.refusal import Cors
@@ -58,6 +59,7 @@ class GuardState:
             )
             for mode in ("enforce", "shadow")
         }
+        self.status.well_at = self.last_arrival = 0.0
         self.overloaded_since: float | None = None
         self.caps: dict[str, CapLimiter] = {}
         self.caps_with_waiters: set[CapLimiter] = set()
@@ -97,6 +99,7 @@ class GuardState:
             or any(rate.max_wait for rate in budget.limits.rate_limit)
             for budget in budgets.values()
         )
+        retire_others(self.store, budgets.values())
         # Also the caps that only earlier workers used, or snapshots would go on showing them.
         for key, record in self.store.records(CapRecord):
             if not key.startswith(DEPENDENCY):

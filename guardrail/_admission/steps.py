@@ -18,6 +18,9 @@ class Request(Protocol):
     has_client: bool  # an outgoing call has none
     transfer: "Transfer | None"  # if its route cuts stalled clients off
 
+    def target(self) -> tuple[str, str]:
+        """Its method and its path."""
+
     def header(self, name: str) -> str | None:
         """A header's value. `name` is in lower case. Repeated headers are joined by commas."""
 

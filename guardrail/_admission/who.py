@@ -71,6 +71,11 @@ def given_key(per: object, key: object) -> bytes:
     return _encoded(key)
 
 
+def name_in(key: bytes) -> str | None:
+    """What a function or a header gave, unless the key is an address."""
+    return key[1:].decode(errors="replace") if key.startswith(b"=") else None
+
+
 def keys_to_look_up(per: object, key: object) -> list[bytes]:
     """An address also stands in for a missing name, so it may have been counted as either."""
     return [*{given_key(per, key), given_key("all" if per == "all" else "client", key)}]

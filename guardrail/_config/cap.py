@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, model_validator
 
-from guardrail._config.counted import Exempt, Per
+from guardrail._config.counted import Exempt, Per, describe_per
 from guardrail._config.fallback import Fallback
 from guardrail._config.model import Model
 from guardrail._config.signatures import default
@@ -33,6 +33,10 @@ class Cap(Model):
     @property
     def is_total(self) -> bool:
         return self.per in ("all", None)
+
+    def describe(self) -> str:
+        scope = ", on all servers" if self.scope == "cluster" else ""
+        return f"{self.limit} at once{describe_per(self.per)}{scope}"
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:

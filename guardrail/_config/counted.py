@@ -31,6 +31,14 @@ def is_a_function(setting: object) -> bool:
     return callable(setting) or (isinstance(setting, str) and setting.startswith(FUNCTION))
 
 
+def describe_per(per: object) -> str:
+    if per == "all" or per is None:
+        return " for each key" if per is None else ""
+    return (
+        " for each key" if is_a_function(per) else f" for each {str(per).removeprefix('header:')}"
+    )
+
+
 def _per(value: object) -> object:
     kind, colon, name = str(value).partition(":")
     kind = kind.strip().lower()

@@ -56,6 +56,7 @@ class Fallback(Model):
     # The name hides a deprecated method of pydantic's, so the field goes by an alias.
     rendered_json: _Json = Field(default=default(None), alias="json")
     body: OrOff[Annotated[StrictStr | StrictBytes, refused_as("body")]] = None
+    html: OrOff[StrictStr] = None  # for browsers, in place of either
     content_type: OrOff[_HeaderValue] = None
     status: Annotated[int, between(200, 599)] = 503
     headers: Converted[Mapping[str, str], _Headers] = default(())
@@ -77,6 +78,6 @@ class Fallback(Model):
             raise ValueError("json and body are both given; keep one of them")
         if self.content is None and self.content_type:
             raise ValueError("content_type has no body to describe; add body or json")
-        if self.status in BODILESS_STATUSES and self.content and self.content[0]:
+        if self.status in BODILESS_STATUSES and (self.html or (self.content and self.content[0])):
             raise ValueError(f"status={self.status} has no body; drop the body or use 200")
         return self

@@ -80,7 +80,12 @@ def _check_for_strays(rules: object) -> None:
 
 def _merged(in_file: Mapping[str, Any], in_code: Mapping[str, Any], *path: str) -> dict[str, Any]:
     if twice := sorted(in_file.keys() & in_code.keys()):
-        raise ConfigError(*(Problem((*path, key), "is set in code too; keep one") for key in twice))
+        raise ConfigError(
+            *(
+                Problem((*path, key), "is set in code or the environment too; keep one")
+                for key in twice
+            )
+        )
     return {**in_file, **in_code}
 
 

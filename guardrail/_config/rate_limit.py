@@ -9,7 +9,14 @@ from zoneinfo import ZoneInfo
 from pydantic import Field, PlainValidator, StrictStr, WrapValidator, model_validator
 
 from guardrail._config.breaker import Statuses
-from guardrail._config.counted import FUNCTION, Exempt, NamedFunction, Per, function_or_its_name
+from guardrail._config.counted import (
+    FUNCTION,
+    Exempt,
+    NamedFunction,
+    Per,
+    describe_per,
+    function_or_its_name,
+)
 from guardrail._config.errors import ConfigError, Problem, shown
 from guardrail._config.fallback import Fallback
 from guardrail._config.model import Model
@@ -32,6 +39,9 @@ CostFunction = Callable[[Any], int]
 
 DAY, WEEK, MONTH = map(unit_seconds, ("day", "week", "month"))
 _CALENDAR = {*map(unit_seconds, ("minute", "hour", "year")), DAY, WEEK, MONTH}
+_UNIT_NAMES = {
+    unit_seconds(n): n for n in ("second", "minute", "hour", "day", "week", "month", "year")
+}
 _RATE = re.compile(rf"([0-9]{{1,10}})\s*+(?:/|per)\s*+({NUMBER})?\s*+([a-z]+)")
 _MOST_RATES, _MOST_PLANS = 10, 100
 
@@ -84,6 +94,11 @@ def _written(rates: tuple[Rate, ...]) -> str:
     return ";".join(f"{rate.limit}/{rate.period:.9f}s" for rate in rates) or "unlimited"
 
 
+def _readable(rates: tuple[Rate, ...]) -> str:
+    texts = (f"{limit}/{_UNIT_NAMES.get(period, f'{period:g}s')}" for limit, period in rates)
+    return ";".join(texts) or "unlimited"
+
+
 def _cost(value: object, handler: Callable[[object], object]) -> object:
     is_named = isinstance(value, str) and lowercase(value).startswith("function")
     return function_or_its_name(value) if is_named else handler(value)
@@ -130,6 +145,10 @@ class RateLimit(Model):
 
     def counts(self, status: int) -> bool:
         return not self.count_statuses or status in self.count_statuses
+
+    def describe(self) -> str:
+        plans = ", ".join(f"{name} {_readable(rates)}" for name, rates in self.plans.items())
+        return (plans or _readable(self.rate)) + describe_per(self.per)
 
     def as_counted(self) -> dict[str, object]:
         """The settings that its counts depend on, as a file would hold them."""

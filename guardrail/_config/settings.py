@@ -93,6 +93,7 @@ class Settings(Limits):
     max_cpu: OrOff[Ratio] = None
     cors_origins: Converted[_Texts, Several[_Origin]] = default(())
     metrics_path: OrOff[Annotated[str, matching(r"/[\w./-]*", "path")]] = None
+    metrics_detailed_routes: Annotated[int, between(0)] = 150
     on_event: Converted[Listener | Sequence[Listener] | None, Several[_Plain]] = default(())
     route_name: _Plain | None = None
     clock: Clock | None = None

@@ -47,3 +47,10 @@ def also_takes(
 ) -> Callable[[Callable[[C, A], T]], Callable[Concatenate[C, A, P], T]]:
     """Declares that a method takes one positional argument, and then those of `model`."""
     return lambda method: cast(Any, method)
+
+
+def takes_only(
+    model: Callable[P, object],
+) -> Callable[[Callable[[C], T]], Callable[Concatenate[C, P], T]]:
+    """Declares that a method takes the arguments of `model`."""
+    return lambda method: cast(Any, method)

@@ -11,13 +11,23 @@ from math import inf
 from guardrail._config.cap import Cap
 from guardrail._policies.rate_limit.bucket import CLEAR_AT, NEWEST, NEXT_EXPIRY, USED, Bucket
 from guardrail._policies.rate_limit.table import KEY_SIZE, BucketTable
+from guardrail._state.status import LimitStatus
 from guardrail._state.workers import Workers
 
 _WORKER, _WORKER_ID = NEWEST, NEXT_EXPIRY
 
 
 class KeyedCap:
-    def __init__(self, name: str, config: Cap, table: BucketTable, workers: Workers) -> None:
+    def __init__(
+        self,
+        name: str,
+        rule: str,
+        config: Cap,
+        table: BucketTable,
+        workers: Workers,
+        status: LimitStatus,
+    ) -> None:
+        self.rule, self.status = rule, status
         self.name, self.config, self._table, self._workers = name, config, table, workers
         self.limit = config.limit  # or the server's share of it
 
@@ -32,12 +42,19 @@ class KeyedCap:
         """The row that now counts the slot, if there is one. Raises `TableFull`."""
         rows, index = self.held(key), self._workers.index
         if sum(row[USED] for row in rows) >= self.limit:
+            self.status.refusals += 1
             return None
         row = next((each for each in rows if each[_WORKER] == index), None) or self._new_row(key)
         if row:  # with none left, it cannot be counted, and so must not run
             row[_WORKER], row[_WORKER_ID] = index, self._workers.table.changed_at[index]
             row[CLEAR_AT], row[USED] = inf, row[USED] + 1
+            self.status.held[index] += 1
         return row
+
+    def free(self, row: Bucket) -> None:
+        row[USED] -= 1
+        row[CLEAR_AT] = inf if row[USED] > 0 else 0.0
+        self.status.held[self._workers.index] -= 1
 
     def _new_row(self, key: bytes) -> "Bucket | None":
         table = self._table
@@ -53,10 +70,10 @@ class KeyedCap:
 class KeyedSlot:
     """One request's claim on a keyed cap. It is taken and freed as a `CapLimiter`'s slot is."""
 
-    __slots__ = ("cap", "_key", "_row")
+    __slots__ = ("cap", "client", "_key", "_row")
 
     def __init__(self, cap: KeyedCap, client: bytes) -> None:
-        self.cap, self._key = cap, cap.key(client)
+        self.cap, self.client, self._key = cap, client, cap.key(client)
         self._row: Bucket | None = None
 
     def acquire(self, now: float, level: int) -> bool:
@@ -64,6 +81,6 @@ class KeyedSlot:
         return self._row is not None
 
     def release(self, now: float) -> None:
-        if row := self._row:
-            row[USED] -= 1
-            row[CLEAR_AT], self._row = inf if row[USED] > 0 else 0.0, None
+        row, self._row = self._row, None
+        if row:
+            self.cap.free(row)

@@ -62,8 +62,8 @@ def shadow_settings(budgets: Sequence[Budget], is_health_check: bool) -> Rule | 
     layers = ((_inheritable(each.limits), each.limits.protects()) for each in reversed(budgets))
     if not is_guarded(whole := _inherited(layers, is_health_check)):
         return None
-    breaker = whole.breaker if _giver(budgets, "breaker").breaker_mode() == "shadow" else None
-    adaptive = whole.adaptive and _giver(budgets, "adaptive").mode == "shadow"
+    breaker = whole.breaker if giver(budgets, "breaker").breaker_mode() == "shadow" else None
+    adaptive = whole.adaptive and giver(budgets, "adaptive").mode == "shadow"
     has_budgets = any(each.limits_in("shadow") for each in budgets)
     if not (breaker or adaptive or has_budgets):
         return None
@@ -106,7 +106,8 @@ def _inherited(layers: Iterator[tuple[_Given, bool]], is_health_check: bool) -> 
     return Rule.model_construct(**settings)
 
 
-def _giver(budgets: Sequence[Budget], setting: str) -> Budget:
+def giver(budgets: Sequence[Budget], setting: str) -> Budget:
+    """The most specific that gives the setting, or else the outermost."""
     return next((each for each in budgets if setting in each.limits.model_fields_set), budgets[-1])
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from typing import Any, Literal, TypeVar
 
 from guardrail._config.errors import ConfigError, Problem, shown
@@ -16,6 +17,7 @@ Action = Literal["open", "close", "set", "reset"]
 L = TypeVar("L", bound=Limits)
 
 DEPENDENCY = "dependency:"
+ONLY = "only"  # in the settings of a reset: the id of the one override that it drops
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,16 @@ class Override:
     def __str__(self) -> str:
         settings = (f"{name}={shown(value)}" for name, value in self.settings.items())
         return " ".join((self.action, repr(self.route), *settings))
+
+    @property
+    def id(self) -> str:
+        """A short name for it, which is the same on every host."""
+        text = json.dumps([self.route, self.action, self.settings], sort_keys=True)
+        return blake2b(text.encode(), digest_size=3).hexdigest()
+
+    @property
+    def resets_all(self) -> bool:
+        return self.action == "reset" and ONLY not in self.settings
 
     @property
     def pattern(self) -> Pattern | None:
@@ -111,6 +123,8 @@ def make_override(
 
 def replaces(new: Override, old: Override) -> bool:
     """Whether `old` can never hold again once `new` is in force."""
+    if new.action == "reset" and not new.resets_all:
+        return bool(old.id == new.settings[ONLY])
     if new.action == "reset":
         is_below = new.pattern and old.pattern and new.pattern.includes(old.pattern)
         return old.key == new.key or new.route == WHOLE_APP or bool(is_below)

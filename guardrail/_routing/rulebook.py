@@ -17,6 +17,7 @@ from guardrail._routing.modes import (
     named_budget,
     shadow_settings,
 )
+from guardrail._routing.overrides import Override
 from guardrail._routing.pattern import WEBSOCKET, Pattern, parse_pattern
 from guardrail._routing.tables import AppRoute, Resolution, RouteTable
 
@@ -50,6 +51,19 @@ class Policy:
         shadow = cls(route, budgets, tried) if tried else None
         settings = _NOTHING_ENFORCED if shadow and not is_guarded(settings) else settings
         return cls(route, budgets, settings, shadow, is_health_check)
+
+    def forced_by(self, overrides: Sequence[Override]) -> Override | None:
+        """The most specific override that holds its route open or closed.
+
+        A broad one spares health checks, or the host would be restarted.
+        """
+        by_key = {each.key: each for each in overrides if each.action in ("open", "close")}
+        for budget in self.budgets:
+            if found := by_key.get(budget.key):
+                is_broad = found.pattern is None or found.pattern.is_open_ended
+                if not (is_broad and self.is_health_check):
+                    return found
+        return None
 
     def with_details(self, **details: Any) -> "Policy":
         return replace(self, shadow=self.shadow and replace(self.shadow, **details), **details)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from guardrail._reporter import log
 from guardrail._runtime.descriptions import describe, in_store
+from guardrail._runtime.questions import answer_questions
 from guardrail._runtime.rules_file import RulesFile
 from guardrail._signals.cpu import CpuMeter, ProcessMeter
 from guardrail._state.counters import REASONS
@@ -69,6 +70,8 @@ class Background:
             (runtime.backlogs.look, _TICK / 2),
             (self._describe_limits, 0.0),
             (self._start_redis, 0.0),
+            (runtime.pulse.check, 0.5),
+            (self._answer_questions, 0.0),
             (self._tend_overload, 0.25),
             (self._follow_file, 0.3),
             (self._remove_expired_counts, _SWEEP_EVERY),
@@ -113,6 +116,10 @@ class Background:
                 with state.store.lock:
                     described.write(limits)
 
+    def _answer_questions(self) -> None:
+        if store := self._runtime.sharing.store:
+            answer_questions(self._runtime, store)
+
     def _start_redis(self) -> None:
         if self._runtime.redis:
             self._runtime.redis.start()
@@ -151,12 +158,23 @@ class Background:
         state = self._runtime.state
         with state.store.thread_lock:
             refusals, state.recent_refusals = state.recent_refusals, Counter()
+        most = [
+            {"route": route, "reason": REASONS[reason], "shadow": is_shadow, "count": count}
+            for (route, reason, is_shadow), count in refusals.most_common(_MOST_IN_A_SUMMARY)
+        ]
         if parts := [
-            f"{n} {'would be ' if is_shadow else ''}refused on {route!r} ({REASONS[reason]})"
-            for (route, reason, is_shadow), n in refusals.most_common(_MOST_IN_A_SUMMARY)
+            f"{each['count']} {'would be ' if each['shadow'] else ''}refused "
+            f"on {each['route']!r} ({each['reason']})"
+            for each in most
         ]:
             more = ", and more" if len(refusals) > len(parts) else ""
-            log(logging.WARNING, f"in the last {_SUMMARY_EVERY:g} s: {', '.join(parts)}{more}")
+            facts = {
+                "guardrail_event": "RefusalsSummary",
+                "seconds": _SUMMARY_EVERY,
+                "refusals": most,
+            }
+            message = f"in the last {_SUMMARY_EVERY:g} s: {', '.join(parts)}{more}"
+            log(logging.WARNING, message, facts=facts)
 
 
 def _run(reference: "weakref.ref[Background]") -> None:

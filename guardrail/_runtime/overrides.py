@@ -43,7 +43,7 @@ class Overrides:
                 self._list.write([asdict(o) for o in (*kept, new) if o.action != "reset"])
             except ValueError as error:
                 raise ConfigError(f"too many overrides ({error}); reset some") from None
-        return self._close_breakers(now, new) if new.action in ("close", "reset") else []
+        return self._close_breakers(now, new) if new.action == "close" or new.resets_all else []
 
     def _close_breakers(self, now: float, override: Override) -> list[BreakerChanged]:
         store, events = self._store, []

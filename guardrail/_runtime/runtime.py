@@ -24,6 +24,7 @@ from guardrail._routing.tables import RouteTable
 from guardrail._runtime.background import Background
 from guardrail._runtime.forks import watch_forks
 from guardrail._runtime.overrides import Overrides
+from guardrail._runtime.pulse import Pulse
 from guardrail._runtime.redis import RedisClient
 from guardrail._runtime.rules_file import RulesFile
 from guardrail._runtime.sharing import Sharing
@@ -58,7 +59,7 @@ class Runtime:
         self.route_names = RouteNames(name, self.reporter) if name else None
         self.checks: dict[type, Callable[[Settings], None]] = {}  # the adapters' own demands
         self.sharing = Sharing(self, label)
-        self.sight = Sight(self)
+        self.sight, self.pulse = Sight(self), Pulse(self)
         self.background = Background(self, file)
         self.redis = RedisClient(self) if settings.redis else None
         self._apps: dict[int, GuardedApp] = {}  # by the id of the framework's object
@@ -91,6 +92,10 @@ class Runtime:
         if is_new:
             self._report_typos(app)
         return app
+
+    def apps(self) -> list[GuardedApp]:
+        """Those that have had a request."""
+        return list(self._apps.values())
 
     def use(self, store: Store, server: Server | None, overrides: Sequence[Override] = ()) -> None:
         """Moves to another store. Requests in flight finish in the one that admitted them."""
@@ -139,7 +144,7 @@ class Runtime:
             vars(self).pop("overrides", None)
             vars(self).pop("backlogs", None)
         self.sharing.after_fork()
-        self.sight = Sight(self)
+        self.sight, self.pulse = Sight(self), Pulse(self)
         if self.redis:
             self.redis.after_fork()
         self._changing = threading.RLock()
@@ -211,15 +216,19 @@ class Runtime:
 
     def _after_change(self) -> None:
         self.state.store.run_deferred()  # a cap may have grown, and let waiters in
-        for app in list(self._apps.values()):
+        for app in self.apps():
             self._report_typos(app)
 
     def _report_overrides(self, before: Sequence[Override], after: Sequence[Override]) -> None:
         for ended in (each for each in before if each not in after):
-            log(logging.INFO, f"override ended: {ended}")
+            log(logging.INFO, f"override ended: {ended}", facts=_facts("OverrideEnded", ended))
         for new in (each for each in after if each not in before):
             lasting = f" for {new.seconds_left(self.clock()):.0f} s" if new.until else ""
-            log(logging.WARNING, f"override in force{lasting}: {new}")
+            log(
+                logging.WARNING,
+                f"override in force{lasting}: {new}",
+                facts=_facts("OverrideStarted", new),
+            )
             try:
                 self._check_override(new)  # the command line cannot know the adapter
             except ConfigError as error:
@@ -228,6 +237,11 @@ class Runtime:
     def _report_typos(self, app: GuardedApp) -> None:
         for pattern in app.router.rulebook.bindings.likely_typos():
             self.reporter.once(f"the rule {pattern.name!r} matches no route of the app; a typo?")
+
+
+def _facts(event: str, override: Override) -> dict[str, object]:
+    details = {"route": override.route, "action": override.action, "settings": override.settings}
+    return {"guardrail_event": event, **details}
 
 
 def _check_names(settings: Settings) -> None:

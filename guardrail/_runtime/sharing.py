@@ -83,7 +83,9 @@ class Sharing:
             self._runtime.reporter.emit(event)
         signal = read_signal()
         if not self.store or self.store.is_first:  # one line for the server, not for each worker
-            log(logging.INFO, f"{self._scope(server)}; {_SIGNALS[signal]}")
+            facts = {"address": server.address, "shared": bool(self.store), "signal": signal}
+            message = f"{self._scope(server)}; {_SIGNALS[signal]}"
+            log(logging.INFO, message, facts={"guardrail_event": "Started", **facts})
 
     def check(self) -> None:
         """Leaves a file that is no longer fit to share, and tries again after any failure."""

@@ -1,9 +1,10 @@
 """Reads a store into a `Snapshot`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress
 
 from guardrail._admission.breakers import open_circuit
+from guardrail._pacing import paced
 from guardrail._policies.breaker.circuit import HALF_OPEN, OPEN, STATE_NAMES
 from guardrail._policies.cap import CapRecord
 from guardrail._routing.overrides import DEPENDENCY
@@ -12,8 +13,11 @@ from guardrail._state.counters import BUCKETS, OUTCOMES, REASONS, Counters, read
 from guardrail._state.status import (
     POLICIES,
     DroppedCounts,
+    IncidentRecord,
+    LimitStatus,
     RouteStatus,
     WorkerStatus,
+    cap_number,
     server_info,
     transition_log,
 )
@@ -23,19 +27,25 @@ from guardrail.snapshot import (
     BreakerSnapshot,
     CapSnapshot,
     Histogram,
+    Incident,
+    LimitSnapshot,
     RouteSnapshot,
     Snapshot,
     WorkerSnapshot,
 )
 
+_STALLED_AFTER = 5.0
+
 
 def take_snapshot(store: Store, now: float) -> Snapshot:
     """Reads a store, for a worker or for the command. It changes nothing."""
     counters, living = read_counters(store), store.living_workers()
-    routes = {
-        name: _route(store, now, name, status, counters[name])
-        for name, status in sorted(store.records(RouteStatus), key=lambda each: each[0])
-    }
+    caps, incidents = dict(_caps(store, living)), dict(store.records(IncidentRecord))
+    cap_rules = {cap_number(key): rule for key, (rule, _) in caps.items()}
+    routes = {}
+    for order, (name, status) in paced(enumerate(store.records(RouteStatus))):
+        breaker = _breaker(store, now, name, status, incidents.get(name)) if status.window else None
+        routes[name] = _route(status, counters[name] or [Counters()], breaker, cap_rules, order)
     served = [route for name, route in routes.items() if not name.startswith(DEPENDENCY)]
     guard_name, address = server_info(store).read()[1] or (None, None)
     return Snapshot(
@@ -45,43 +55,58 @@ def take_snapshot(store: Store, now: float) -> Snapshot:
         now=now,
         in_flight=sum(route.in_flight for route in served),
         queued=sum(route.queued for route in served),
-        workers=tuple(_workers(store, living)),
-        routes=routes,
-        caps=dict(sorted(_caps(store, living), key=lambda each: each[0])),
+        workers=tuple(_workers(store, now, living)),
+        routes={name: routes[name] for name in sorted(routes)},
+        caps=dict(sorted(caps.values(), key=lambda each: each[0])),
         overrides=tuple(Overrides(store).active(now)),
         transitions=tuple(BreakerChanged(**item) for item in transition_log(store).read()[1]),
         dropped_counts={rule: each.count for rule, each in store.records(DroppedCounts)},
+        limits=tuple(sorted(_limits(store, living), key=lambda each: (each.rule, each.allows))),
     )
 
 
-def _workers(store: Store, living: list[int]) -> Iterator[WorkerSnapshot]:
+def _workers(store: Store, now: float, living: list[int]) -> Iterator[WorkerSnapshot]:
     for index in living:
         status, pid = store.record(WorkerStatus, str(index)), store.workers.table.pids[index]
-        signal = status.signal.decode() or "none"
+        signal, unwell_for = status.signal.decode() or "none", now - (status.well_at or now)
         flags = status.overloaded, status.stale_rules, status.redis_down, status.blind
-        yield WorkerSnapshot(pid, signal, *flags)
+        yield WorkerSnapshot(pid, signal, *flags, unwell_for * (unwell_for >= _STALLED_AFTER))
 
 
-def _caps(store: Store, living: list[int]) -> Iterator[tuple[str, CapSnapshot]]:
-    for _, live in store.records(CapRecord):
+def _caps(store: Store, living: list[int]) -> Iterator[tuple[str, tuple[str, CapSnapshot]]]:
+    """Yields each one's key, with its rule's name and its counts."""
+    for key, live in paced(store.records(CapRecord)):
         if live.limit:
             store.workers.table.forget_departed(cap := CapRecord.from_buffer_copy(live))
             counts = cap.held, cap.waiting, cap.awaiting_redis
             held, waiting, in_redis = (sum(each[i] for i in living) for each in counts)
             scope = "cluster" if cap.is_for_all_hosts else "server"
             snapshot = CapSnapshot(cap.limit, max(0, held - in_redis), waiting + in_redis, scope)
-            yield cap.rule.decode(errors="ignore"), snapshot
+            yield key, (cap.rule.decode(errors="ignore"), snapshot)
+
+
+def _limits(store: Store, living: list[int]) -> Iterator[LimitSnapshot]:
+    for name, live in paced(store.records(LimitStatus)):
+        if live.is_in_force:
+            store.workers.table.forget_departed(limit := LimitStatus.from_buffer_copy(live))
+            rule, _, allows = name.rpartition("\n")
+            held = sum(limit.held[index] for index in living) if limit.is_a_cap else None
+            yield LimitSnapshot(rule, allows, limit.is_shadow, limit.refusals, held)
 
 
 def _route(
-    store: Store, now: float, name: str, status: RouteStatus, counters: list[Counters]
+    status: RouteStatus,
+    counters: list[Counters],
+    breaker: BreakerSnapshot | None,
+    cap_rules: Mapping[int, str],
+    order: int,
 ) -> RouteSnapshot:
     def total(name: str) -> int:
         return sum(getattr(each, name) for each in counters)
 
     def totals(name: str) -> list[int]:
-        arrays = (getattr(each, name)[:] for each in (Counters(), *counters))
-        return [sum(column) for column in zip(*arrays, strict=True)]
+        arrays = [getattr(each, name)[:] for each in counters]
+        return [*map(sum, zip(*arrays, strict=True))] if arrays[1:] else arrays[0]
 
     def named(name: str, names: Sequence[str]) -> dict[str, int]:
         return dict(zip(names, totals(name), strict=False))
@@ -89,30 +114,39 @@ def _route(
     queueing = totals("queueing")
     queueing[0] += max(0, total("started") - sum(queueing))  # those whose wait was not measured
     return RouteSnapshot(
-        in_flight=sum(each.in_flight() for each in counters),
+        in_flight=sum(map(Counters.in_flight, counters)),
         queued=total("queued"),
         max_concurrency=status.max_concurrency or None,
         adaptive_limit=total("adaptive_limit") or None,
         forced=status.forced.decode() or None,
-        breaker=_breaker(store, now, name, status) if status.window else None,
+        breaker=breaker,
         outcomes=named("outcomes", OUTCOMES),
         refusals=named("refusals", REASONS),
         shadow_refusals=named("shadow_refusals", REASONS),
         slow_calls=total("slow_calls"),
         latency=Histogram(BUCKETS, tuple(totals("latency")), total("latency_sum")),
         queueing_time=Histogram(BUCKETS, tuple(queueing), total("queueing_sum")),
-        enforced=tuple(compress(POLICIES, status.enforced)),
-        in_shadow=tuple(compress(POLICIES, status.tried)),
+        enforced=tuple(compress(POLICIES, status.enforced[:])),
+        in_shadow=tuple(compress(POLICIES, status.tried[:])),
         cap_scope="cluster" if status.cap_is_for_all_hosts else "server",
+        caps=tuple(cap_rules[each] for each in status.caps[:] if each in cap_rules),
+        awaiting_response=sum(map(Counters.awaiting_response, counters)),
+        order=order,
     )
 
 
-def _breaker(store: Store, now: float, route: str, status: RouteStatus) -> BreakerSnapshot:
+def _breaker(
+    store: Store, now: float, route: str, status: RouteStatus, record: IncidentRecord | None
+) -> BreakerSnapshot:
     circuit = open_circuit(store, route, status, as_a_copy=True)
     calls, failures, slow, _ = circuit.totals(now)
     state, retry_in = circuit.record.state, circuit.cool_down_left(now)
     if state == OPEN and not retry_in:
         state = HALF_OPEN
     transitions = dict(zip(STATE_NAMES, circuit.record.entered, strict=True))
-    flags = status.breaker_is_shadow, bool(circuit.record.culprit)
-    return BreakerSnapshot(STATE_NAMES[state], retry_in, calls, failures, slow, transitions, *flags)
+    incident = None
+    if record and record.began_at:
+        first = record.cause.decode(), record.calls, record.failures, record.slow_calls
+        incident = Incident(record.began_at, record.closed_at or None, record.openings, *first)
+    details = transitions, status.breaker_is_shadow, bool(circuit.record.culprit), incident
+    return BreakerSnapshot(STATE_NAMES[state], retry_in, calls, failures, slow, *details)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pydantic import TypeAdapter
 
 from guardrail._runtime.snapshots import take_snapshot
-from guardrail._runtime.totals import total_of_routes
+from guardrail._runtime.totals import REMAINING_ROUTES, total_of_routes
 from guardrail.cluster._script import Operation
 from guardrail.snapshot import RouteSnapshot, Snapshot
 
@@ -24,7 +24,6 @@ _KEPT_FOR = 600
 _EVERY = 1.0
 _MOST_TIME = 0.02  # of one worker's, that summaries may take
 _MOST_ROUTES = 200
-_REMAINING_ROUTES = "(remaining routes)"
 _KEYS = "servers", "summaries"
 
 
@@ -82,8 +81,9 @@ def _encoded(snapshot: Snapshot) -> str:
     names = sorted(snapshot.routes, key=lambda name: _importance(snapshot.routes[name]))
     routes = {name: snapshot.routes[name] for name in sorted(names[-_MOST_ROUTES:])}
     if rest := [snapshot.routes[name] for name in names[:-_MOST_ROUTES]]:
-        routes[_REMAINING_ROUTES] = total_of_routes(rest)
-    summary = Summary(socket.gethostname(), replace(snapshot, routes=routes))
+        routes[REMAINING_ROUTES] = total_of_routes(rest)
+    limits = sorted(snapshot.limits, key=lambda each: -each.refusals)[:_MOST_ROUTES]
+    summary = Summary(socket.gethostname(), replace(snapshot, routes=routes, limits=tuple(limits)))
     return b64encode(zlib.compress(_adapter().dump_json(summary, warnings=False))).decode()
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from guardrail.snapshot import CapSnapshot, Histogram, RouteSnapshot, Snapshot
+from guardrail.snapshot import CapSnapshot, Histogram, LimitSnapshot, RouteSnapshot, Snapshot
 
 T = TypeVar("T")
+REMAINING_ROUTES = "(remaining routes)"  # the name of a sum of those that are not shown apart
 _WORST_LAST = "closed", "half_open", "open"
 
 
@@ -15,6 +16,7 @@ def total_of_servers(name: str, snapshots: Sequence[Snapshot], now: float) -> Sn
     """Servers have clocks of their own, so the times of overrides are left out with them."""
     routes = _by_name(each.routes for each in snapshots)
     caps = _by_name(each.caps for each in snapshots)
+    limits = _by_name({f"{x.rule} {x.allows}": x for x in each.limits} for each in snapshots)
     return Snapshot(
         name=name,
         address=None,
@@ -30,6 +32,7 @@ def total_of_servers(name: str, snapshots: Sequence[Snapshot], now: float) -> Sn
             sorted((t for each in snapshots for t in each.transitions), key=lambda t: t.at)
         ),
         dropped_counts=_sum(each.dropped_counts for each in snapshots),
+        limits=tuple(map(_total_of_limits, limits.values())),
     )
 
 
@@ -43,6 +46,7 @@ def total_of_routes(routes: Sequence[RouteSnapshot]) -> RouteSnapshot:
         max_concurrency=_total_limit([(r.max_concurrency or 0, r.cap_scope) for r in routes])
         or None,
         adaptive_limit=None,
+        awaiting_response=sum(each.awaiting_response for each in routes),
         forced=next((each.forced for each in routes if each.forced), None),
         breaker=max(breakers, key=lambda each: _WORST_LAST.index(each.state), default=None),
         outcomes=_sum(each.outcomes for each in routes),
@@ -61,6 +65,12 @@ def _total_of_caps(caps: Sequence[CapSnapshot]) -> CapSnapshot:
         in_flight=sum(each.in_flight for each in caps),
         queued=sum(each.queued for each in caps),
     )
+
+
+def _total_of_limits(limits: Sequence[LimitSnapshot]) -> LimitSnapshot:
+    held = [each.in_flight for each in limits if each.in_flight is not None]
+    refusals = sum(each.refusals for each in limits)
+    return replace(limits[0], refusals=refusals, in_flight=sum(held) if held else None)
 
 
 def _total_limit(limits: Sequence[tuple[int, str]]) -> int:

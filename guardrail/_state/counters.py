@@ -5,6 +5,7 @@ from collections import defaultdict
 from ctypes import Structure, c_double, c_int32, c_int64, c_uint32
 from itertools import chain, count
 
+from guardrail._pacing import paced
 from guardrail._state.store import Store
 
 OUTCOMES = ("success", "failure", "ignored", "abandoned")
@@ -33,6 +34,7 @@ class Counters(Structure):
         ("queued", c_int32),
         ("adaptive_limit", c_int32),
         ("started", c_int64),
+        ("unanswered", c_int64),  # of those, the ones that ended with no latency
         ("slow_calls", c_int64),
         ("latency_sum", c_double),
         ("queueing_sum", c_double),
@@ -52,11 +54,15 @@ class Counters(Structure):
         self.queueing_sum += seconds
 
     def in_flight(self) -> int:
-        return max(0, int(self.started - sum(self.outcomes)))
+        return max(0, int(self.started - sum(self.outcomes[:])))
+
+    def awaiting_response(self) -> int:
+        return max(0, int(self.started - self.unanswered - sum(self.latency[:])))
 
     def abandon(self) -> None:
         """Ends the requests of an owner that has died."""
         self.outcomes[ABANDONED] += self.in_flight()
+        self.unanswered += self.awaiting_response()
         self.queued = self.adaptive_limit = 0
 
 
@@ -86,7 +92,7 @@ def read_counters(store: Store) -> dict[str, list[Counters]]:
         ids, newest_id = table.changed_at[:], table.version
     living = {ids[index] for index in store.living_workers()} & {*table.changed_at[:]}
     by_route = defaultdict[str, list[Counters]](list)
-    for name, live in store.records(Counters):
+    for name, live in paced(store.records(Counters)):
         copy = Counters.from_buffer_copy(live)
         # Giving up on a worker that has just come would make a counter fall back later.
         if copy.owner <= newest_id and copy.owner not in living and copy.owner == live.owner:

@@ -114,6 +114,11 @@ class SharedStore(Store):
             self._shared_parts(*each)
         self._private, self._private_parts, self.trouble = {}, {}, None
 
+    @property
+    def run_id(self) -> str:
+        """It changes when the server is restarted."""
+        return str(self._file.header.run_id.decode(errors="replace"))
+
     def living_workers(self) -> list[int]:
         return [index for index in self.workers.table.taken() if self.folder.is_alive(index)]
 
@@ -198,7 +203,7 @@ class SharedStore(Store):
         with suppress(OSError):  # the next `check` reports it
             for name, buffer in self._file.records(kind, self.lock):
                 found.setdefault(name, buffer)
-        return found | super()._buffers(kind)
+        return dict(reversed(found.items())) | super()._buffers(kind)
 
     @classmethod
     def _try_to_join(cls, name: str, run_id: str, supervisor: int) -> "SharedStore | None":

@@ -1,11 +1,15 @@
 """What workers publish for snapshots, apart from their counts."""
 
-from ctypes import Structure, c_bool, c_char, c_double, c_int32, c_int64
+from collections.abc import Set
+from ctypes import Structure, c_bool, c_char, c_double, c_int32, c_int64, c_uint32
+from zlib import crc32
 
 from guardrail._state.shared_json import SharedJson
 from guardrail._state.store import Store
+from guardrail._state.workers import MOST_WORKERS
 
 POLICIES = ("overload", "breaker", "cap", "rate_limit")
+MOST_CAPS = 8  # of one route, that snapshots name
 
 
 class RouteStatus(Structure):
@@ -14,6 +18,7 @@ class RouteStatus(Structure):
     _fields_ = [
         ("max_concurrency", c_int32),
         ("cap_is_for_all_hosts", c_bool),
+        ("caps", c_uint32 * MOST_CAPS),  # the `cap_number` of each that applies, and then zeros
         ("window_calls", c_int32),
         ("window", c_double),  # 0: the route has no breaker
         ("tracks_slow_calls", c_bool),
@@ -36,6 +41,7 @@ class WorkerStatus(Structure):
         ("stale_rules", c_bool),
         ("redis_down", c_bool),
         ("blind", c_bool),
+        ("well_at", c_double),  # when it was last found not to be stalled; 0 if nobody looks
     ]
 
 
@@ -43,6 +49,37 @@ class DroppedCounts(Structure):
     """How many clients the tables of one rule's rate limits have had to forget."""
 
     _fields_ = [("count", c_int64), ("quiet_until", c_double)]
+
+
+class LimitStatus(Structure):
+    """A rate limit, or a cap for each key. Its name is its rule's, and then what it allows."""
+
+    _fields_ = [
+        ("is_in_force", c_bool),
+        ("is_shadow", c_bool),
+        ("is_a_cap", c_bool),
+        ("refusals", c_int64),
+        ("workers_version", c_uint32),
+        ("held", c_int32 * MOST_WORKERS),
+    ]
+
+    def forget(self, indexes: Set[int]) -> None:
+        for index in indexes:
+            self.held[index] = 0
+
+
+class IncidentRecord(Structure):
+    """Since when a route's breaker has been opening, and why it first did."""
+
+    _fields_ = [
+        ("began_at", c_double),  # Unix time, like the next
+        ("closed_at", c_double),  # 0 while it is not closed
+        ("openings", c_int64),
+        ("cause", c_char * 24),
+        ("calls", c_int64),
+        ("failures", c_int64),
+        ("slow_calls", c_int64),
+    ]
 
 
 class FleetRecord(Structure):
@@ -64,6 +101,10 @@ class Holdoff(Structure):
 
     def extend(self, until: float) -> None:
         self.until = max(self.until, until)
+
+
+def cap_number(key: str) -> int:
+    return crc32(key.encode(errors="backslashreplace")) or 1
 
 
 def server_info(store: Store) -> SharedJson:

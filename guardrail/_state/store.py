@@ -39,7 +39,7 @@ class Store:
         return kind.from_buffer(self.buffer(kind.__name__, name, sizeof(kind)))
 
     def records(self, kind: type[R]) -> Iterator[tuple[str, R]]:
-        """Every record of a kind, with its name."""
+        """Every record of a kind with its name, oldest first."""
         for name, buffer in self._buffers(kind.__name__).items():
             yield name, kind.from_buffer(buffer)
 

@@ -12,15 +12,16 @@ from guardrail._admission import discarding
 from guardrail._admission.free_responses import Url, is_free
 from guardrail._admission.permit import Permit
 from guardrail._admission.rate_headers import with_rate_headers
-from guardrail._admission.refusal import RATE_HEADERS, Refusal, Response
+from guardrail._admission.refusal import RATE_HEADERS, SERVER_ERROR, Refusal
+from guardrail._admission.response import Response
 from guardrail._admission.stalls import CutOff, Transfer
+from guardrail._routing.pattern import WEBSOCKET
 from guardrail._signals import descriptors
 from guardrail._signals.wait import Wait
 from guardrail.asgi._peers import connected_peer
 from guardrail.asgi._waits import AsgiWaitReader
 
 _LIMIT, _REMAINING, _RESET = (name.lower().encode() for name in RATE_HEADERS)
-_SERVER_ERROR = 500
 _BODY = {"http.response.body", "http.response.zerocopysend", "http.response.pathsend"}
 
 
@@ -47,6 +48,9 @@ class Exchange:
     @property
     def raw(self) -> Scope:
         return self.scope
+
+    def target(self) -> tuple[str, str]:
+        return self.scope.get("method", WEBSOCKET), self._path
 
     def header(self, name: str) -> str | None:
         return header(self.scope, name)
@@ -98,8 +102,8 @@ class Exchange:
             await self._discard_body()
             message = {"type": "http.response.body", "body": b""}
         if kind == "http.response.start":
-            if message["status"] == _SERVER_ERROR:
-                self.escaped = refusal_behind(message)
+            if message["status"] == SERVER_ERROR:
+                self.escaped = refusal_behind()
             if self.escaped:
                 return
             if permit.saw_a_refusal:

@@ -148,6 +148,7 @@ class Guardrail(Middleware):
         # Sub-apps are built on demand, in any order, so something else must tell them apart.
         mount = mount_path(request[0].get("router"), request[0].get("app"))
         label = self._label or (f"at {mount}" if mount else f"routes {self._guarded.table.names()}")
+        self._runtime.pulse.watch_running_loop()
         self._runtime.sharing.join(server, label, lambda: self._waits.read(request)[0])
 
     def _share_one_guard(self, litestar: Any) -> None:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 from guardrail._routing.overrides import Override
 from guardrail._runtime.summaries import GONE_AFTER, Published, read_servers
 from guardrail._runtime.totals import total_of_servers
-from guardrail.cli.formatting import counted, describe_override, format_duration
+from guardrail.cli.formatting import counted, describe_health, describe_override, format_duration
 from guardrail.cli.server_discovery import ServerError
 from guardrail.cluster._broadcasts import read_log
 from guardrail.cluster._connection import RedisConnection
@@ -33,9 +33,10 @@ class FleetServer:
         return self.silent_for > GONE_AFTER
 
     def has(self, override: Override) -> bool:
-        """Whether it has applied that override. Its end is on each server's own clock."""
-        wanted = replace(override, until=None)
-        return any(replace(each, until=None) == wanted for each in self.snapshot.overrides)
+        return any(each.id == override.id for each in self.snapshot.overrides)
+
+    def describe(self) -> str:
+        return describe_absence(self) if self.is_gone else ", ".join(describe_health(self.snapshot))
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,16 @@ class Fleet:
         applied = f"applied by {len(self.running) - len(missing)} of {servers}"
         rest = f", not by {', '.join(missing)}" if missing else ""
         return f"{describe_override(override, self.now)}; {applied}{rest}"
+
+    def own_overrides(self) -> list[tuple[Override, str]]:
+        """Those that were made on one server, each with a description."""
+        for_all = {each.id for each in self.overrides}
+        return [
+            (own, f"{describe_override(own, each.snapshot.now)}; on {each.label}")
+            for each in self.running
+            for own in each.snapshot.overrides
+            if own.id not in for_all
+        ]
 
     def problem(self) -> str | None:
         if self.servers or self.unreadable:

@@ -1,12 +1,15 @@
 """Formats durations, breaker transitions, overrides and TOML for the terminal and the dashboard."""
 
 import re
+import time
 from collections.abc import Mapping
 
 from guardrail._routing.overrides import Override
 from guardrail.events import BreakerChanged
+from guardrail.snapshot import Incident, LimitSnapshot, Snapshot, WorkerSnapshot
 
 _BARE_TOML_KEY = re.compile(r"[A-Za-z0-9_-]+")
+_RECENT = 900  # seconds for which an incident is shown after its end
 _CAUSE_TEMPLATES = {
     "error_rate": "{failures} of {calls} failed",
     "error_count": "{failed_calls} failed",
@@ -50,7 +53,7 @@ def format_state(state: str) -> str:
     return state.replace("_", "-")
 
 
-def describe_cause(change: BreakerChanged) -> str:
+def describe_cause(change: BreakerChanged | Incident) -> str:
     """Says why a breaker changed state, such as "4 of 5 calls failed"."""
     return _CAUSE_TEMPLATES.get(change.cause, change.cause).format(
         calls=counted(change.calls, "call"),
@@ -61,6 +64,44 @@ def describe_cause(change: BreakerChanged) -> str:
     )
 
 
+def is_recent(incident: Incident) -> bool:
+    return incident.closed_at is None or incident.closed_at > time.time() - _RECENT
+
+
+def describe_incident(incident: Incident) -> str:
+    """Says when and why it began, and how it has gone since."""
+    began, ended = (
+        time.strftime("%b %d %H:%M:%S", time.localtime(at))
+        for at in (incident.began_at, incident.closed_at)
+    )
+    text = f"began {began}: {describe_cause(incident)}"
+    text += f"; opened {incident.openings:,} times" if incident.openings > 1 else ""
+    return text + (f"; closed {ended}" if incident.closed_at else "")
+
+
+def describe_stall(worker: WorkerSnapshot) -> str:
+    return f"worker {worker.pid} stalled for {format_duration(worker.stalled_for)}"
+
+
+def describe_health(snapshot: Snapshot) -> list[str]:
+    """A server's workers, then whatever is wrong with them, and last its requests."""
+    workers = snapshot.workers
+    parts = [counted(len(workers), "worker")]
+    if overloaded := sum(each.overloaded for each in workers):
+        parts.append(f"{overloaded} overloaded")
+    parts += [describe_stall(each) for each in workers if each.stalled_for]
+    if any(each.stale_rules for each in workers):
+        parts.append("rules file broken (the last good rules apply)")
+    if any(each.redis_down for each in workers):
+        parts.append("Redis down (each server keeps its limits alone)")
+    return [*parts, f"{snapshot.in_flight} in flight, {snapshot.queued} queued"]
+
+
+def describe_use(limit: LimitSnapshot) -> str:
+    held = "" if limit.in_flight is None else f"{limit.in_flight:,} in flight, "
+    return f"{held}{limit.refusals:,} {'would be ' if limit.shadow else ''}refused"
+
+
 def describe_override(override: Override, now: float) -> str:
     """Says what an override does and for how long, such as "forced open, for 10 min"."""
     settings = ", ".join(f"{key} = {toml(value)}" for key, value in override.settings.items())
@@ -68,7 +109,9 @@ def describe_override(override: Override, now: float) -> str:
     expiry = (
         "until reset" if override.until is None else f"for {format_duration(override.until - now)}"
     )
-    return "reset" if override.action == "reset" else f"{effect}, {expiry}"
+    if override.action == "reset":
+        return "reset" if override.resets_all else "one override dropped"
+    return f"{effect}, {expiry}"
 
 
 def toml(value: object) -> str:

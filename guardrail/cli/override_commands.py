@@ -1,12 +1,12 @@
 """`guardrail open`, `close`, `set` and `reset` override a route on one server or on every host."""
 
-import tomllib
 from collections.abc import Iterable
 from typing import Any
 
 import click
 
-from guardrail._routing.overrides import Action
+from guardrail._config.text import parse_value, put
+from guardrail._routing.overrides import ONLY, Action
 from guardrail.cli.formatting import printable
 from guardrail.cli.overrides import apply_override, broadcast_override
 from guardrail.cli.server_discovery import attach_to_one
@@ -38,24 +38,11 @@ def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
         name, equals, value = (part.strip() for part in assignment.partition("="))
         if not (name and equals and value):
             raise click.UsageError(f"{assignment!r} is not a setting; write max_concurrency=4")
-        *parents, key = name.split(".")
-        table: Any = settings
-        for part in parents:
-            table = table.setdefault(part, {}) if isinstance(table, dict) else None
-        if not isinstance(table, dict) or key in table:
-            raise click.UsageError(f"{name!r} is given twice; keep one")
-        table[key] = _parse_value(name, value)
+        try:
+            put(settings, name.split("."), parse_value(value))
+        except ValueError as error:
+            raise click.UsageError(f"{name!r} {error}") from None
     return settings
-
-
-def _parse_value(name: str, text: str) -> object:
-    """Reads a TOML value. Anything else is taken as text, unless it starts a table or an array."""
-    try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except (ValueError, RecursionError) as error:
-        if text[0] in "{[":
-            raise click.UsageError(f"the value of {name!r} is not valid TOML: {error}") from None
-        return text
 
 
 def _make_command(action: Action) -> click.Command:
@@ -72,8 +59,9 @@ def _make_command(action: Action) -> click.Command:
         as_json: bool,
         duration: float | None = None,
         assignments: tuple[str, ...] = (),
+        only: str | None = None,
     ) -> None:
-        settings = parse_settings(assignments)
+        settings = parse_settings(assignments) if only is None else {ONLY: only}
         check_target(selector, redis, name)
         if redis and name:
             result = broadcast_override(redis, name, route, action, duration, settings)
@@ -90,6 +78,9 @@ def _make_command(action: Action) -> click.Command:
     command = click.command(action, help=f"{_ACTION_HELP[action]}\n\n{_ROUTE_HELP}")(run)
     if action != "reset":
         duration_option("--for", "duration", help="Undo it after this long, such as 10m.")(command)
+    else:
+        only = "Drop just the override with this id, as status lists it, and leave the breaker."
+        click.option("--only", metavar="ID", help=only)(command)
     if action == "set":
         click.argument("assignments", metavar="NAME=VALUE...", nargs=-1, required=True)(command)
     return command

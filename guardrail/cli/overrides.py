@@ -1,13 +1,13 @@
 """Applies overrides for the commands and the dashboard, and warns of those that may surprise."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from guardrail._routing.modes import WHOLE_APP
-from guardrail._routing.overrides import Action, Override, make_override, replaces
+from guardrail._routing.overrides import ONLY, Action, Override, make_override, replaces
 from guardrail._runtime.overrides import Overrides
 from guardrail.cli.fleet import read_fleet
 from guardrail.cli.formatting import describe_override
@@ -35,6 +35,7 @@ def apply_override(
     """Stores an override on one server. Raises ConfigError if a worker could not apply it."""
     applied_at, overrides = now(), Overrides(server.store)
     override = make_override(applied_at, route, action, duration, settings)
+    _check_only(override, overrides.active(applied_at))
     try:
         overrides.apply(applied_at, override)
     except OSError as error:
@@ -51,7 +52,7 @@ def broadcast_override(
     name: str,
     route: str,
     action: Action,
-    duration: float | None,
+    duration: float | str | None,
     settings: Mapping[str, Any],
 ) -> OverrideResult:
     """Publishes an override through Redis to every host whose guard has this name.
@@ -62,8 +63,11 @@ def broadcast_override(
     try:
         with RedisConnection(redis, name) as connection:
             fleet = read_fleet(connection, name)
+        _check_only(
+            override, [*fleet.overrides, *(o for s in fleet.running for o in s.snapshot.overrides)]
+        )
         broadcast(redis, name, route, action, duration, settings)
-    except (OSError, ServerError) as error:
+    except OSError as error:
         raise ServerError(f"Redis did not take the override: {error}") from None
     warnings = [
         f"no server named {name!r} uses this Redis, so the name and the route are unchecked"
@@ -76,19 +80,20 @@ def broadcast_override(
     )
 
 
-def caps_covering(route: str, snapshot: Snapshot) -> Iterator[tuple[Override, int]]:
-    """Yields the rule and the limit of each concurrency cap that may apply to a route.
-
-    The rule comes as an empty `Override`, which has its parsed pattern and its key.
-    """
-    for rule, cap in snapshot.caps.items():
-        with suppress(ValueError):  # a long rule's name is stored cut short
-            if (owner := Override(rule, "set")).covers(route):
-                yield owner, cap.limit
+def _check_only(override: Override, in_force: Sequence[Override]) -> None:
+    if override.action != "reset" or override.resets_all:
+        return
+    own = [each for each in in_force if each.key == override.key]
+    if not any(replaces(override, each) for each in own):
+        found = "".join(f"\n  {each.id}  {each}" for each in own)
+        hint = f"these are in force:{found}" if own else "status lists those in force"
+        raise ServerError(f"{override.route!r} has no override {override.settings[ONLY]!r}; {hint}")
 
 
 def _warnings(override: Override, snapshot: Snapshot, others: list[Override]) -> Iterator[str]:
     """Yields a warning for each way in which an override may not do what the user expects."""
+    if override.action == "reset" and not override.resets_all:
+        return
     covered = [name for name in snapshot.routes if override.covers(name)]
     undoes = override.action in ("close", "reset") and any(
         old.key == override.key or replaces(override, old) for old in snapshot.overrides
@@ -112,11 +117,13 @@ def _warnings(override: Override, snapshot: Snapshot, others: list[Override]) ->
             effect = describe_override(other, snapshot.now)
             yield f"{other.route!r} has an override ({effect}); {outcome}"
     if (new_limit := override.settings.get("max_concurrency")) and override.pattern:
-        tighter_caps = {
-            owner.route: limit
-            for name in covered
-            for owner, limit in caps_covering(name, snapshot)
-            if limit < new_limit and owner.key != override.key
-        }
-        for rule, limit in tighter_caps.items():
-            yield f"budgets add up, so the cap of {limit} on {rule!r} still applies"
+        for rule in dict.fromkeys(rule for name in covered for rule in snapshot.routes[name].caps):
+            limit = snapshot.caps[rule].limit if rule in snapshot.caps else new_limit
+            if isinstance(new_limit, int) and limit < new_limit and not _is_on(override, rule):
+                yield f"budgets add up, so the cap of {limit} on {rule!r} still applies"
+
+
+def _is_on(override: Override, rule: str) -> bool:
+    with suppress(ValueError):  # a named limit, or a long pattern that is stored cut short
+        return Override(rule, "set").key == override.key
+    return False

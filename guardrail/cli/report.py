@@ -2,18 +2,21 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from guardrail.cli.fleet import Fleet, describe_absence
+from guardrail.cli.fleet import Fleet
 from guardrail.cli.formatting import (
     counted,
     describe_cause,
+    describe_health,
+    describe_incident,
     describe_override,
+    describe_use,
     format_duration,
     format_state,
+    is_recent,
 )
 from guardrail.cli.route_metrics import breaker_state, metrics_since
 from guardrail.cli.terminal import (
@@ -57,20 +60,16 @@ def server_report(
 
 def fleet_report(fleet: Fleet, before: Mapping[str, Snapshot]) -> Group:
     """The totals of the running servers, and a line for each server."""
-    servers: list[tuple[str, ...]] = [
-        (each.label, describe_absence(each) if each.is_gone else _health(each.snapshot).plain)
-        for each in fleet.servers
-    ]
+    servers: list[tuple[str, ...]] = [(each.label, each.describe()) for each in fleet.servers]
     if fleet.unreadable:
         servers.append((f"{fleet.unreadable} more", "of another version; not counted"))
     more: _Sections = {
         "Servers": servers,
-        "Overrides for every server": [(o.route, fleet.describe(o)) for o in fleet.overrides],
+        "Overrides for every server": [
+            (o.route, fleet.describe(o), f"id {o.id}") for o in fleet.overrides
+        ],
         "Overrides on one server": [
-            (own.route, f"{describe_override(own, each.snapshot.now)}; on {each.label}")
-            for each in fleet.running
-            for own in each.snapshot.overrides
-            if replace(own, until=None) not in (replace(o, until=None) for o in fleet.overrides)
+            (o.route, told, f"id {o.id}") for o, told in fleet.own_overrides()
         ],
     }
     label = f"{fleet.name} on {counted(len(fleet.running), 'server')}"
@@ -78,14 +77,10 @@ def fleet_report(fleet: Fleet, before: Mapping[str, Snapshot]) -> Group:
 
 
 def _health(snapshot: Snapshot) -> Text:
-    health = Text(counted(len(snapshot.workers), "worker"))
-    if overloaded := sum(worker.overloaded for worker in snapshot.workers):
-        health.append(f", {overloaded} overloaded", "bold red")
-    if any(worker.stale_rules for worker in snapshot.workers):
-        health.append(", rules file broken (the last good rules apply)", "bold red")
-    if any(worker.redis_down for worker in snapshot.workers):
-        health.append(", Redis down (each server keeps its limits alone)", "bold red")
-    return health.append(f", {snapshot.in_flight} in flight, {snapshot.queued} queued")
+    workers, *problems, requests = describe_health(snapshot)
+    return Text(", ").join(
+        [text(workers), *(text(p, "bold red") for p in problems), text(requests)]
+    )
 
 
 def _route_table(snapshot: Snapshot, before: Snapshot | None) -> RenderableType:
@@ -168,8 +163,15 @@ def _detail_sections(
             (rule, f"{cap.in_flight} of {cap.limit} taken, {cap.queued} queued{_SCOPES[cap.scope]}")
             for rule, cap in snapshot.caps.items()
         ],
+        "Limits": [(each.rule, each.allows, describe_use(each)) for each in snapshot.limits],
         "Overrides": [
-            (each.route, describe_override(each, snapshot.now)) for each in snapshot.overrides
+            (each.route, describe_override(each, snapshot.now), f"id {each.id}")
+            for each in snapshot.overrides
+        ],
+        "Incidents": [
+            (name, describe_incident(route.breaker.incident))
+            for name, route in snapshot.routes.items()
+            if route.breaker and route.breaker.incident and is_recent(route.breaker.incident)
         ],
         "Latest transitions": [
             (

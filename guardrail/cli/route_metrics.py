@@ -14,6 +14,7 @@ class RouteMetrics:
     served: int
     failed: int
     ignored: int  # such as the 503 for a dependency's refusal
+    abandoned: int
     refusals: Mapping[str, int]  # by reason, most frequent first
     shadow_refusals: Mapping[str, int]  # likewise
     latency: Histogram
@@ -67,6 +68,7 @@ def metrics_since(route: RouteSnapshot, before: RouteSnapshot | None = None) -> 
         served=outcomes["success"],
         failed=outcomes["failure"],
         ignored=outcomes["ignored"],
+        abandoned=outcomes["abandoned"],
         refusals=by_frequency("refusals"),
         shadow_refusals=by_frequency("shadow_refusals"),
         latency=latency,

@@ -21,6 +21,7 @@ class RunningServer:
     id: str
     store: Store
     snapshot: Snapshot  # taken on attaching
+    run_id: str
 
     @property
     def label(self) -> str:
@@ -43,7 +44,8 @@ def attach_to_servers(selector: str | None = None) -> Iterator[list[RunningServe
             servers = []
             for store in SharedStore.running_servers():
                 stack.callback(store.close)
-                servers.append(RunningServer(store.folder.name, store, take_snapshot(store, now())))
+                snapshot = take_snapshot(store, now())
+                servers.append(RunningServer(store.folder.name, store, snapshot, store.run_id))
         except ImportError:
             raise ServerError("this platform shares no state, so no server can be seen") from None
         except OSError as error:

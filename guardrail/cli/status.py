@@ -107,15 +107,20 @@ def _read_this_host(selector: str | None) -> _Reading:
         reports = (server_report(s.label, s.snapshot, before.get(s.id)) for s in servers)
         return Group(*[part for each in reports for part in ("", each)][1:])
 
-    as_json = {"servers": [asdict(each.snapshot) for each in servers]}
+    as_json = {"servers": [_as_json(each.snapshot) for each in servers]}
     return _Reading({each.id: each.snapshot for each in servers}, as_json, report, problem)
+
+
+def _as_json(snapshot: Snapshot) -> dict[str, object]:
+    overrides = [asdict(each) | {"id": each.id} for each in snapshot.overrides]
+    return asdict(snapshot) | {"overrides": overrides}
 
 
 def _read_redis(connection: RedisConnection, name: str) -> _Reading:
     fleet = read_fleet(connection, name)
     as_json = {
         "servers": [
-            asdict(each.snapshot)
+            _as_json(each.snapshot)
             | {
                 "id": each.id,
                 "host": each.host,
@@ -126,7 +131,8 @@ def _read_redis(connection: RedisConnection, name: str) -> _Reading:
         ],
         "total": asdict(fleet.total()),
         "overrides": [
-            asdict(override) | {"applied_by": [s.id for s in fleet.running if s.has(override)]}
+            asdict(override)
+            | {"id": override.id, "applied_by": [s.id for s in fleet.running if s.has(override)]}
             for override in fleet.overrides
         ],
     }

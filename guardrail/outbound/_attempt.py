@@ -37,6 +37,9 @@ class Attempt:
         if not self.kept:
             self.release()
 
+    def target(self) -> tuple[str, str]:
+        return "", ""
+
     def header(self, name: str) -> None:
         return None
 

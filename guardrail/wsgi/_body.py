@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from guardrail._admission.current import current
-from guardrail._admission.refusal import Headers
+from guardrail._admission.response import Headers
 from guardrail._admission.stalls import CutOff
 from guardrail._state.counters import FAILURE
 from guardrail.wsgi._exchange import Exchange

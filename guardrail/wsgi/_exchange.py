@@ -11,7 +11,8 @@ from guardrail._admission.discarding import has_a_body_to_discard
 from guardrail._admission.free_responses import Url, is_free
 from guardrail._admission.permit import Permit
 from guardrail._admission.rate_headers import with_rate_headers
-from guardrail._admission.refusal import RATE_HEADERS, Headers, Refusal
+from guardrail._admission.refusal import RATE_HEADERS, Refusal
+from guardrail._admission.response import Headers
 from guardrail._admission.stalls import Transfer
 from guardrail._admission.steps import Pause, Step
 from guardrail._signals import descriptors
@@ -51,13 +52,16 @@ class Exchange:
         if permit.route.cuts_stalls:
             self.transfer = Transfer(*descriptors.finder_for_wsgi(environ))
         state = permit.route.state
-        if state.lets_requests_wait and state.store.shared and _takes_the_whole_worker(environ):
+        if state.store.shared and _takes_the_whole_worker(environ):
             self._occupied = workers = state.store.workers
             workers.table.busy[workers.index] = True
 
     @property
     def raw(self) -> WSGIEnvironment:
         return self.environ
+
+    def target(self) -> tuple[str, str]:
+        return self.environ.get("REQUEST_METHOD", "GET"), self._path
 
     def header(self, name: str) -> str | None:
         return header(self.environ, name)

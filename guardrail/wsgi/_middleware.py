@@ -16,6 +16,7 @@ from guardrail._config.errors import ConfigError, Problem
 from guardrail._config.rule import Limits
 from guardrail._config.settings import Settings
 from guardrail._config.signatures import takes
+from guardrail._signals.servers import ServerCounts, counts_of
 from guardrail._state.discovery import Server
 from guardrail.guard import Guard
 from guardrail.wsgi._body import watched_body
@@ -109,6 +110,7 @@ class WSGIGuardrail(Middleware):
         self._waits = WsgiWaitReader(self._runtime)
 
     def _join(self, server: Server, request: WSGIEnvironment) -> None:
+        self._runtime.pulse.queued = (counts_of(request) or ServerCounts()).queued or int
         self._runtime.sharing.join(server, "", lambda: self._waits.read(request)[0])
 
 

@@ -2,7 +2,7 @@
 
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from guardrail._admission.refusal import Headers, Response
+from guardrail._admission.response import Headers, Response
 
 _UNPREFIXED = ("CONTENT_LENGTH", "CONTENT_TYPE")
 
@@ -16,5 +16,7 @@ def header(environ: WSGIEnvironment, name: str) -> str | None:
 def send_response(
     environ: WSGIEnvironment, start_response: StartResponse, response: Response, extra: Headers = ()
 ) -> list[bytes]:
+    if response.page:
+        response = response.for_client(environ.get("HTTP_ACCEPT"))
     start_response(response.status_line, [*response.headers, *extra])
     return [b"" if environ.get("REQUEST_METHOD") == "HEAD" else response.body]

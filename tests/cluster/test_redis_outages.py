@@ -64,7 +64,7 @@ def test_an_outage_is_told_once_and_limits_go_on_per_host(server, host, break_it
     eventually(lambda: circuit.failed_rounds)
     assert news.kinds() == [StoreFailed]
     eventually(lambda: first.guard.snapshot().workers[0].redis_down)
-    assert b'workers_with_redis_down{guard="shop"} 1.0' in exposition(first.guard.snapshot())
+    assert b'workers_with_redis_down{guard="shop"} 1.0' in exposition(first.guard)
     mend_it(server)
     eventually(lambda: not first.guard.snapshot().workers[0].redis_down)
     eventually(lambda: len(news) > 1 and count_as_one(first, second))

@@ -36,9 +36,9 @@ def test_it_is_a_warning_and_a_metric_for_as_long_as_adaptive_is_on(own_log):
     reader.read({})
     (warning,) = (each.message for each in own_log.records if each.levelname == "WARNING")
     assert "set request_start_header" in warning
-    assert b"guardrail_workers_blind 1.0" in exposition(guard.snapshot())
+    assert b"guardrail_workers_blind 1.0" in exposition(guard)
     guard._runtime.reconfigure(Guard(adaptive=False)._runtime.settings)
-    assert b"guardrail_workers_blind 0.0" in exposition(guard.snapshot())
+    assert b"guardrail_workers_blind 0.0" in exposition(guard)
 
 
 def test_a_test_client_is_not_blind():

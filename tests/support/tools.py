@@ -9,5 +9,5 @@ import pytest
 def require_tool(name):
     if path := shutil.which(name, path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin"):
         return path
-    give_up = pytest.fail if os.environ.get("GUARDRAIL_REQUIRE_TOOLS") == "1" else pytest.skip
+    give_up = pytest.fail if os.environ.get("REQUIRE_TOOLS") == "1" else pytest.skip
     return give_up(f"{name} is not installed")

@@ -12,6 +12,7 @@ from guardrail._policies.rate_limit.algorithms import Algorithm
 from guardrail._policies.rate_limit.bucket import CLEAR_AT, Bucket, blank
 from guardrail._policies.rate_limit.table import KEY_SIZE, BucketTable, Entry
 from guardrail._state.parts import EXPIRES
+from guardrail._state.status import LimitStatus
 
 Left = tuple[int, float]  # what a key may still spend, and the seconds until that is more
 
@@ -19,7 +20,10 @@ Left = tuple[int, float]  # what a key may still spend, and the seconds until th
 class Limit:
     """One rate of one `RateLimit`, under one rule."""
 
-    __slots__ = ("name", "config", "period", "algorithm", "table", "hasher")
+    __slots__ = ("name", "config", "period", "algorithm", "table", "hasher", "rule", "status")
+
+    rule: str  # its owner's name. A worker sets this and the next
+    status: LimitStatus
 
     def __init__(
         self, name: str, config: RateLimit, period: float, algorithm: Algorithm, table: BucketTable

@@ -23,10 +23,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from guardrail._config.errors import ConfigError
-from guardrail._routing.overrides import Action
-from guardrail.cli.dashboard.history import SAMPLE_INTERVAL, MetricsHistory
-from guardrail.cli.overrides import apply_override
-from guardrail.cli.server_discovery import ServerError, attach_to_one
+from guardrail._routing.overrides import ONLY, Action
+from guardrail.cli.dashboard.figures import figures
+from guardrail.cli.dashboard.history import SAMPLE_INTERVAL, WHOLE_FLEET, History
+from guardrail.cli.dashboard.sources import Source, is_for_route
+from guardrail.cli.overrides import OverrideResult
+from guardrail.cli.server_discovery import ServerError
 
 # Any port will do, since an SSH tunnel may change it. DNS rebinding cannot forge these names.
 _LOOPBACK_HOST = re.compile(r"(?:127\.0\.0\.1|localhost|\[::1\])(?::[0-9]{1,5})?")
@@ -76,8 +78,8 @@ class _AccessControlMiddleware:
 class Dashboard:
     """The dashboard's web server. It binds its port when created, and serves during `run`."""
 
-    def __init__(self, port: int = 0, selector: str | None = None) -> None:
-        self._selector, self._history = selector, MetricsHistory(selector)
+    def __init__(self, source: Source, port: int = 0) -> None:
+        self._source, self._history = source, History()
         self._socket = socket.create_server(("127.0.0.1", port))
         token = secrets.token_urlsafe(24)
         self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/?token={token}"
@@ -109,14 +111,20 @@ class Dashboard:
             while True:
                 await asyncio.sleep(SAMPLE_INTERVAL)
                 try:
-                    self._history.sample()
+                    await self._sample()
                 except Exception:  # the page says meanwhile that its metrics are old
                     logging.getLogger("guardrail").exception("the servers could not be read")
 
-        self._history.sample()
+        await self._sample()
         sampler = asyncio.create_task(keep_sampling())
         yield
         sampler.cancel()
+
+    async def _sample(self) -> None:
+        try:
+            self._history.add(await asyncio.to_thread(self._source.read))
+        except ServerError as error:  # what was last seen stays, marked as old
+            self._history.problem = str(error)
 
     async def _index(self, request: Request) -> Response:
         return HTMLResponse(self._html, 200, _HEADERS | {"Content-Security-Policy": self._csp})
@@ -124,22 +132,32 @@ class Dashboard:
     async def _metrics(self, request: Request) -> Response:
         after = request.query_params.get("after", "")
         since = int(after) if re.fullmatch("[0-9]{1,12}", after) else 0
-        return _json(self._history.as_json(since))
+        if since and since == self._history.tick:
+            return _json({"tick": since, "problem": self._history.problem})
+        return _json(figures(self._history, since))
 
     async def _override(self, request: Request) -> Response:
         try:
             body = _OverrideRequest.model_validate_json(await request.body())
-            with attach_to_one(body.server) as server:
-                if self._selector is not None and not server.matches(self._selector):
-                    raise ServerError("this dashboard was started for another server")
-                result = apply_override(
-                    server, body.route, body.action, body.lasting, body.settings
-                )
+            result = await asyncio.to_thread(self._apply, body)
         except ValidationError:
             return _json({"error": "give a server, a route and an action"}, 400)
         except (ConfigError, ServerError) as error:
             return _json({"error": str(error)}, 400)
         return _json(result._asdict())
+
+    def _apply(self, body: _OverrideRequest) -> OverrideResult:
+        """A reset also drops what is on the route's rule, whose pattern may be spelt otherwise."""
+        override = self._source.override
+        if body.action == "reset" and not body.settings:
+            servers = (s for s in self._source.read().servers if body.server in (s.id, WHOLE_FLEET))
+            found = {
+                o.id: o for each in servers if not each.absence for o in each.snapshot.overrides
+            }
+            for each in found.values():
+                if each.route != body.route and is_for_route(each, body.route):
+                    override(body.server, each.route, "reset", None, {ONLY: each.id})
+        return override(body.server, body.route, body.action, body.lasting, body.settings)
 
 
 def _json(content: object, status: int = 200) -> Response:

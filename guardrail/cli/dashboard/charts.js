@@ -2,6 +2,20 @@
 // Draws each route's SVG charts. One unit across is one tick (one sample), and the height is 100.
 
 const OUTCOMES = ["served", "refused", "failed", "ignored"];
+const REASONS = {
+  concurrency: "at its cap",
+  queue_full: "queue full",
+  queue_timeout: "waited too long",
+  overload: "overload",
+  circuit_open: "breaker open",
+  rate_limit: "rate limit",
+  client_concurrency: "one client's cap",
+};
+const BARS = ["served", ...Object.keys(REASONS), "failed", "ignored"];
+
+const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
+const rateOf = (point, name) =>
+  name === "refused" ? sum(Object.keys(REASONS).map((reason) => rateOf(point, reason))) : point?.rates[name] ?? 0;
 
 function formatRate(value) {
   return `${value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 })}/s`;
@@ -30,18 +44,19 @@ function barPath(x, top, height, width = 1) {
   return `M${x + (1 - width) / 2} ${top}h${width}v${height}h${-width}z`;
 }
 
-// Draws `shapes` over bands that mark when the breaker was open, and fills in the labels.
-// `view` holds the first tick, the number of ticks, and the tick under the pointer if any.
+// Draws `shapes` over bands that mark when the breaker was open and the server overloaded.
+// `view` holds the first tick, the number of ticks, those of overload, and the chosen one if any.
 function drawChart(figure, points, view, topLabel, shapes, captions) {
   const bands = ["open", "forced_open", "half_open"].map((state) => {
     const during = points.filter((point) => point.state === state);
     return svgPath(`band ${state}`, during.map((p) => barPath(p.tick - view.first, 0, 100)).join(""));
   });
+  bands.push(svgPath("overloaded", view.overloadedAt.map((tick) => barPath(tick - view.first, 0, 7)).join("")));
   const isHovered = view.hoveredTick != null;
   const cursor = svgPath("cursor", isHovered ? barPath(view.hoveredTick - view.first, 0, 100) : "");
   const svg = figure.querySelector("svg");
   svg.setAttribute("viewBox", `0 0 ${view.ticks} 100`);
-  svg.replaceChildren(...bands, ...shapes, cursor);
+  svg.replaceChildren(...bands.slice(0, -1), ...shapes, bands.at(-1), cursor);
   figure.querySelector(".top").textContent = topLabel;
   figure.querySelectorAll("figcaption b").forEach((b, i) => (b.textContent = captions[i]));
   const [start, end] = figure.querySelector(".axis").children;
@@ -55,17 +70,17 @@ function captionPoint(points, view) {
 }
 
 function drawRequests(figure, points, view) {
-  const maximum = axisMaximum(Math.max(1, ...points.map((p) => p.served + p.refused + p.failed + p.ignored)));
+  const maximum = axisMaximum(Math.max(1, ...points.map((p) => sum(BARS.map((name) => rateOf(p, name))))));
   const tops = points.map(() => 100);
-  const bars = OUTCOMES.map((outcome) => {
+  const bars = BARS.map((outcome) => {
     const columns = points.map((point, i) => {
-      const height = (100 * point[outcome]) / maximum;
+      const height = (100 * rateOf(point, outcome)) / maximum;
       return height ? barPath(point.tick - view.first, (tops[i] -= height), height, 0.8) : "";
     });
-    return svgPath(`bars ${outcome}`, columns.join(""));
+    return svgPath(`bars ${outcome in REASONS ? "refused " : ""}${outcome}`, columns.join(""));
   });
   const shown = captionPoint(points, view);
-  drawChart(figure, points, view, formatRate(maximum), bars, OUTCOMES.map((name) => formatRate(shown?.[name] ?? 0)));
+  drawChart(figure, points, view, formatRate(maximum), bars, OUTCOMES.map((name) => formatRate(rateOf(shown, name))));
 }
 
 function drawLatency(figure, points, view) {

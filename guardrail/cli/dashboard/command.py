@@ -5,24 +5,32 @@ from contextlib import suppress
 
 import click
 
-from guardrail.cli.server_discovery import attach_to_servers, not_found_error
-from guardrail.cli.terminal import server_option, warn
+from guardrail.cli.dashboard.sources import ThisHost, ThroughRedis
+from guardrail.cli.server_discovery import ServerError
+from guardrail.cli.terminal import check_target, target_options, warn
 
 
 @click.command()
-@server_option
+@target_options
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="By default, a free one.")
 @click.option("--open", "in_browser", is_flag=True, help="Open it in the browser.")
-def dashboard(selector: str | None, port: int, in_browser: bool) -> None:
+def dashboard(
+    selector: str | None, redis: str | None, name: str | None, port: int, in_browser: bool
+) -> None:
     """Serve a live page with charts and overrides, on loopback."""
     # Imported late, so that the other commands start without a web server.
     from guardrail.cli.dashboard.app import Dashboard
 
-    with attach_to_servers(selector) as servers:
-        if not servers:
-            warn(str(not_found_error(selector)).replace("\n", ""))
+    check_target(selector, redis, name)
+    source = ThroughRedis(redis, name) if redis and name else ThisHost(selector)
     try:
-        web_server = Dashboard(port, selector)
+        problem = source.read().problem
+    except ServerError as error:  # the page goes on trying
+        problem = str(error)
+    if problem:
+        warn(problem.replace("\n", ""))
+    try:
+        web_server = Dashboard(source, port)
     except OSError as error:
         raise click.ClickException(f"cannot listen on port {port}: {error.strerror}") from None
     click.echo(web_server.url)

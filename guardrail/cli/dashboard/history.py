@@ -1,150 +1,141 @@
-"""Keeps two minutes of metrics, so that the charts are already filled when the page opens."""
+"""Keeps two minutes of each server's metrics, and remembers servers that have stopped."""
 
 import time
-from collections import deque
-from typing import Any, NamedTuple
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from guardrail._routing.overrides import DEPENDENCY
-from guardrail.cli.formatting import describe_cause, describe_override, printable
-from guardrail.cli.overrides import caps_covering
-from guardrail.cli.route_metrics import RouteMetrics, breaker_state, metrics_since
-from guardrail.cli.server_discovery import (
-    RunningServer,
-    ServerError,
-    attach_to_servers,
-    not_found_error,
-)
+from guardrail._routing.overrides import Override
+from guardrail.cli.dashboard.sources import Sample, Seen
+from guardrail.cli.fleet import Fleet
+from guardrail.cli.formatting import counted
+from guardrail.cli.route_metrics import breaker_state, metrics_since
 from guardrail.snapshot import RouteSnapshot, Snapshot
 
 SAMPLE_INTERVAL = 1.0
-_MAX_POINTS = 120
+MOST_POINTS = 120
+WHOLE_FLEET = "fleet"
+_MOST_STOPPED = 50
 
 
-class ChartPoint(NamedTuple):
-    """One route's request rates, latency and breaker state in one sample."""
+class Point(NamedTuple):
+    """One route in one sample. `counts` has outcomes, and refusals by their reasons."""
 
-    tick: int  # the sample's sequence number
-    served: float  # per second, like the next three
-    refused: float
-    failed: float
-    ignored: float
+    tick: int  # the sample's number
+    counts: Mapping[str, int]  # since the sample before
+    rates: Mapping[str, float]  # the same, a second
+    responses: int
+    awaiting_response: int
     mean: float | None
     p99: float | None
     state: str | None
 
 
-class MetricsHistory:
-    """The latest state of the selected servers, and the recent chart points of their routes."""
+class Restart(NamedTuple):
+    at: float  # Unix time
+    lost: list[Override]
 
-    def __init__(self, selector: str | None) -> None:
-        self._selector, self._tick = selector, 0
-        self._snapshots: dict[str, Snapshot] = {}
-        self._points: dict[tuple[str, str], deque[ChartPoint]] = {}
-        self._servers: list[dict[str, Any]] = []
-        self._problem: str | None = None
-        self._sampled_at = 0.0
 
-    def sample(self) -> None:
-        """Reads the running servers, and forgets the points of those that have stopped."""
-        try:
-            with attach_to_servers(self._selector) as servers:
-                self._problem = None if servers else str(not_found_error(self._selector))
-        except ServerError as error:
-            servers, self._problem = [], str(error)
-        self._servers = [self._sample_server(server) for server in servers]
-        self._snapshots = {server.id: server.snapshot for server in servers}
-        self._points = {
-            key: each for key, each in self._points.items() if key[0] in self._snapshots
-        }
-        self._tick, self._sampled_at = self._tick + 1, time.time()
+@dataclass(slots=True)
+class ServerHistory:
+    seen: Seen
+    points: dict[str, deque[Point]] = field(default_factory=dict)  # by route
+    overloaded_at: deque[int] = field(default_factory=lambda: deque(maxlen=MOST_POINTS))  # ticks
+    seen_at: float = field(default_factory=time.time)
+    is_missing: bool = False
+    restart: Restart | None = None
 
-    def as_json(self, after: int) -> dict[str, Any]:
-        """Returns what the page draws: the latest state, and the points later than tick `after`."""
-
-        def with_points(server: dict[str, Any], route: dict[str, Any]) -> dict[str, Any]:
-            points = self._points.get((server["id"], route["pattern"]), ())
-            return route | {"points": [each._asdict() for each in points if each.tick > after]}
-
-        return {
-            "tick": self._tick,
-            "kept": _MAX_POINTS,
-            "at": self._sampled_at,
-            "problem": self._problem,
-            "servers": [
-                server | {"routes": [with_points(server, route) for route in server["routes"]]}
-                for server in self._servers
-            ],
-        }
-
-    def _sample_server(self, server: RunningServer) -> dict[str, Any]:
-        """Adds a chart point for each of a server's routes, and returns its state as JSON."""
-        snapshot, before = server.snapshot, self._snapshots.get(server.id)
-        routes = []
+    def add(self, seen: Seen, tick: int, before: Snapshot | None = None) -> None:
+        before, snapshot = before or self.seen.snapshot, seen.snapshot
+        if seen.run_id != self.seen.run_id:
+            kept = {each.id for each in snapshot.overrides}
+            lasting = (o for o in before.overrides if o.until is None or o.until > snapshot.now)
+            self.restart = Restart(time.time(), [o for o in lasting if o.id not in kept])
+            before = replace(before, routes={})
+        self.seen, self.seen_at, self.is_missing = seen, time.time(), False
+        if any(worker.overloaded for worker in snapshot.workers):
+            self.overloaded_at.append(tick)
         for name, route in snapshot.routes.items():
-            recent = metrics_since(route, before.routes.get(name) if before else route)
-            if before:
-                points = self._points.setdefault((server.id, name), deque(maxlen=_MAX_POINTS))
-                points.append(
-                    _chart_point(self._tick + 1, route, recent, snapshot.now - before.now)
-                )
-            routes.append(_route_json(name, route, recent, snapshot))
-        return {
-            "id": server.id,
-            "label": server.label,
-            "workers": len(snapshot.workers),
-            "overloaded": sum(worker.overloaded for worker in snapshot.workers),
-            "blind": sum(worker.blind for worker in snapshot.workers),
-            "staleRules": any(worker.stale_rules for worker in snapshot.workers),
-            "redisDown": any(worker.redis_down for worker in snapshot.workers),
-            "inFlight": snapshot.in_flight,
-            "queued": snapshot.queued,
-            "routes": routes,
-            "overrides": [
-                {"route": each.route, "effect": describe_override(each, snapshot.now)}
-                for each in snapshot.overrides
-            ],
-            "transitions": [
-                {
-                    "at": c.at,
-                    "route": printable(c.route),
-                    "state": c.new,
-                    "cause": describe_cause(c),
-                }
-                for c in reversed(snapshot.transitions)
-            ],
-        }
+            points = self.points.setdefault(name, deque(maxlen=MOST_POINTS))
+            if (seconds := snapshot.now - before.now) > 0:
+                points.append(_point(tick, route, before.routes.get(name), seconds))
+            elif points:  # its summary in Redis is the same as a second ago
+                points.append(points[-1]._replace(tick=tick, counts={}, responses=0))
+
+    def since(self, route: str, tick: int) -> list[Point]:
+        """A route's points after that tick."""
+        return [each for each in self.points.get(route, ()) if each.tick > tick]
+
+    def latest_rates(self, route: str) -> Mapping[str, float]:
+        return points[-1].rates if (points := self.points.get(route)) else {}
 
 
-def _chart_point(
-    tick: int, route: RouteSnapshot, metrics: RouteMetrics, seconds: float
-) -> ChartPoint:
-    counts = metrics.served, metrics.refused, metrics.failed, metrics.ignored
-    served, refused, failed, ignored = (round(count / seconds, 1) for count in counts)
-    state = breaker_state(route)
-    return ChartPoint(tick, served, refused, failed, ignored, metrics.mean, metrics.p99, state)
+class History:
+    """With a fleet, its first server is the sum of those that are running."""
+
+    def __init__(self) -> None:
+        self.servers: dict[str, ServerHistory] = {}
+        self.fleet: Fleet | None = None
+        self.problem: str | None = None
+        self.tick, self.sampled_at = 0, 0.0
+
+    def add(self, sample: Sample) -> None:
+        self.tick, self.sampled_at = self.tick + 1, time.time()
+        self.problem, self.fleet = sample.problem, sample.fleet
+        before = {id: each.seen.snapshot for id, each in self.servers.items()}
+        for history in self.servers.values():
+            history.is_missing = True
+        for seen in sample.servers:
+            if seen.id in self.servers and not seen.absence:
+                self.servers[seen.id].add(seen, self.tick)
+            else:
+                history = self.servers.setdefault(seen.id, ServerHistory(seen))
+                history.seen, history.is_missing = seen, False
+        if sample.fleet and sample.servers:
+            self._add_total(sample.fleet, before)
+        for id in [id for id, each in self.servers.items() if each.is_missing][:-_MOST_STOPPED]:
+            del self.servers[id]
+
+    def _add_total(self, fleet: Fleet, before: Mapping[str, Snapshot]) -> None:
+        seen = Seen(
+            WHOLE_FLEET, f"{fleet.name} on {counted(len(fleet.running), 'server')}", fleet.total()
+        )
+        if (total := self.servers.get(WHOLE_FLEET)) is None:
+            self.servers = {WHOLE_FLEET: ServerHistory(seen), **self.servers}
+            return
+        total.add(seen, self.tick, fleet.total(before))
+        # Servers publish at different moments, so only their own rates add up to a steady one.
+        members = [self.servers[each.id] for each in fleet.running]
+        for name, points in total.points.items():
+            if points and points[-1].tick == self.tick:
+                rates = sum_of(each.latest_rates(name) for each in members)
+                points[-1] = points[-1]._replace(rates=rates)
 
 
-def _route_json(
-    name: str, route: RouteSnapshot, recent: RouteMetrics, snapshot: Snapshot
-) -> dict[str, Any]:
-    """Returns a route's current state, as its card on the page shows it."""
-    # To raise a cap, the override must name the rule that owns it, however that is spelt.
-    owners = (
-        owner.route
-        for owner, limit in caps_covering(name, snapshot)
-        if limit == route.max_concurrency and owner.pattern and not owner.pattern.is_open_ended
-    )
-    return {
-        "name": printable(name),
-        "pattern": name,
-        "capOwner": next(owners, name) if route.max_concurrency else name,
-        "canOverride": "/" in name or name.startswith(DEPENDENCY),  # overrides go by patterns
-        "state": breaker_state(route),
-        "retryIn": route.breaker.retry_in if route.breaker else 0,
-        "inFlight": route.in_flight,
-        "queued": route.queued,
-        "cap": route.max_concurrency,
-        "adaptiveLimit": route.adaptive_limit,
-        "reasons": list(recent.refusals),
-        "shadowRefused": recent.shadow_refused,
+def sum_of(counts: Iterable[Mapping[str, float]]) -> Counter[str]:
+    total = Counter[str]()
+    for each in counts:
+        total.update(each)
+    return total
+
+
+def _point(tick: int, route: RouteSnapshot, before: RouteSnapshot | None, seconds: float) -> Point:
+    metrics = metrics_since(route, before)
+    outcomes = {
+        name: getattr(metrics, name) for name in ("served", "failed", "ignored", "abandoned")
     }
+    counts = +Counter({**outcomes, **metrics.refusals, "shadow": metrics.shadow_refused})
+    rates = {name: round(count / seconds, 1) for name, count in counts.items()}
+    responses, state = metrics.latency.count, breaker_state(route)
+    is_only_tried = route.breaker and route.breaker.shadow and not route.forced
+    times = metrics.mean, metrics.p99
+    return Point(
+        tick,
+        counts,
+        rates,
+        responses,
+        route.awaiting_response,
+        *times,
+        None if is_only_tried else state,
+    )

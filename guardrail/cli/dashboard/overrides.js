@@ -4,11 +4,16 @@ const byId = (id) => document.getElementById(id);
 const token = encodeURIComponent(new URLSearchParams(location.search).get("token"));
 const dialog = document.querySelector("dialog");
 const fields = dialog.querySelector("form").elements;
-let targetServerId, noticeTimer;
+let targetServerId, onlyId, noticeTimer;
 
-function openOverrideDialog(server, route, action, cap) {
-  targetServerId = server.id;
-  dialog.querySelector("h2").textContent = `Override: ${server.label}`;
+// `only` is a listed override, for a reset that drops that one and no other.
+function openOverrideDialog(server, route, action, { cap, only } = {}) {
+  [targetServerId, onlyId] = [server.id, only?.id];
+  dialog.querySelector("form").reset();
+  dialog.querySelector("h2").textContent = `Override: ${metrics.isFleet ? "every server" : server.label}`;
+  byId("only").textContent = only ? `Drop only this override: ${only.text}` : "";
+  byId("only").hidden = !only;
+  byId("kind-field").hidden = fields.route.readOnly = Boolean(only);
   fields.route.value = route;
   fields.kind.value = action;
   fields.cap.value = cap ?? "";
@@ -39,7 +44,7 @@ async function applyOverride(event) {
     route: fields.route.value,
     action,
     lasting: (action !== "reset" && fields.lasting.value) || null,
-    settings: action === "set" ? { max_concurrency: fields.cap.valueAsNumber } : {},
+    settings: action === "set" ? { max_concurrency: fields.cap.valueAsNumber } : onlyId ? { only: onlyId } : {},
   };
   let result;
   try {

@@ -1,6 +1,7 @@
 // Polls the metrics and draws the page. Text from a server is only ever inserted as text, not HTML.
 
 const MAX_CARDS = 40;
+const MAX_NAMES = 6;
 const MIN_TICKS = 30;
 const STALE_AFTER_SECONDS = 10;
 const STATES = {
@@ -11,15 +12,6 @@ const STATES = {
   forced_closed: ["Forced closed", "warn"],
   null: ["No breaker", "none"],
 };
-const REASONS = {
-  concurrency: "at its cap",
-  queue_full: "queue is full",
-  queue_timeout: "waited too long",
-  overload: "overloaded",
-  circuit_open: "breaker is open",
-  rate_limit: "rate limit",
-  client_concurrency: "one client's cap",
-};
 
 let metrics = { tick: 0, servers: [] };
 let server;
@@ -29,9 +21,15 @@ const cards = new Map();
 const routeKey = (owner, route) => `${owner.id} ${route.pattern}`;
 const counted = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
 const formatTime = (at) => new Date(at * 1000).toLocaleTimeString("en-GB");
-const isOpen = (route) => ["open", "forced_open", "half_open"].includes(route.state);
-const latestRate = (route, outcome) => route.points.at(-1)?.[outcome] ?? 0;
-const servesNothing = (route) => latestRate(route, "ignored") && !latestRate(route, "served");
+const isRequests = (route) => !route.pattern.startsWith("dependency:");
+// The server being watched is kept in the address, so that a reload shows the same one.
+const chosenId = () => new URLSearchParams(location.search).get("server");
+
+function choose(id) {
+  const url = new URL(location);
+  url.searchParams.set("server", id);
+  history.replaceState(null, "", url);
+}
 
 function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -39,10 +37,23 @@ function element(tag, properties, ...children) {
   return node;
 }
 
-// Replaces the children only if they differ, so that focus, clicks and selections survive an update.
+function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+function show(id, text) {
+  byId(id).hidden = !text;
+  setText(byId(id), text ?? "");
+}
+
+// Moves the other children around the one that has the focus, which a move would take from it.
 function setChildren(parent, nodes) {
-  const same = nodes.length === parent.children.length && nodes.every((n, i) => n === parent.children[i]);
-  if (!same) parent.replaceChildren(...nodes);
+  for (const child of [...parent.children]) if (!nodes.includes(child)) child.remove();
+  if (nodes.every((node, i) => node === parent.children[i])) return;
+  const focused = nodes.findIndex((node) => node.contains(document.activeElement));
+  if (focused < 0) return parent.replaceChildren(...nodes);
+  nodes[focused].before(...nodes.slice(0, focused));
+  nodes[focused].after(...nodes.slice(focused + 1));
 }
 
 // Renders one child for each item, reusing the existing child that has the same key.
@@ -61,7 +72,8 @@ function mergeMetrics(update) {
   const kept = new Map();
   for (const each of update.servers) {
     for (const route of each.routes) {
-      route.points = [...(points.get(routeKey(each, route)) ?? []), ...route.points].slice(-update.kept);
+      route.points = [...(points.get(routeKey(each, route)) ?? []), ...route.points]
+        .filter((point) => point.tick > update.tick - update.kept);
       kept.set(routeKey(each, route), route.points);
     }
   }
@@ -69,129 +81,141 @@ function mergeMetrics(update) {
   [metrics, points] = [update, kept];
 }
 
-function toneOf(route) {
-  if (isOpen(route)) return STATES[route.state][1];
-  if (latestRate(route, "failed")) return "bad";
-  return latestRate(route, "refused") || servesNothing(route) ? "warn" : "none";
+// How many ticks the charts show: as many as there are, in steps.
+function ticksShown() {
+  const oldest = Math.min(metrics.tick, ...server.routes.map((route) => route.points[0]?.tick ?? metrics.tick));
+  return Math.min(metrics.kept, Math.ceil((metrics.tick - oldest + 1) / MIN_TICKS) * MIN_TICKS);
 }
 
-function drawSummary() {
-  const open = server.routes.filter(isOpen);
-  const failing = server.routes.filter((route) => latestRate(route, "failed"));
-  const refusing = server.routes.filter((route) => latestRate(route, "refused"));
-  const unserved = server.routes.filter(servesNothing);
-  const total = (outcome) => server.routes
-    .filter((route) => !route.pattern.startsWith("dependency:"))
-    .reduce((sum, route) => sum + latestRate(route, outcome), 0);
-  const [, tone, headline, affected] = [
-    [!server.workers, "bad", "No worker is alive", []],
-    [open.length, "bad", `${counted(open.length, "breaker")} open`, open],
-    [server.overloaded, "bad", `${counted(server.overloaded, "worker")} overloaded`, refusing],
-    [failing.length, "bad", `${counted(failing.length, "route")} failing`, failing],
-    [refusing.length, "warn", `${counted(refusing.length, "route")} refusing`, refusing],
-    [unserved.length, "warn", `${counted(unserved.length, "route")} serving nothing`, unserved],
-    [true, "good", "Nothing refused or failing", []],
-  ].find(([applies]) => applies);
-  byId("summary").dataset.tone = tone;
-  const [heading, detail] = byId("verdict").children;
-  heading.textContent = headline;
-  const names = affected.map((route) => route.name).join(", ") || counted(server.routes.length, "route");
-  const { length: overrides } = server.overrides;
-  detail.textContent = overrides ? `${names} · ${counted(overrides, "override")} in force` : names;
+// A legend of the chart's colours for refusals, with each reason's total.
+function reasonTotals(title, totals) {
+  const parts = Object.keys(REASONS).filter((reason) => totals[reason]).map((reason) =>
+    element("span", { title: reason },
+      element("i", { className: `key refused ${reason}` }),
+      element("b", {}, totals[reason].toLocaleString("en")), ` ${REASONS[reason]}`));
+  return parts.length ? [element("span", { className: "quiet" }, title), ...parts] : [];
+}
+
+function drawSummary(view) {
+  const { problems, overrides } = server;
+  const routes = server.routes.filter(isRequests);
+  const headline = server.absence ? "This server is not running"
+    : problems.map((each) => each.text).join(" · ") || "Nothing refused or failing";
+  const names = [...new Set(problems.flatMap((each) => each.names))];
+  const details = [
+    `In the last ${metrics.judged} s`,
+    names.slice(0, MAX_NAMES).join(", ") + (names.length > MAX_NAMES ? ", …" : "") || counted(routes.length, "route"),
+    ...(overrides.length ? [`${counted(overrides.length, "override")} in force`] : []),
+  ];
+  byId("summary").dataset.tone = server.absence ? "bad" : problems[0]?.tone ?? "good";
+  setText(byId("verdict").children[0], headline);
+  setText(byId("verdict").children[1], server.absence ? "" : details.join(" · "));
   document.title = `${headline} · ${server.label}`;
-  for (const outcome of OUTCOMES) byId(outcome).textContent = formatRate(total(outcome));
+  for (const outcome of OUTCOMES) {
+    byId(outcome).textContent = formatRate(sum(routes.map((route) => rateOf(route.points.at(-1), outcome))));
+  }
+  const totals = Object.fromEntries(Object.keys(REASONS).map((reason) =>
+    [reason, sum(routes.map((route) => route.refusals[reason] ?? 0))]));
+  const overloaded = element("span", {}, element("i", { className: "key overloaded" }),
+    `overloaded for ${view.overloadedAt.length} s`);
+  const isAll = Object.keys(REASONS).every((reason) => totals[reason] === (server.refusedEver[reason] ?? 0));
+  byId("totals").replaceChildren(
+    ...reasonTotals(`Refused in the last ${view.ticks} s:`, totals),
+    ...(view.overloadedAt.length ? [overloaded] : []),
+    ...(isAll ? [] : reasonTotals("Refused since the server's start:", server.refusedEver)));
+  byId("totals").hidden = !byId("totals").children.length;
   byId("in-flight").textContent = server.inFlight;
+  byId("queued").textContent = server.queued;
   byId("stale-rules").hidden = !server.staleRules;
   byId("blind").hidden = !server.blind;
   byId("blind").firstChild.textContent = counted(server.blind, "worker");
   byId("redis-down").hidden = !server.redisDown;
-  byId("queued").textContent = server.queued;
 }
 
 function newCard() {
   const card = byId("route").content.firstElementChild.cloneNode(true);
   card.querySelector(".actions").addEventListener("click", ({ target: { dataset: { action } } }) => {
-    const { pattern, capOwner, cap } = card.route;
-    if (action) openOverrideDialog(server, action === "set" ? capOwner : pattern, action, cap);
+    const { pattern, cap } = card.route;
+    if (action) openOverrideDialog(server, action === "set" && cap ? cap.pattern : pattern, action, { cap: cap?.limit });
   });
   for (const svg of card.querySelectorAll("svg")) {
-    const hover = (fraction) => {
-      card.hoverFraction = fraction;
-      drawCharts(card);
-    };
-    svg.addEventListener("pointermove", (event) => {
+    const point = (event) => {
       const { left, width } = svg.getBoundingClientRect();
-      hover(Math.min(0.999, Math.max(0, (event.clientX - left) / width)));
-    });
-    svg.addEventListener("pointerleave", () => hover(null));
+      card.hoverFraction = event && Math.min(0.999, Math.max(0, (event.clientX - left) / width));
+      drawCharts(card, card.view);
+    };
+    svg.addEventListener("pointerdown", point);
+    svg.addEventListener("pointermove", point);
+    // A finger leaves as soon as it is lifted, so its choice stays until a tap elsewhere.
+    svg.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && point(null));
   }
   return card;
 }
 
-function drawCharts(card) {
-  const longest = Math.max(MIN_TICKS, ...server.routes.map((route) => route.points.length));
-  const ticks = Math.ceil(longest / MIN_TICKS) * MIN_TICKS;
-  const first = metrics.tick - ticks + 1;
-  const hoveredTick = card.hoverFraction == null ? null : first + Math.floor(card.hoverFraction * ticks);
-  drawRequests(card.querySelector(".requests"), card.route.points, { first, ticks, hoveredTick });
-  drawLatency(card.querySelector(".latency"), card.route.points, { first, ticks, hoveredTick });
+function drawCharts(card, view) {
+  const hoveredTick = card.hoverFraction == null ? null : view.first + Math.floor(card.hoverFraction * view.ticks);
+  drawRequests(card.querySelector(".requests"), card.route.points, { ...view, hoveredTick });
+  drawLatency(card.querySelector(".latency"), card.route.points, { ...view, hoveredTick });
 }
 
-// Says why a route's breaker is open, or why it refuses requests.
-function statusMessage(route) {
-  if (route.state === "forced_open") return "Opened by an override";
-  const opening = server.transitions.find((each) => each.route === route.name && each.state === "open");
-  if (isOpen(route) && opening) return `Opened at ${formatTime(opening.at)}: ${opening.cause}`;
-  if (route.reasons.length) return `Refusing: ${route.reasons.map((r) => REASONS[r] ?? r).join(", ")}`;
-  return route.shadowRefused ? `Shadow mode would have refused ${route.shadowRefused}` : "";
+// Shows the requests in flight against the cap that has least room, or the adaptive limit.
+function drawLoad(part, { cap, adaptiveLimit, inFlight, queued }) {
+  const isAdaptive = adaptiveLimit && (!cap || adaptiveLimit - inFlight < cap.limit - cap.inFlight);
+  const [taken, limit] = isAdaptive ? [inFlight, adaptiveLimit] : [cap?.inFlight, cap?.limit];
+  let text = !limit ? "no cap" : isAdaptive ? `of ${limit} (adaptive)`
+    : cap.isShared ? `here; ${taken} of ${limit} in the cap of ${cap.name}` : `of ${limit}`;
+  if (!isAdaptive && cap?.isForAllServers) text += ", for all servers";
+  part(".in-flight").textContent = inFlight;
+  part(".limit").textContent = text + (queued ? `, ${queued} queued` : "");
+  part(".meter").hidden = !limit;
+  part(".meter").classList.toggle("full", taken >= limit);
+  part(".meter i").style.width = `${Math.min(100, (100 * taken) / limit)}%`;
 }
 
-function drawCard(route) {
+function drawCard(route, view) {
   const key = routeKey(server, route);
   if (!cards.has(key)) cards.set(key, newCard());
-  const card = Object.assign(cards.get(key), { route });
+  const card = Object.assign(cards.get(key), { route, view });
   const part = (selector) => card.querySelector(selector);
   const [state, tone] = STATES[route.state];
-  const limit = Math.min(route.cap ?? Infinity, route.adaptiveLimit ?? Infinity);
-  const limitText = limit === Infinity ? "no cap" : `of ${limit}${limit === route.cap ? "" : " (adaptive)"}`;
-  card.dataset.tone = toneOf(route);
-  if (part("h3").textContent !== route.name) part("h3").textContent = route.name;
-  part(".badge").dataset.tone = tone;
-  part(".badge").textContent = route.state === "open" ? `Open, probes in ${Math.ceil(route.retryIn)} s` : state;
+  const badge = route.state === "open" ? `Open, probes in ${Math.ceil(route.retryIn)} s` : state;
+  card.dataset.tone = route.tone;
+  setText(part("h3"), route.name);
+  part(".badge").dataset.tone = route.scope === "shadow" ? "none" : tone;
+  setText(part(".badge"), route.scope ? `${badge} (${route.scope})` : badge);
   part(".actions").hidden = !route.canOverride;
-  part(".in-flight").textContent = route.inFlight;
-  part(".limit").textContent = limitText + (route.queued ? `, ${route.queued} queued` : "");
-  part(".meter").hidden = limit === Infinity;
-  part(".meter").classList.toggle("full", route.inFlight >= limit);
-  part(".meter i").style.width = `${Math.min(100, (100 * route.inFlight) / limit)}%`;
-  part(".why").textContent = statusMessage(route);
-  drawCharts(card);
+  part(".reasons").replaceChildren(...reasonTotals(`Refused in the last ${view.ticks} s:`, route.refusals));
+  setText(part(".why"), route.notes.join("\n"));
+  drawLoad(part, route);
+  drawCharts(card, view);
   return card;
 }
 
-function drawRoutes() {
+function drawRoutes(view) {
   const filter = byId("filter").value.trim().toLowerCase();
-  // Ranked by the whole chart, not by the last second, so that cards do not jump about.
-  const rank = (route) => {
-    if (isOpen(route) || route.points.some(isOpen)) return 0;
-    if (route.points.some((point) => point.refused || point.failed || point.ignored)) return 1;
-    return route.points.some((point) => point.served) ? 2 : 3;
-  };
+  const byRank = (a, b) => a.rank.map((each, i) => each - b.rank[i]).find(Boolean) ?? 0;
+  const hasFocus = (route) => cards.get(routeKey(server, route))?.contains(document.activeElement);
   const matching = server.routes.filter((route) => route.name.toLowerCase().includes(filter));
-  const shown = matching.sort((a, b) => rank(a) - rank(b)).slice(0, MAX_CARDS);
+  const shown = matching.sort(byRank).filter((route, place) => place < MAX_CARDS || hasFocus(route));
   const all = server.routes.length;
-  byId("shown").textContent = shown.length < all ? `${shown.length} of ${all}` : "troubled first";
-  setChildren(byId("routes"), shown.map(drawCard));
+  byId("shown").textContent = shown.length < all ? `${shown.length} of ${all}, troubled first` : "troubled first";
+  setChildren(byId("routes"), shown.map((route) => drawCard(route, view)));
 }
 
-function drawOverridesAndTransitions() {
-  const overrides = server.overrides.map((each, index) => ({ ...each, index }));
-  renderList(byId("overrides"), overrides, (each) => `${each.index} ${each.route}`, ({ route }) =>
-    element("li", {},
-      element("code", {}, route),
-      element("span", { className: "quiet" }),
-      element("button", { onclick: () => openOverrideDialog(server, route, "reset") }, "Reset")),
-  ).forEach((item, index) => (item.children[1].textContent = overrides[index].effect));
+// Each item has a name and a text, and may get a button.
+function drawList(id, items, buttonOf) {
+  const numbered = items.map((each, index) => ({ ...each, key: `${index} ${each.id} ${each.name}` }));
+  renderList(byId(id), numbered, (each) => each.key, (each) =>
+    element("li", {}, element("code", {}, each.name), element("span", { className: "quiet" }), ...(buttonOf ? [buttonOf(each)] : [])),
+  ).forEach((node, index) => setText(node.children[1], items[index].text));
+}
+
+function drawLists() {
+  drawList("overrides", server.overrides, ({ id, route }) => element("button", {
+    onclick: () => openOverrideDialog(server, route, "reset", { only: server.overrides.find((each) => each.id === id) }),
+  }, "Reset"));
+  for (const id of ["members", "incidents", "limits"]) drawList(id, server[id]);
+  byId("fleet").hidden = !server.members.length;
   renderList(byId("transitions"), server.transitions, JSON.stringify, ({ at, route, state, cause }) => {
     const item = element("li", {},
       element("code", {}, route),
@@ -202,23 +226,38 @@ function drawOverridesAndTransitions() {
   });
 }
 
-function draw() {
+function drawChoice() {
   const choice = byId("server");
-  const chosen = choice.value;
-  // A server that is seen in the middle of its start has no name yet.
-  renderList(choice, metrics.servers, (each) => `${each.id} ${each.label}`, (each) => new Option(each.label, each.id));
-  server = metrics.servers.find((each) => each.id === chosen) ?? metrics.servers[0];
-  choice.hidden = metrics.servers.length < 2;
-  document.querySelector("main").hidden = !server;
+  if (!chosenId() && metrics.servers.length) choose((metrics.servers.find((each) => !each.absence) ?? metrics.servers[0]).id);
+  server = metrics.servers.find((each) => each.id === chosenId());
+  const unknown = server || !chosenId() ? [] : [{ id: chosenId(), label: "The chosen server", absence: "unknown" }];
+  const options = [...metrics.servers, ...unknown];
+  renderList(choice, options, (each) => each.id, (each) => new Option("", each.id))
+    .forEach((option, i) => setText(option, options[i].label + (options[i].absence ? " (not running)" : "")));
+  choice.value = chosenId();
+  choice.hidden = options.length < 2;
+  const absence = server ? server.absence && `${server.label} is not running (${server.absence}).` : unknown.length && "The chosen server is not running.";
+  show("absence", absence ? `${absence}${metrics.isFleet ? "" : " This page returns to it with its first request after a restart."}` : null);
+  const workers = server ? counted(server.workers, "worker") : "";
+  byId("label").textContent = server && choice.hidden ? `${server.label} · ${workers}` : workers;
+}
+
+function draw() {
+  drawChoice();
+  const main = document.querySelector("main");
+  main.hidden = !server;
+  main.inert = Boolean(server?.absence);
   byId("updated").textContent = `Updated ${formatTime(metrics.at)}`;
-  byId("label").textContent = "";
+  const { at, lost } = server?.restart ?? {};
+  const losses = lost?.length ? `It lost ${counted(lost.length, "override")}: ${lost.join(", ")}.` : "It had no overrides to lose.";
+  show("restart", at && `The server restarted at about ${formatTime(at)}, so its counts and breakers began afresh. ${losses}`);
   if (!server) return;
-  choice.value = server.id;
-  const workers = counted(server.workers, "worker") + (server.overloaded ? `, ${server.overloaded} overloaded` : "");
-  byId("label").textContent = choice.hidden ? `${server.label} · ${workers}` : workers;
-  drawSummary();
-  drawRoutes();
-  drawOverridesAndTransitions();
+  const ticks = ticksShown();
+  const first = metrics.tick - ticks + 1;
+  const view = { ticks, first, overloadedAt: server.overloadedAt.filter((tick) => tick >= first) };
+  drawSummary(view);
+  drawRoutes(view);
+  drawLists();
 }
 
 let changedAt = Date.now();
@@ -232,19 +271,24 @@ async function poll() {
       mergeMetrics(update);
       draw();
     }
-    problem = Date.now() - changedAt > STALE_AFTER_SECONDS * 1000 ? "These figures are no longer updated." : update.problem;
+    problem = Date.now() - changedAt > STALE_AFTER_SECONDS * 1000 ? update.problem ?? "These figures are no longer updated." : update.problem;
   } catch (error) {
     console.warn(error);
     problem = "The dashboard command does not answer, so these figures are old. If it was restarted, use its new link.";
   }
-  byId("problem").hidden = !problem;
-  byId("problem").textContent = problem ?? "";
-  if (problem) document.title = "No figures · guardrail";
-  document.querySelector("main").classList.toggle("stale", Boolean(problem));
+  show("problem", server?.absence && !metrics.isFleet && problem === metrics.problem ? null : problem);
+  if (!byId("problem").hidden) document.title = "No figures · guardrail";
+  document.querySelector("main").classList.toggle("stale", Boolean(problem || server?.absence));
   setTimeout(poll, 300);
 }
 
-byId("server").addEventListener("change", draw);
-byId("filter").addEventListener("input", drawRoutes);
+byId("server").addEventListener("change", ({ target }) => {
+  choose(target.value);
+  draw();
+});
+byId("filter").addEventListener("input", draw);
 byId("new-override").addEventListener("click", () => openOverrideDialog(server, "", "open"));
+document.addEventListener("pointerdown", ({ target }) => {
+  for (const card of cards.values()) if (!(card.contains(target) && target.closest("svg"))) card.hoverFraction = null;
+});
 poll();
