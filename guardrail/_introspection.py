@@ -1,11 +1,13 @@
-"""The one place that reads stack frames and closures.
+"""The one place that looks at its caller: its stack frames, closures and event loop.
 
 It serves what no server or framework offers in any other way: who is building a middleware, which
 sockets a gunicorn worker serves, and what a wrapper function wraps. Nothing here raises, and an
 empty result costs a caller a name or a signal, never a limit.
 """
 
+import asyncio
 import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -48,3 +50,14 @@ def _outside_frames() -> Iterator[FrameType]:
         if not str(frame.f_globals.get("__name__")).startswith("guardrail."):
             yield frame
         frame = frame.f_back
+
+
+def is_on_an_event_loop() -> bool:
+    trio = sys.modules.get("trio")
+    for find in (asyncio.get_running_loop, *([trio.lowlevel.current_task] if trio else ())):
+        try:
+            find()
+        except RuntimeError:
+            continue
+        return True
+    return False

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import anyio
 
 from guardrail._adapter.protecting import protected
-from guardrail._adapter.taking_steps import is_on_an_event_loop, take, take_async
+from guardrail._adapter.taking_steps import take, take_async
 from guardrail._adapter.waiting import pause_task, pause_thread
 from guardrail._admission.current import Current, current
 from guardrail._admission.named import NamedCap, NamedRate, Steps, Usage
@@ -19,6 +19,7 @@ from guardrail._config.cap import Cap
 from guardrail._config.errors import ConfigError, shown
 from guardrail._config.references import unknown_limit
 from guardrail._config.values import LARGEST_COUNT
+from guardrail._introspection import is_on_an_event_loop
 from guardrail._routing.modes import NAMED, named_budget
 from guardrail._runtime.runtime import Runtime
 
@@ -131,7 +132,7 @@ class Limit:
         runtime, bound = self._runtime, self._bound
         if not runtime.sharing.server:  # no request may ever come, as in a script or a task queue
             runtime.follow_overrides()
-            runtime.background.start()
+            runtime.start_outside_a_server(is_in_a_request=current.get() is not None)
         state = runtime.state
         if (
             bound is None

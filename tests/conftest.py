@@ -57,7 +57,7 @@ def _no_polls_after_the_test():
             redis.store.connection.pool.primary._ask_each = gone
             redis.store.connection.pool.close()
             redis._poll_at, redis.store.announce = time.monotonic() + 86_400, bool
-            redis.send_what_is_due = bool
+            redis.store.send_what_is_due = bool
 
 
 @pytest.fixture(params=ADAPTERS)

@@ -47,7 +47,8 @@ def test_each_refusal_is_an_event_and_none_is_a_log_line(guarded, own_log, mode)
     service.start("/a")
     answer = service.call("/a")
     retry_after = answer.retry_after if mode == "enforce" else events[0].retry_after
-    assert events == [RequestRefused("/a", "concurrency", retry_after, mode == "shadow")]
+    why = "/a", "1 at once", "192.0.2.1", "GET", "/a"
+    assert events == [RequestRefused("/a", "concurrency", retry_after, mode == "shadow", *why)]
     assert own_log.messages == []
 
 

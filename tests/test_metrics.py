@@ -1,7 +1,11 @@
 import gc
+import json
 import re
 import subprocess
+import time
+from contextlib import suppress
 
+import httpx
 import pytest
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 
@@ -9,8 +13,10 @@ from guardrail import Breaker, Dependency, Guard, RateLimit, Rule
 from guardrail._state.discovery import Server
 from guardrail.metrics import GuardCollector, exposition, register
 from tests.support.operating import Scrape
-from tests.support.servers import ROOT
+from tests.support.servers import ROOT, free_port
+from tests.support.service import Service
 from tests.support.tools import require_tool
+from tests.support.waiting import eventually
 
 ALERTS = ROOT / "examples/prometheus"
 
@@ -100,6 +106,31 @@ def test_made_up_paths_and_methods_add_no_series(guarded):
     assert len(scrape(service).samples) == before
 
 
+def test_routes_beyond_the_detailed_ones_keep_their_counts_and_share_a_histogram():
+    rules = {f"/{name}": Rule(breaker=Breaker(error_count=1)) for name in "zyxw"}
+    service = Service("wsgi", rules=rules, metrics_path="/metrics", metrics_detailed_routes=2)
+    for path in rules:
+        service.call(path)
+    service.call("/w", 500), service.call("/w")
+    metrics = scrape(service)
+    assert metrics.total("requests_total") == 6
+    assert metrics.values("requests_total", route="/x") == [1]
+    assert metrics.values("refusals_total", route="/w") == [1]
+    assert metrics.values("breaker_state", route="/w", state="closed") == [0]
+    counts = [each for each in metrics.samples if each.name == "guardrail_latency_seconds_count"]
+    by_route = {each.labels["route"]: each.value for each in counts}
+    assert by_route == {"/z": 1, "/y": 1, "(remaining routes)": 3}
+
+
+def test_a_scrape_of_2000_routes_stays_under_830_kb():
+    paths = [f"/api/v1/area{number}/items" for number in range(2000)]
+    service = Service("wsgi", rules=dict.fromkeys(paths, Rule()))
+    for path in paths:
+        service.call(path)
+    assert Scrape(text := exposition(service.guard)).total("requests_total") == 2000
+    assert len(text) < 830_000
+
+
 def test_two_guards_in_one_process_export_apart(guarded):
     registry = CollectorRegistry()
     Counter("orders", "The app's own.", registry=registry).inc()
@@ -148,8 +179,47 @@ class TestWithPrometheus:
             exported = {each.labels.get(label, "") for each in samples if each.name == name}
             assert set(values.split("|")) <= exported, name
 
+    def test_every_query_of_the_grafana_dashboard_finds_something(self, busy, tmp_path):
+        now, lines = int(time.time()), []
+        for moment in now - 60, now - 30:
+            busy.clock.advance(10)
+            busy.call("/flaky", 500), busy.call("/flaky"), busy.call("/trial")
+            busy.payments.protect(lambda: None)()
+            samples = (
+                each for each in exposition(busy.guard).decode().splitlines() if each[0] != "#"
+            )
+            lines += [f"{each} {moment}\n" for each in samples]
+        (tmp_path / "samples").write_text("".join(lines) + "# EOF\n")
+        (tmp_path / "prometheus.yml").write_text("{}")
+        promtool("tsdb", "create-blocks-from", "openmetrics", "samples", "data", cwd=tmp_path)
+        address = f"127.0.0.1:{free_port()}"
+        options = (
+            "--config.file=prometheus.yml",
+            "--storage.tsdb.path=data",
+            f"--web.listen-address={address}",
+        )
+        panels = json.loads((ALERTS / "grafana.json").read_text())["panels"]
+
+        def query(text):
+            text = re.sub(r"\$job|\$route", ".*", text).replace("$__rate_interval", "2m")
+            url = f"http://{address}/api/v1/query"
+            with suppress(httpx.TransportError):
+                response = httpx.get(
+                    url, params={"query": text, "time": now}, timeout=30, verify=False
+                )
+                return response.is_success and response.json()["data"]["result"]
+
+        with subprocess.Popen([require_tool("prometheus"), *options], cwd=tmp_path) as prometheus:
+            try:
+                eventually(lambda: query("guardrail_workers"), seconds=60)
+                for target in (each for panel in panels for each in panel["targets"]):
+                    values = [each["value"][1] for each in query(target["expr"]) or ()]
+                    assert values and "NaN" not in values, target["expr"]
+            finally:
+                prometheus.kill()
+
     def test_the_manual_lists_every_metric(self, busy):
-        manual = (ROOT / "docs/operating.md").read_text()
+        manual = (ROOT / "docs/monitoring.md").read_text()
         for name in re.findall(r"# TYPE (\w+)", busy.call("/metrics").body.decode()):
             assert f"`{name.replace('dependency_', '')}`" in manual
 

@@ -76,7 +76,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Redis cannot be used, so each host allows the whole of every rate limit"
+          summary: "Redis cannot be used, so each server allows the whole of every rate limit"
 
       - alert: GuardrailStateNoLongerShared
         expr: guardrail_shared_state == 0 and max_over_time(guardrail_shared_state[1d]) == 1

@@ -83,7 +83,7 @@ tests:
         alertname: GuardrailRedisDown
         exp_alerts:
           - exp_labels: { severity: warning, instance: a }
-            exp_annotations: { summary: "Redis cannot be used, so each host allows the whole of every rate limit" }
+            exp_annotations: { summary: "Redis cannot be used, so each server allows the whole of every rate limit" }
       - eval_time: 10m
         alertname: GuardrailStateNoLongerShared
         exp_alerts:

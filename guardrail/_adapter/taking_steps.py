@@ -30,17 +30,6 @@ async def take_async(step: Job, request: object) -> None:
         await in_thread(partial(take, step, request))
 
 
-def is_on_an_event_loop() -> bool:
-    trio = sys.modules.get("trio")
-    for find in (asyncio.get_running_loop, *([trio.lowlevel.current_task] if trio else ())):
-        try:
-            find()
-        except RuntimeError:
-            continue
-        return True
-    return False
-
-
 def _can_watch_sockets() -> bool:
     """Whether this is a task of asyncio, whose usual loop on Windows cannot."""
     try:

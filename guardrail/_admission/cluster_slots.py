@@ -39,7 +39,7 @@ class ClusterSlot:
         self._total = own if isinstance(own, CapLimiter) else None
         self._cap, self._client = state.redis.leases.cap(name, config.limit), client
         self.lease: Lease | None = None
-        self._losses, self._has_waited = 0, False
+        self._losses, self._has_waited, self._sharers = 0, False, state.sharers
         self._counted_in: list[Counters] | None = None  # while it shows as queued
         if self._total:
             self._total.is_full_elsewhere = self._cap.is_full
@@ -47,7 +47,9 @@ class ClusterSlot:
     def acquire(self, now: float, level: int) -> bool:
         redis = self._redis
         tries = _TRIES if redis.is_settled() else int(redis.is_usable())
-        if self.lease is None and self._losses >= tries:
+        if self.lease is None and self._cap.is_removed:
+            return True
+        if self.lease is None and self._losses >= tries and not self._share_has_changed():
             self.lease = redis.leases.new(self._cap, self._client)
             redis.leases.assume(self.lease)
         if is_held := self.lease is not None and self.lease.state == "held":
@@ -61,6 +63,7 @@ class ClusterSlot:
             self.lease, self._has_waited = None, False
             self._losses += lease.state == "lost"
             self._redis.leases.release(lease)
+            self._state.send_unless_serving()
 
     def count(self) -> Operation[int]:
         """The operation that says how many slots are held, on all hosts."""
@@ -68,9 +71,8 @@ class ClusterSlot:
 
     def is_lost(self) -> bool:
         """If so, the request must free its slots and start over, under the server's share."""
-        if is_so := self.lease is not None and self.lease.state == "lost":
-            self._state.follow_fleet()
-        return is_so
+        has_changed, self._sharers = self._share_has_changed(), self._state.sharers
+        return self.lease.state == "lost" if self.lease else has_changed
 
     def next_step(
         self,
@@ -101,6 +103,11 @@ class ClusterSlot:
         if seconds is None:
             return CONCURRENCY
         return QUEUE_FULL if lease.state == "refused" and seconds > 0 else QUEUE_TIMEOUT
+
+    def _share_has_changed(self) -> bool:
+        """Whether the server's own slot was taken under another limit than holds now."""
+        self._state.follow_fleet()
+        return self._sharers != self._state.sharers
 
     def _stop_waiting(self) -> None:
         if self._counted_in is not None:

@@ -23,7 +23,7 @@ from guardrail._policies.rate_limit.algorithms import UNLIMITED
 from guardrail._policies.rate_limit.bucket import USED
 from guardrail._policies.rate_limit.check import Claim, RateCheck, RateDecision
 from guardrail._policies.rate_limit.table import TableFull
-from guardrail._routing.modes import NAMED, Budget
+from guardrail._routing.modes import NAMED, Budget, cluster_name
 from guardrail._state.counters import CLIENT_CONCURRENCY, CONCURRENCY, RATE_LIMIT
 
 T = TypeVar("T")
@@ -183,7 +183,8 @@ class NamedCap(_Named):
         self._config = config = budget.limits.caps[0]
         if "per" not in config.model_fields_set and not is_on_a_rule:
             config = Cap.model_construct(**config.given(), per=None)  # the app says who is counted
-        self._per, self._who, self._key = config.per, Who(config, state), budget.key
+        self._per, self._who = config.per, Who(config, state)
+        self._cluster_name = cluster_name(budget, config)
         self._total = state.cap(budget) if config.per == "all" else None
         self._keyed = None if self._total else state.keyed_cap(config, budget)
 
@@ -231,11 +232,10 @@ class NamedCap(_Named):
         return Usage(self._config.limit, max(0, self._config.limit - int(held)), 0.0)
 
     def _slots(self, keys: Sequence[bytes]) -> list[Slot]:
-        state, config, keyed = self.state, self._config, self._keyed
+        state, config, keyed, name = self.state, self._config, self._keyed, self._cluster_name
         if keyed is None:
             assert self._total
-            return slots_of(state, config, f"{self._mode} {self._key}", self._total)
-        name = f"{self._mode} {keyed.name}"
+            return slots_of(state, config, name, self._total)
         return [
             s for key in keys for s in slots_of(state, config, name, KeyedSlot(keyed, key), key)
         ]

@@ -10,7 +10,7 @@ from guardrail._config.settings import Clock, Settings
 from guardrail._policies.keyed_cap import KeyedCap
 from guardrail._policies.rate_limit.table import FIRST_SIZE, BucketTable
 from guardrail._reporter import Reporter
-from guardrail._routing.modes import NAMED, Budget
+from guardrail._routing.modes import NAMED, Budget, cluster_name
 from guardrail._state.status import DroppedCounts
 from guardrail._state.store import Store
 from guardrail.events import CountsDropped
@@ -41,7 +41,9 @@ class RateTables:
         per = "function" if is_a_function(config.per) else config.per
         name = f"Cap {budget.key if budget.key.startswith(NAMED) else f'{per} {budget.key}'}"
         table, status = self.get(name, budget.name, 0.0), open_status(self._store, budget, config)
-        return KeyedCap(name, budget.name, config, table, self._store.workers, status)
+        return KeyedCap(
+            cluster_name(budget, config), budget.name, config, table, self._store.workers, status
+        )
 
     def _note_dropped(self, rule: str, record: DroppedCounts) -> None:
         record.count += 1

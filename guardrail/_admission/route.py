@@ -19,7 +19,7 @@ from guardrail._config.values import Mode
 from guardrail._policies.breaker.circuit import Circuit
 from guardrail._policies.keyed_cap import KeyedSlot
 from guardrail._policies.rate_limit.check import RateDecision
-from guardrail._routing.modes import Budget, is_guarded
+from guardrail._routing.modes import Budget, cluster_name, is_guarded
 from guardrail._routing.overrides import Override
 from guardrail._routing.rulebook import Policy
 from guardrail._state.counters import CIRCUIT_OPEN, CLIENT_CONCURRENCY, RATE_LIMIT, Counters
@@ -67,7 +67,8 @@ class Route:
         with_caps = [each for each in budgets if each.has_cap(mode)]
         self.budgets = policy.budgets
         self.caps = tuple(map(state.cap, with_caps))
-        self._totals = [(each.limits.total_cap, each.key) for each in with_caps]
+        totals = ((each, cap) for each in with_caps if (cap := each.limits.total_cap))
+        self._totals = [(cap, cluster_name(each, cap)) for each, cap in totals]
         self.cuts_stalls = bool(self.caps and settings.stall_timeout and not self.is_shadow)
         with_rates = tuple(each for each in budgets if each.rate_limits(mode))
         self.rate_limiter = _rate_limiter(state, with_rates, mode) if with_rates else None
@@ -76,7 +77,7 @@ class Route:
             for budget in budgets
             for cap in budget.keyed_caps(mode)
         ]
-        is_in_redis = any(cap and cap.scope == "cluster" for cap, _ in self._totals)
+        is_in_redis = any(cap.scope == "cluster" for cap, _ in self._totals)
         self.has_own_slots = bool(self.keyed_caps or is_in_redis)  # for each request
         functions = [
             f for who, _ in self.keyed_caps for f in (who.per_function, who.exempt_function)
@@ -153,14 +154,14 @@ class Route:
 
     def slots_for(self, request: Request, results: Results) -> list[Slot]:
         """What the request must take, in order. Its client's own come first."""
-        state, mode, slots = self.state, self.settings.mode, []
+        state, slots = self.state, []
         for who, cap in self.keyed_caps:
             if not (who.has_exemptions and who.is_exempt(request, results)):
                 for key in who.keys(request, results):
                     own = KeyedSlot(cap, key)
-                    slots += slots_of(state, cap.config, f"{mode} {cap.name}", own, key)
+                    slots += slots_of(state, cap.config, cap.name, own, key)
         for total, (config, name) in zip(self.caps, self._totals, strict=True):
-            slots += slots_of(state, config, f"{mode} {name}", total) if config else ()
+            slots += slots_of(state, config, name, total)
         return slots
 
     def opened_since(self) -> Override | None:

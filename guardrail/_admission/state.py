@@ -18,13 +18,14 @@ from guardrail._admission.steps import Request
 from guardrail._admission.timeline import Timeline
 from guardrail._config.cap import Cap
 from guardrail._config.settings import Clock, Settings
+from guardrail._introspection import is_on_an_event_loop
 from guardrail._policies.breaker.circuit import Circuit, Transition
 from guardrail._policies.cap import CapLimiter, CapRecord
 from guardrail._policies.keyed_cap import KeyedCap
 from guardrail._policies.overload.controller import Overload
 from guardrail._policies.overload.shedding import OverloadRecord
 from guardrail._reporter import Reporter
-from guardrail._routing.modes import Budget
+from guardrail._routing.modes import Budget, cluster_name
 from guardrail._routing.overrides import DEPENDENCY, Override
 from guardrail._state.counters import Counters, claim_counters
 from guardrail._state.status import FleetRecord, WorkerStatus
@@ -59,13 +60,14 @@ class GuardState:
             )
             for mode in ("enforce", "shadow")
         }
+        self.is_serving = False  # it belongs to a worker of a real server
         self.status.well_at = self.last_arrival = 0.0
         self.overloaded_since: float | None = None
         self.caps: dict[str, CapLimiter] = {}
         self.caps_with_waiters: set[CapLimiter] = set()
         self.fleet = store.record(FleetRecord, "")
         self._cluster_caps = WeakKeyDictionary[CapLimiter | KeyedCap, Cap]()
-        self._sharers = 0  # the servers that those are divided between; 0 while Redis counts
+        self.sharers = 0  # the servers that those are divided between; 0 while Redis counts
         self.circuits: dict[str, list[Circuit]] = {}  # by route: the enforced, and the tried
         self.worker_count = 0  # of the server, if known: some may not have joined yet
         self.recent_refusals = Counter[tuple[str, int, bool]]()  # by route, reason and shadow
@@ -99,6 +101,10 @@ class GuardState:
             or any(rate.max_wait for rate in budget.limits.rate_limit)
             for budget in budgets.values()
         )
+        if self.redis:
+            caps = ((b, cap) for b in budgets.values() for cap in b.limits.caps)
+            limits = {cluster_name(b, cap): cap.limit for b, cap in caps if cap.scope == "cluster"}
+            self.redis.leases.resize(limits, keep=DEPENDENCY)
         retire_others(self.store, budgets.values())
         # Also the caps that only earlier workers used, or snapshots would go on showing them.
         for key, record in self.store.records(CapRecord):
@@ -135,11 +141,16 @@ class GuardState:
 
     # For permits.
 
+    def send_unless_serving(self) -> None:
+        """A job's process may end at once, with no time for a thread to tell Redis anything."""
+        if self.redis and not (self.is_serving or is_on_an_event_loop()):
+            self.store.deferred.append(self.redis.send_if_usable)
+
     def follow_fleet(self) -> None:
         """Gives the server its share of each cluster cap while Redis is away, and ends that."""
         sharers = 0 if not self.redis or self.redis.is_settled() else max(1, self.fleet.servers)
-        if sharers != self._sharers:
-            self._sharers = sharers
+        if sharers != self.sharers:
+            self.sharers = sharers
             for reference in self._cluster_caps.keyrefs():
                 if (cap := reference()) and (config := self._cluster_caps.get(cap)):
                     self._set_limit(cap, config)
@@ -231,8 +242,8 @@ class GuardState:
             self._cluster_caps.pop(cap, None)
             return False
         self._cluster_caps[cap] = config
-        if self._sharers:
-            cap.limit = max(1, config.limit // self._sharers)
+        if self.sharers:
+            cap.limit = max(1, config.limit // self.sharers)
         elif isinstance(cap, CapLimiter):
             cap.limit = _NO_CAP  # the queue is in Redis
         return True

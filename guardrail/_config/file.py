@@ -82,7 +82,7 @@ def _merged(in_file: Mapping[str, Any], in_code: Mapping[str, Any], *path: str) 
     if twice := sorted(in_file.keys() & in_code.keys()):
         raise ConfigError(
             *(
-                Problem((*path, key), "is set in code or the environment too; keep one")
+                Problem((*path, key), "is set in code too, or by a variable; keep one")
                 for key in twice
             )
         )

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from guardrail._config.cap import Cap
+from guardrail._config.counted import is_a_function
 from guardrail._config.rate_limit import RateLimit
 from guardrail._config.rule import BUDGETS, Limits, Rule
 from guardrail._config.values import Mode
@@ -50,6 +51,12 @@ def named_budget(name: str, limit: RateLimit | Cap, of_guard: Mode, of_rule: Mod
     key = NAMED + name + ("" if mode == (limit.mode or of_guard) else f" ({mode})")
     setting = "max_concurrency" if isinstance(limit, Cap) else "rate_limit"
     return Budget(key, key, Rule.model_construct(None, **{setting: (limit,)}), mode)
+
+
+def cluster_name(budget: Budget, cap: Cap) -> str:
+    """A cap's name, which is the same on every host. Keys in Redis are made from it."""
+    per = "" if budget.key.startswith(NAMED) else "function" if is_a_function(cap.per) else cap.per
+    return f"{budget.key} {per} {cap.mode or budget.mode}"
 
 
 def enforced_settings(budgets: Sequence[Budget], is_health_check: bool) -> Rule:

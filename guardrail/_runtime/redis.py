@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _POLL_EVERY = 0.25
 _ASK_SENTINELS_EVERY = 1.0
+_FIRST_POLL_WITHIN = 2.0
 _DESCRIBE_EVERY = 60.0  # as Redis may have been flushed
 
 _started: "weakref.WeakSet[RedisClient]" = weakref.WeakSet()
@@ -44,7 +45,7 @@ class RedisClient:
         self.store = RedisStore(runtime.settings, runtime.reporter.emit, signal.set)
         self._publisher, self._threads = Publisher(runtime), set[str]()
         self._poll_at = self._ask_sentinels_at = self._describe_at = 0.0
-        self._description = ""
+        self._description, self._has_polled, self._first_poll_by = "", False, 0.0
 
     def describe(self, limits: object) -> None:
         """Keeps that description of the rate limits in Redis."""
@@ -62,9 +63,15 @@ class RedisClient:
             while not self._follower.follow(log):
                 time.sleep(0.005)
 
-    def send_what_is_due(self) -> None:
-        if operations := self.store.due():
-            self.store.connection.run(*operations)
+    def wait_for_first_poll(self) -> None:
+        """A script may make only one call, which must not go by an empty memory of the fleet."""
+        self._first_poll_by = self._first_poll_by or time.monotonic() + _FIRST_POLL_WITHIN
+        pool = self.store.connection.pool
+        while (
+            not (self._has_polled or pool.failed_attempts)
+            and time.monotonic() < self._first_poll_by
+        ):
+            time.sleep(0.001)
 
     def _start_thread(self, name: str, run: Callable[["weakref.ref[RedisClient]"], None]) -> None:
         if name not in self._threads:
@@ -73,11 +80,11 @@ class RedisClient:
 
     def _tend(self) -> None:
         try:
-            self.send_what_is_due()
+            self.store.send_what_is_due()
             if time.monotonic() >= self._poll_at:
                 self._poll_at = time.monotonic() + _POLL_EVERY
                 self._poll()
-            self._runtime.state.status.redis_down = not self.store.is_usable()
+            self._runtime.state.status.redis_down = self.store.is_down()
             self.store.announce()
             if self.store.leases.has_waited:
                 self._start_thread("guardrail waiters", _keep_listening)
@@ -101,6 +108,7 @@ class RedisClient:
         found = [*(holdoffs.result or ())]
         for dependency, seconds in zip(found[::2], found[1::2], strict=True):
             state.store.record(Holdoff, dependency).extend(state.clock() + float(seconds))
+        self._has_polled |= not log.error
 
 
 class _Signal:
@@ -146,7 +154,7 @@ def _keep_listening(client: "weakref.ref[RedisClient]") -> None:
 
 @atexit.register
 def _release_leases() -> None:
-    """Or the last ones of a script or a recycled worker would be taken until they expire."""
+    """Or the last ones of a recycled worker would be taken until they expire."""
     for client in list(_started):
-        if client._threads and client.store.is_usable():
-            client.send_what_is_due()
+        if client._threads:
+            client.store.send_if_usable()

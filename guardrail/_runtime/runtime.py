@@ -15,6 +15,7 @@ from guardrail._config.errors import ConfigError
 from guardrail._config.references import caps_that_need_redis, unknown_functions, unknown_limits
 from guardrail._config.rule import Limits, Rule
 from guardrail._config.settings import Settings
+from guardrail._introspection import is_on_an_event_loop
 from guardrail._reporter import Reporter, log
 from guardrail._routing.modes import WHOLE_APP
 from guardrail._routing.overrides import Override
@@ -93,6 +94,12 @@ class Runtime:
             self._report_typos(app)
         return app
 
+    def start_outside_a_server(self, is_in_a_request: bool) -> None:
+        """For a script or a task worker, where no request will start the background thread."""
+        self.background.start()
+        if self.redis and not (self.sharing.server or is_in_a_request or is_on_an_event_loop()):
+            self.redis.wait_for_first_poll()
+
     def apps(self) -> list[GuardedApp]:
         """Those that have had a request."""
         return list(self._apps.values())
@@ -155,6 +162,7 @@ class Runtime:
     ) -> GuardState:
         redis = self.redis.store if self.redis else None
         state = GuardState(store, self.settings, self.clock, self.reporter, redis)
+        state.is_serving = server is not None
         info, in_store = server_info(store), Overrides(store)
         with store.lock:
             info.write([self.settings.name, server and server.address])
@@ -210,7 +218,7 @@ class Runtime:
             check(settings)
 
     def _check_override(self, override: Override) -> None:
-        if override.pattern or override.route == WHOLE_APP:
+        if override.action == "set" and (override.pattern or override.route == WHOLE_APP):
             rules = {override.route: Rule.read(override.settings)}
             self._check(self.settings.model_copy(update={"rules": rules}))
 

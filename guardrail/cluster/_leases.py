@@ -1,13 +1,13 @@
 """One worker's leases on the caps that all hosts share: the operations of leases.lua.
 
-Renewals and releases all go out through `due`, from one thread and in order. So a renewal can never
+Renewals and releases all go out through `due`, in order. So a renewal can never
 bring back a lease that has been released.
 """
 
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -33,6 +33,7 @@ class ClusterCap:
     name: str
     limit: int
     full_until: float = 0.0
+    is_removed: bool = False  # from the rules, so it holds nobody back
 
     def is_full(self) -> bool:
         """Whether Redis has lately said that no slot is free."""
@@ -66,8 +67,19 @@ class Leases:
 
     def cap(self, name: str, limit: int) -> ClusterCap:
         cap = self._caps.setdefault(name, ClusterCap(name, limit))
-        cap.limit = limit
+        cap.limit, cap.is_removed = limit, False
         return cap
+
+    def resize(self, limits: Mapping[str, int], keep: str) -> None:
+        """Takes in the caps of new rules. Those whose names start with `keep` are not in rules."""
+        for name, cap in list(self._caps.items()):
+            if not name.startswith(keep):
+                cap.limit, cap.is_removed = limits.get(name, cap.limit), name not in limits
+        for lease in list(self._live.values()):
+            if lease.state == "waiting" and lease.cap.is_removed:
+                self._move(lease, "lost")
+        self._renew_waiters_at = 0.0
+        self._wake()
 
     def new(self, cap: ClusterCap, client: bytes) -> Lease:
         return Lease(cap, client, f"{self._worker}:{next(self._numbers)}")

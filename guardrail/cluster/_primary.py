@@ -5,12 +5,13 @@ The keys of one guard have the same {tag}, so even in a cluster they lie on one 
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from contextlib import ExitStack, suppress
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from guardrail._config.errors import ConfigError
 
+T = TypeVar("T")
 Address = tuple[str, int]
 
 _TIMEOUT = 0.25
@@ -37,7 +38,7 @@ class Primary:
         self._slot = redis.crc.key_slot(tag.encode())
         self._nodes: list[Address] = []  # that can say where the primary is, the likeliest first
         self._sentinels: dict[Address, Any] = {}
-        self.address: Address | None = None  # where it was last found, if not at the URL's own
+        self.address: Address | None = None  # where it was last found
         self.service = ""
         try:
             self._read(url)
@@ -48,10 +49,10 @@ class Primary:
 
     def connect(self) -> Any:
         """Finds the primary anew, and returns redis-py's connection to it."""
-        if self.service:
-            self.address = self.ask_sentinels()
-        else:
-            self.address = self._ask_each(self._ask_node) if self._nodes else None
+        if self._nodes and not self.service:
+            self.address, connection = self._ask_each(self._ask_node)
+            return connection or self.connect_again()
+        self.address = self.ask_sentinels() if self.service else None
         return self.connect_again()
 
     def connect_again(self) -> Any:
@@ -60,7 +61,7 @@ class Primary:
         connection.connect()
         return connection
 
-    def ask_sentinels(self) -> Address | None:
+    def ask_sentinels(self) -> Address:
         return self._ask_each(self._ask_sentinel)
 
     def close(self) -> None:
@@ -106,16 +107,15 @@ class Primary:
         where = {"host": address[0], "port": address[1]} if address else {}
         return self._kind(**(self._options | where | changes))
 
-    def _ask_each(self, ask: Callable[[Address], Address | None]) -> Address | None:
+    def _ask_each(self, ask: Callable[[Address], T]) -> T:
         """The first answer. A node that gives none is asked last from then on."""
-        for node in (nodes := list(self._nodes)):
+        for node in list(self._nodes):
             try:
                 return ask(node)
-            except Exception:
+            except Exception as error:
                 self._nodes = [*(each for each in self._nodes if each != node), node]
-                if node == nodes[-1]:
-                    raise
-        return None
+                problem = error
+        raise problem
 
     def _ask_sentinel(self, node: Address) -> Address:
         if node not in self._sentinels:
@@ -126,16 +126,17 @@ class Primary:
             raise OSError(f"no sentinel knows the service {self.service!r}")
         return found[0], int(found[1])
 
-    def _ask_node(self, node: Address) -> Address | None:
-        """Returns None for a server that is no part of a cluster."""
-        connection = self._connection(node)
-        try:
+    def _ask_node(self, node: Address) -> tuple[Address, Any]:
+        """The primary and, if that is the node itself, the connection: TLS makes them dear."""
+        connection, owner = self._connection(node), node
+        with ExitStack() as stack:
+            stack.callback(connection.disconnect)
             connection.send_command("CLUSTER", "SLOTS")
             with suppress(*() if self._must_be_a_cluster else [self._redis.ResponseError]):
-                return self._owner(connection.read_response(), node)
-        finally:
-            connection.disconnect()
-        return None
+                owner = self._owner(connection.read_response(), node)
+            if owner == node:
+                stack.pop_all()
+        return owner, connection if owner == node else None
 
     def _owner(self, ranges: list[Any], asked: Address) -> Address:
         """It also learns the other nodes, since the one in the URL may be the one that fails."""

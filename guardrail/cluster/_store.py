@@ -25,7 +25,7 @@ _SETTLES_IN = 3.0
 
 
 class RedisStore:
-    """While Redis fails, requests do not ask it. Whoever `wake` wakes sends what is `due`."""
+    """While Redis fails, requests do not ask it. Whoever `wake` wakes calls `send_what_is_due`."""
 
     def __init__(
         self, settings: Settings, emit: Callable[[Event], None], wake: Callable[[], None]
@@ -40,6 +40,8 @@ class RedisStore:
         self._transitions = deque[Transition]()
         self._problem, self._settled_at, self._clean_in_a_row = "", 0.0, 0
         self._lock = threading.Lock()  # never held across I/O
+        self._in_order = threading.RLock()  # so that no renewal follows its lease's release
+        self._has_timed_out = False
         self._slow_from = self.connection.pool.primary.timeout / 2
         breaker = Breaker(
             error_count=3,
@@ -54,8 +56,12 @@ class RedisStore:
             breaker, CircuitRecord(), window, self._transitions.append, Store().workers
         )
 
+    def is_down(self) -> bool:
+        return bool(self._circuit.record.state != CLOSED)
+
     def is_usable(self) -> bool:
-        return bool(self._circuit.record.state == CLOSED)
+        """After a time-out, requests leave it alone until a poll has had a reply."""
+        return self._circuit.record.state == CLOSED and not self._has_timed_out
 
     def is_settled(self) -> bool:
         """Whether Redis can be trusted to know the slots of all servers."""
@@ -66,11 +72,18 @@ class RedisStore:
         self._left_over.extend(operations)
         self._wake()
 
-    def due(self) -> list[Operation[Any]]:
-        operations = self.leases.due()
-        while self._left_over and self.is_usable():
-            operations.append(self._left_over.popleft())
-        return operations
+    def send_what_is_due(self) -> None:
+        """It blocks."""
+        with self._in_order:
+            operations = self.leases.due()
+            while self._left_over and self.is_usable():
+                operations.append(self._left_over.popleft())
+            if operations:
+                self.connection.run(*operations)
+
+    def send_if_usable(self) -> None:
+        if self.is_usable():
+            self.send_what_is_due()
 
     def announce(self) -> None:
         """Reports outages. A listener may use Redis, so it must not run inside a round trip."""
@@ -81,14 +94,15 @@ class RedisStore:
         self._clean_in_a_row = 0 if error or seconds else self._clean_in_a_row + 1
         if self._clean_in_a_row > _WINDOW and self.is_usable():
             return  # the breaker's window holds nothing else
+        self._has_timed_out = bool(error) and seconds > self._slow_from
         with self._lock:
             self._problem, now = error or self._problem, monotonic()
-            if error or not self.is_usable():
+            if error or self.is_down():
                 self._settled_at = now + _SETTLES_IN
                 self.leases.renew_soon()
             if ticket := self._circuit.admit(now):
                 self._circuit.report(now, ticket, FAILURE if error else SUCCESS, seconds)
-        if not self.is_usable():
+        if self.is_down():
             self.leases.give_up_waiting()
         if self._transitions:
             self._wake()

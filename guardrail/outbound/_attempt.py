@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from guardrail._adapter.taking_steps import is_on_an_event_loop
 from guardrail._admission.permit import Permit
 from guardrail._admission.refusal import Refused
 from guardrail._admission.route import Route
 from guardrail._admission.shadow import ShadowedPermit
 from guardrail._admission.stalls import Transfer
+from guardrail._introspection import is_on_an_event_loop
 from guardrail._policies.breaker.circuit import NOT_A_PROBE
 from guardrail._state.counters import FAILURE, IGNORED, SUCCESS
 

@@ -40,7 +40,7 @@ class Binding:
     def __init__(self, settings: DependencySettings) -> None:
         self.settings, self.key = settings, DEPENDENCY + settings.name
         self._rule = rule = settings.rule()
-        self._spans_hosts = bool(rule.rate_limit) or any(c.scope == "cluster" for c in rule.caps)
+        self.spans_hosts = bool(rule.rate_limit) or any(c.scope == "cluster" for c in rule.caps)
         self.after_fork()
         watch_forks(self)
 
@@ -83,12 +83,19 @@ class Binding:
             state.store.run_deferred()  # the cap may have grown
         return bound
 
+    def for_http(self) -> "Binding":
+        """An HTTP client keeps to Retry-After, which all hosts must hear of."""
+        self.spans_hosts |= bool(self.settings.max_retry_after)
+        return self
+
     def hold_off(self, seconds: float) -> None:
         """Keeps all workers and hosts from calling it for so long."""
         state = self.runtime().state
         state.store.record(Holdoff, self.key).extend(state.clock() + seconds)
         if state.redis and state.redis.is_usable():
             state.redis.later(Operation(["fleet.holdoffs", self.key, seconds], ["holdoffs"]))
+            state.send_unless_serving()
+            state.store.run_deferred()
 
     def reset(self) -> None:
         # The guard that it last used, and one that has served a request since.
@@ -109,8 +116,8 @@ class Binding:
             serving.on_a_server or self._requests_seen != serving.requests or _is_busy(runtime)
         ):
             return runtime
-        if self._spans_hosts and not self.settings.clock and (runtime := serving.with_redis):
-            runtime.background.start()  # in a task queue or a script, no request will
+        if self.spans_hosts and not self.settings.clock and (runtime := serving.with_redis):
+            runtime.start_outside_a_server(is_in_a_request=False)
             return runtime
         if self._runtime is not self._own or self._own is None:
             self._own = Runtime(Settings(clock=self.settings.clock))

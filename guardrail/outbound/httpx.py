@@ -50,7 +50,7 @@ class GuardedTransport(httpx.BaseTransport):
     """
 
     def __init__(self, dependency: Dependency, transport: Any = None):
-        self._binding = binding = dependency._binding
+        self._binding = binding = dependency._binding.for_http()
         check_blocking_use(binding.settings, binding.settings.timeout)
         self._inner = _Inner(transport, "HTTPTransport")
 
@@ -69,7 +69,7 @@ class AsyncGuardedTransport(httpx.AsyncBaseTransport):
     """`httpx.AsyncClient(transport=AsyncGuardedTransport(payments))`"""
 
     def __init__(self, dependency: Dependency, transport: Any = None):
-        self._binding = dependency._binding
+        self._binding = dependency._binding.for_http()
         self._inner = _Inner(transport, "AsyncHTTPTransport")
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:

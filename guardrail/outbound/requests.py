@@ -24,7 +24,7 @@ class GuardedAdapter(HTTPAdapter):
     __attrs__ = [*HTTPAdapter.__attrs__, "_binding"]  # what a copy keeps
 
     def __init__(self, dependency: Dependency, **options: Any) -> None:
-        self._binding = binding = dependency._binding
+        self._binding = binding = dependency._binding.for_http()
         check_blocking_use(binding.settings, binding.settings.timeout)
         super().__init__(**options)
 

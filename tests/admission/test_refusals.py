@@ -149,7 +149,7 @@ def test_a_failure_of_the_guards_own_is_logged_once_and_serving_goes_on(guarded,
     service.call()
     readings.append("broken")
     assert [service.call().status for _ in range(3)] == [200] * 3
-    assert caplog.text.count("a request ran unguarded") == 1
+    assert caplog.text.count("may have run unguarded") == 1
 
 
 def test_a_task_groups_refusals_are_passed_on_unless_something_else_failed_too(guarded):

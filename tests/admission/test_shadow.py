@@ -50,6 +50,7 @@ class Run:
         request = SimpleNamespace(peer=lambda: client, header=lambda name: None, wait=lambda: None)
         vars(request).update(blocks_a_thread=False, has_client=True, transfer=None, pause=None)
         vars(request).update(may_wait=lambda: True, work=work, status=status)
+        request.target = lambda: ("GET", "/")
         request.permit = (ShadowedPermit if route.shadow else Permit)(route)
         self._follow(request, request.permit.admit(request))
 

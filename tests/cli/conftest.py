@@ -2,6 +2,7 @@ import tempfile
 
 import pytest
 
+from tests.cli.browser import chromium
 from tests.cli.support import APP, WORKERS, guardrail, workers_answering
 from tests.support.servers import UVICORN, serve
 
@@ -28,3 +29,17 @@ def shop(_shop, monkeypatch):
 @pytest.fixture
 def no_servers(tmp_path, monkeypatch):
     monkeypatch.setenv("GUARDRAIL_STATE_DIR", str(tmp_path))
+
+
+@pytest.fixture(scope="session")
+def _browser():
+    with chromium() as driver:
+        yield driver
+
+
+@pytest.fixture
+def driver(_browser):
+    _browser.get_log("browser")
+    yield _browser
+    _browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+    _browser.get("about:blank")

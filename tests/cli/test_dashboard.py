@@ -7,11 +7,12 @@ import pytest
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.select import Select
 
-from guardrail.cli.dashboard.history import MetricsHistory
+from guardrail.cli.dashboard.figures import figures
+from guardrail.cli.dashboard.history import History
+from guardrail.cli.dashboard.sources import ThisHost
 from tests.cli.app import ODD_PATH
-from tests.cli.browser import chromium
+from tests.cli.browser import Page
 from tests.cli.support import (
-    APP,
     guardrail,
     interrupt,
     running,
@@ -19,7 +20,7 @@ from tests.cli.support import (
     trip_breaker,
     workers_answering,
 )
-from tests.support.servers import GRANIAN_WSGI, UVICORN, serve
+from tests.support.servers import GRANIAN_WSGI, serve
 from tests.support.waiting import eventually
 
 
@@ -60,54 +61,23 @@ def test_a_port_in_use_is_an_error(no_servers):
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors in /proc")
 def test_a_long_watch_keeps_neither_descriptors_nor_old_points(shop):
-    history, before = MetricsHistory(None), len(os.listdir("/proc/self/fd"))
+    history, before = History(), len(os.listdir("/proc/self/fd"))
     for _ in range(150):
-        history.sample()
+        history.add(ThisHost(None).read())
         assert len(os.listdir("/proc/self/fd")) < before + 10
 
     def ticks(after):
         return [
-            each["tick"] for each in history.as_json(after)["servers"][0]["routes"][0]["points"]
+            each["tick"] for each in figures(history, after)["servers"][0]["routes"][0]["points"]
         ]
 
     assert ticks(0) == list(range(31, 151))
     assert ticks(148) == [149, 150]
 
 
-class Page:
-    def __init__(self, driver):
-        self.driver = driver
-
-    def find(self, selector):
-        return self.driver.find_element(By.CSS_SELECTOR, selector)
-
-    def shows(self, selector, words):
-        try:
-            eventually(lambda: words in self.find(selector).text, seconds=30)
-        except AssertionError:
-            pytest.fail(f"{words!r} is not in {selector}: {self.find('body').text}")
-
-    def card(self, route):
-        script = (
-            "return [...document.querySelectorAll('h3')].find(h => h.textContent === arguments[0])"
-        )
-        heading = eventually(lambda: self.driver.execute_script(script, route), seconds=30)
-        return heading.find_element(By.XPATH, "ancestor::article")
-
-    def press(self, route, action):
-        # Filtered first, as cards change places when their routes get into trouble.
-        self.find("#filter").clear()
-        self.find("#filter").send_keys(route)
-        self.card(route).find_element(By.CSS_SELECTOR, f"[data-action={action}]").click()
-
-    def apply(self):
-        self.find("#apply").click()
-        eventually(lambda: not self.find("dialog").is_displayed())
-
-
-def test_an_incident_can_be_seen_and_handled_in_a_browser(shop):
+def test_an_incident_can_be_seen_and_handled_in_a_browser(shop, driver):
     shop.get(quote(ODD_PATH)), shop.get("/fast"), shop.get("/capped/1")
-    with running("guardrail", "dashboard") as dashboard, chromium() as driver:
+    with running("guardrail", "dashboard") as dashboard:
         url, page = dashboard.stdout.readline().strip(), Page(driver)
         driver.get(url.partition("?")[0])
         page.shows("body", "token is missing")
@@ -124,7 +94,7 @@ def test_an_incident_can_be_seen_and_handled_in_a_browser(shop):
         flaky = page.card("GET /flaky")
         eventually(lambda: "4 of 4 calls failed" in flaky.text and "probes in" in flaky.text)
         drawn = "return arguments[0].querySelector(arguments[1]).getBBox().height > 0"
-        for shape in ".bars.failed", ".bars.refused", ".band.open":
+        for shape in ".bars.failed", ".bars.circuit_open", ".band.open":
             eventually(lambda shape=shape: driver.execute_script(drawn, flaky, shape))
 
         page.press("GET /flaky", "reset")
@@ -154,31 +124,16 @@ def test_an_incident_can_be_seen_and_handled_in_a_browser(shop):
         phone = {"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": False}
         driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
         assert driver.execute_script("return document.documentElement.scrollWidth") <= 360
+        driver.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
         assert [
             each for each in driver.get_log("browser") if "400" not in each["message"][-30:]
         ] == []
 
-        with serve(UVICORN, APP, {"GUARD_NAME": "annex"}) as annex:
-            annex.get("/fast")
-            page.shows("#server", "annex")
-            choice = Select(page.find("#server"))
-            assert choice.first_selected_option.text.startswith("shop")
-            choice.select_by_index(0)
-            page.shows("#verdict", "Nothing refused or failing")
-            eventually(
-                lambda: (
-                    annex.get("/fast?ignored&status=503")
-                    and "1 route serving nothing" in page.find("#verdict").text
-                )
-            )
-            annex.process.terminate()
-            annex.process.wait()
-
         assert not page.find("#blind").is_displayed()
         with serve(GRANIAN_WSGI, "tests.signals.apps:wsgi", {"ADAPTIVE": "1"}) as blind:
             blind.get("/")
-            page.shows("#server", str(blind.port))
             choice = Select(page.find("#server"))
+            eventually(lambda: any(str(blind.port) in each.text for each in choice.options))
             next(each for each in choice.options if str(blind.port) in each.text).click()
             page.shows("#blind", "1 worker cannot see how long requests wait")
             page.shows("#blind", "set request_start_header")

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.cli.support import interrupt, running
+from tests.cli.support import guardrail, interrupt, running
+from tests.support.servers import free_port
 
 STORY = (
     r"\d+ served, [^\n]*\d+ refused \(concurrency\)",
@@ -41,13 +42,15 @@ def test_both_demos_show_the_cap_and_the_breaker_and_then_stop(tmp_path):
 
 @pytest.mark.parametrize("lasting", ["2m", "200ms"])
 def test_with_the_dashboard_it_stays_until_ctrl_c_or_its_time(tmp_path, lasting):
-    arguments = "--flask", "--dashboard", "--for", lasting
+    ports = "--port", (port := free_port()), "--dashboard-port", (page_port := free_port())
+    arguments = "--flask", "--dashboard", "--for", lasting, *ports
     with running("examples.demo", *arguments, env={"TMPDIR": str(tmp_path)}) as demo:
         first_line = demo.stdout.readline()
         if lasting == "2m":
             url = next(line for line in demo.stdout if "token=" in line).split()[-1]
             (server,) = httpx.get(url.replace("/?", "/figures?"), timeout=30).json()["servers"]
-            assert server["label"].startswith("shop on")
+            assert server["label"] == f"shop on 127.0.0.1:{port}" and f":{page_port}/" in url
+            assert "GET /products" in guardrail("status", "--server", port).stdout
             interrupt(demo)
         assert demo.wait(60) == 0
     assert_nothing_is_left(first_line, tmp_path)

@@ -5,12 +5,12 @@ import re
 import pytest
 
 from guardrail import Breaker, Dependency, RateLimit
+from guardrail._routing.explanation import _plain
 from guardrail._state.folder import root_path
 from guardrail.cli.formatting import describe_cause, toml
 from guardrail.cli.override_commands import parse_settings
+from guardrail.cli.report import _route_table
 from guardrail.cli.route_metrics import metrics_since
-from guardrail.cli.rules import _plain
-from guardrail.cli.status import _route_table
 from guardrail.cli.terminal import console
 from guardrail.events import BreakerChanged
 from tests.cli.support import guardrail

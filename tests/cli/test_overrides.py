@@ -155,3 +155,27 @@ def test_status_shows_that_redis_is_down(no_servers, tmp_path):
             eventually(lambda: "Redis down" not in guardrail("status").stdout)
             redis.close()
             eventually(lambda: "Redis down" in guardrail("status").stdout)
+
+
+def test_reset_can_drop_one_override_and_leave_the_rest(shop):
+    guardrail("set", "*", "max_concurrency=50")
+    guardrail("set", "*", "priority=low")
+    guardrail("open", "/fast")
+    first, *others = snapshot_of(shop)["overrides"]
+    assert f"id {first['id']}" in guardrail("status").stdout
+    assert first["id"] in guardrail("reset", "*", "--only", "typo", code=1).stderr
+    guardrail("reset", "*", "--only", first["id"])
+    assert snapshot_of(shop)["overrides"] == others
+
+
+def test_explain_asks_a_running_server_which_knows_its_routes_and_overrides(shop):
+    guardrail("set", "/capped/{id}", "max_concurrency=7", "--for", "1h")
+    guardrail("open", "/capped/*")
+    guardrail("open", "/slow")
+    explanation = as_json("explain", "GET", "/capped/3")
+    assert (explanation["route"], explanation["has_handler"]) == ("GET /capped/{id}", True)
+    assert explanation["rules"][0]["budgets"] == {"max_concurrency": 7}
+    assert [each["action"] for each in explanation["overrides"]] == ["set", "open"]
+    report = guardrail("explain", "GET", "/capped/3", "--server", shop.port).stdout
+    assert "on /capped/*: forced open, until reset" in report
+    assert "reaches no handler" in guardrail("explain", "GET", "/nowhere").stdout

@@ -1,5 +1,7 @@
 """Caps that hosts share, as leases in a real Redis."""
 
+import subprocess
+import sys
 import time
 
 import pytest
@@ -8,6 +10,7 @@ from guardrail import Cap, ConfigError, Dependency, Guard, RateLimit, Refused, R
 from guardrail._runtime.serving import serving
 from guardrail.cluster import _leases, _store
 from tests.support.redis_servers import RedisServer, new_name
+from tests.support.servers import ROOT
 from tests.support.waiting import eventually
 
 QUEUE = {"max_queueing_time": 60, "max_queue_size": 10}
@@ -123,7 +126,7 @@ def test_a_living_worker_renews_its_leases_and_a_dead_ones_expire(hosts, redis_s
     assert expiry <= time.time() + 10
     eventually(lambda: leases(redis_server, fleet[0])[key, lease] > expiry)
     waiter = wait_in_line(fleet[1])
-    fleet[0].guard._runtime.redis.send_what_is_due = bool
+    fleet[0].guard._runtime.redis.store.send_what_is_due = bool
     eventually(lambda: redis_server.client.zadd(key, {lease: 1}, xx=True) or waiter.entered)
 
 
@@ -211,6 +214,64 @@ def test_without_redis_each_server_takes_its_share_and_it_counts_afterwards(host
         eventually(lambda: all(each.redis.is_settled() for each in states))
         eventually(lambda: len(leases(server, fleet[0])) == 5)
         assert [fleet[2].start().entered for _ in range(3)] == [True, True, False]
+
+
+def test_a_new_limit_applies_to_those_who_wait_and_a_removed_one_lets_them_in(hosts):
+    service = hosts(max_concurrency=cluster(2), **QUEUE)[0]
+    running = [service.start() for _ in range(2)]
+    line = [wait_in_line(service) for _ in range(4)]
+    service.guard.set("*", max_concurrency=1)
+    for request in running:
+        request.finish()
+    eventually(lambda: line[0].entered and service.guard.snapshot().queued == 3)
+    service.guard.set("*", max_concurrency=2)
+    eventually(lambda: line[1].entered)
+    assert not line[2].entered
+    service.guard.set("*", max_concurrency=[4])
+    eventually(lambda: line[2].entered and line[3].entered)
+
+
+JOBS = """
+import os, sys
+from guardrail import Cap, Dependency, Guard
+
+guard = Guard(name=sys.argv[2], redis=sys.argv[1])
+gpu = Dependency("gpu", max_concurrency=Cap(1, scope="cluster"))
+
+def job(work):
+    if not (child := os.fork()):
+        try:
+            gpu.protect(work)()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0
+
+print([job(int), job(int), job(lambda: gpu._binding.hold_off(600)), job(int)])
+"""
+
+
+def test_forked_jobs_free_their_slots_and_hear_of_a_retry_after(redis_server):
+    command = [sys.executable, "-c", JOBS, redis_server.url, new_name()]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.stdout == "[True, True, True, False]\n", done.stderr
+
+
+def test_a_request_waits_for_a_silent_redis_only_once_and_then_keeps_to_the_share(host):
+    rate, caps = RateLimit("99999/hour", per="all"), [cluster(2), cluster(2, per="client")]
+    with RedisServer() as server:
+        service = host(redis=server.bare_url, name="shop", rate_limit=rate, max_concurrency=caps)
+        runtime, asked = service.guard._runtime, []
+        eventually(
+            lambda: (
+                service.call() and runtime.state.redis.is_settled() and runtime.redis._has_polled
+            )
+        )
+        server.pause()
+        runtime.state.fleet.servers = 2
+        runtime.state.redis.leases.ask = lambda *arguments: asked.append(arguments)
+        assert [service.start(client=f"192.0.2.{n}").entered for n in (1, 2)] == [True, False]
+        assert not asked
 
 
 def test_a_cluster_cap_needs_redis():

@@ -16,7 +16,7 @@ def test_a_dependency_shows_in_the_guards_snapshot_metrics_and_events(guarded):
     service.call(answer=calling(db, OSError()))
     snapshot = service.guard.snapshot()
     assert snapshot.routes["dependency:db"].breaker.state == "open"
-    assert b'dependency="db"' in exposition(snapshot)
+    assert b'dependency="db"' in exposition(service.guard)
     assert [(event.route, event.new) for event in events] == [("dependency:db", "open")]
 
     service.clock.advance(10)

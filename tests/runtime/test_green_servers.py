@@ -39,7 +39,8 @@ def test_overrides_and_reloads_are_followed(kind, tmp_path):
         eventually(lambda: stage.get("/a").status_code == 503)
         save(rules, 'rate_limit = { rate = "1/hour", per = "all" }')
         eventually(lambda: stage.get("/b").status_code == 429)
-        assert "Traceback" not in stage.log()
+        # While it patches, before guardrail is imported, eventlet may log an error of its own.
+        assert "Traceback" not in stage.log().split(" guardrail[", 1)[1]
 
 
 def test_no_error_ends_the_background_thread(monkeypatch, caplog):

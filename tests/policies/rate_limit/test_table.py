@@ -83,9 +83,7 @@ def test_a_flood_on_one_limit_drops_nothing_of_anothers_and_is_reported(caplog):
     assert service.guard.snapshot().dropped_counts == {"/login": 0, "/search": 300 - 64}
     assert events == [CountsDropped("/search", 1)]
     assert caplog.text.count("raise rate_table_size") == 1
-    assert b'guardrail_dropped_counts_total{rule="/search"} 236' in exposition(
-        service.guard.snapshot()
-    )
+    assert b'guardrail_dropped_counts_total{rule="/search"} 236' in exposition(service.guard)
 
 
 def test_a_table_that_finds_no_memory_to_grow_goes_on_counting(monkeypatch):
