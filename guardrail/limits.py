@@ -13,7 +13,9 @@ from guardrail._adapter.protecting import protected
 from guardrail._adapter.taking_steps import take, take_async
 from guardrail._adapter.waiting import pause_task, pause_thread
 from guardrail._admission.current import Current, current
-from guardrail._admission.named import NamedCap, NamedRate, Steps, Usage
+from guardrail._admission.named import Steps, Usage
+from guardrail._admission.named_cap import NamedCap
+from guardrail._admission.named_rate import NamedRate
 from guardrail._admission.steps import Pause
 from guardrail._config.cap import Cap
 from guardrail._config.errors import ConfigError, shown

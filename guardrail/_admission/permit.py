@@ -9,14 +9,14 @@ No verb raises, blocks or does I/O. An error inside one is logged once, and serv
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import cast
 
+from guardrail._admission.cap_wait import CapWait
 from guardrail._admission.causes import Cause, cause_of, report_refusal
 from guardrail._admission.cluster_slots import ClusterSlot, Slot
 from guardrail._admission.loads import LONGEST_PATH
 from guardrail._admission.refusal import SERVER_ERROR, LimitRefused, RateValues, Refusal
 from guardrail._admission.route import Route
-from guardrail._admission.spending import Spending
+from guardrail._admission.spending import Spending, tightest
 from guardrail._admission.steps import (
     AskRedis,
     CallFunctions,
@@ -28,11 +28,10 @@ from guardrail._admission.steps import (
 )
 from guardrail._policies.breaker.circuit import Ticket
 from guardrail._policies.breaker.slow_calls import Tracked
-from guardrail._policies.cap import LEVELS, CapLimiter
+from guardrail._policies.cap import LEVELS
 from guardrail._policies.keyed_cap import KeyedSlot
 from guardrail._policies.overload.controller import Arrival
 from guardrail._policies.overload.load import Load
-from guardrail._policies.queue import Waiter
 from guardrail._policies.rate_limit.check import RateCheck, RateDecision
 from guardrail._policies.rate_limit.table import TableFull
 from guardrail._state.counters import (
@@ -57,7 +56,6 @@ class Permit:
 
     def __init__(self, route: Route, path: str = "") -> None:
         self.route, self.clock = route, route.state.clock
-        self._observer = route.state.reporter.observer if route.is_counted else None
         self._request: Request | None = None  # from its arrival to its release
         self._load = route.load  # until its first chunk
         if route.load_by_path:
@@ -76,8 +74,7 @@ class Permit:
         self.ticket: Ticket | None = None  # from the breaker
         self._caps: Sequence[Slot] = route.caps  # its client's own come first
         self.slots = 0  # of those, the first so many
-        self._waiter: Waiter | None = None  # for the next of them
-        self._asking: ClusterSlot | None = None  # the next of them, if Redis has been asked for it
+        self._wait: CapWait | None = None  # its latest, for the next of them
         self._tracked: Tracked | None = None
         self._spending: Spending | None = None  # until it is decided
         self._spent: tuple[Spending, ...] = ()  # by its rules, and then by its handler
@@ -85,8 +82,7 @@ class Permit:
         self.named_slots: dict[object, Callable[[], None]] = {}  # the functions that free them
         # When things happened.
         self._arrived = 0.0
-        self._waited: float | None = None  # before it arrived, if that was measured
-        self._queueing_time = 0.0  # all of its wait, once it has started
+        self._waited: float | None = None  # before it arrived, if measured; once started, in all
         self._started: float | None = None  # moved on by the time spent waiting for an upload
         self._paused_at: float | None = None
         self._paused_for = 0.0  # before that
@@ -109,8 +105,8 @@ class Permit:
                     result = self._acquire(request, self.clock())
             if isinstance(result, Refusal):
                 self._refuse(result)
-            elif result is None and self._observer:
-                self._observer.admitted(self.route.name, self._queueing_time)
+            elif state.reporter.observer and result is None and self.route.is_counted:
+                state.reporter.observer.admitted(self.route.name, self._waited or 0.0)
             if state.store.deferred:
                 state.store.run_deferred()
             return result
@@ -138,8 +134,8 @@ class Permit:
                     self._end_call(now, outcome)
             if status and self.slots and route.settings.release == "response":
                 self.lose_slots()
-            if status and self._observer:
-                self._observer.annotate(route.name, self._queueing_time)
+            if (observer := route.state.reporter.observer) and status and route.is_counted:
+                observer.annotate(route.name, self._waited or 0.0)
             if store.deferred:
                 store.run_deferred()
         except Exception as error:
@@ -188,9 +184,9 @@ class Permit:
                 route.counters.outcomes[REFUSED_INSIDE if self.is_refused_inside else outcome] += 1
             while self.named_slots:
                 self.named_slots.popitem()[1]()
-            if self._observer:
+            if (observer := route.state.reporter.observer) and route.is_counted:
                 ending = None if self.is_refused_inside else OUTCOMES[outcome]
-                self._observer.ended(route.name, ending, self._latency)
+                observer.ended(route.name, ending, self._latency)
             if store.deferred:
                 store.run_deferred()
         except Exception as error:
@@ -208,7 +204,7 @@ class Permit:
         if not self.has_responded:
             self._spent = *self._spent[-_MOST_SPENDINGS:], spending
             self.counts_by_status |= counts_by_status
-            self.rate_values = _tightest(self.rate_values, spending.values)
+            self.rate_values = tightest(self.rate_values, spending.values)
 
     def never_refund(self, check: RateCheck) -> None:
         """Forgets what it has spent from those budgets so far."""
@@ -322,15 +318,13 @@ class Permit:
             self.ticket = route.circuit.admit(now, self.ticket, self._client)
             if self.ticket is None:
                 return route.open_refusal(now)
-        for cap in self._caps[self.slots :]:
+        for slot in self._caps[self.slots :]:
             try:
-                is_taken = cap.acquire(now, LEVELS[route.settings.priority])
+                is_taken = slot.acquire(now, LEVELS[route.settings.priority])
             except TableFull as full:
                 return RunBlocking(full.grow)
-            if not is_taken and isinstance(cap, ClusterSlot):
-                return self._ask_redis(request, now, cap)
             if not is_taken:
-                return self._queue_or_refuse(request, now, cap)  # type: ignore[arg-type]
+                return self._wait_or_refuse(request, now, slot)
             self.slots += 1
         if spending and (result := self._spend(request, now, spending)):
             return result
@@ -348,53 +342,24 @@ class Permit:
             route.state.held_routes.add(route.name)
         return Pause(seconds, arrival.waiter, outlasts_client=True) if seconds else None
 
-    def _queue_or_refuse(
-        self, request: Request, now: float, cap: KeyedSlot | CapLimiter
-    ) -> Refusal | Step:
-        """A rate limit's refusal comes before the cap's, and only a request within it may queue."""
+    def _wait_or_refuse(self, request: Request, now: float, slot: Slot) -> Refusal | Step | None:
+        """A rate limit's refusal comes before the cap's, and only a request within it may wait."""
         route, spending = self.route, self._spending
-        if isinstance(cap, KeyedSlot) or not route.settings.max_queueing_time:
+        has_a_queue = route.settings.max_queueing_time or isinstance(slot, ClusterSlot)
+        if isinstance(slot, KeyedSlot) or not has_a_queue:
             if over := spending and spending.refusal(now, request.may_wait):
                 return route.rate_refusal(over)
-            return (
-                route.keyed_refusal(cap.cap.config)
-                if isinstance(cap, KeyedSlot)
-                else route.refusal(CONCURRENCY)
-            )
+            if isinstance(slot, KeyedSlot):
+                return route.keyed_refusal(slot.cap.config)
+            return route.refusal(CONCURRENCY)
         if spending and (result := self._spend(request, now, spending)):
             return result
-        if (left := self._queueing_time_left(now)) <= 0:
-            return route.refusal(QUEUE_TIMEOUT)
-        level, blocks = LEVELS[route.settings.priority], request.blocks_a_thread
-        self._waiter = (
-            cap.enqueue(now, level, blocks, self._client()) if request.may_wait() else None
-        )
-        if self._waiter is None:
-            return route.refusal(QUEUE_FULL)
-        route.counters.queued += 1
-        route.state.caps_with_waiters.add(cap)
-        return Pause(left, self._waiter)
-
-    def _ask_redis(self, request: Request, now: float, slot: ClusterSlot) -> Refusal | Step | None:
-        route, settings = self.route, self.route.settings
-        if self._spending and (result := self._spend(request, now, self._spending)):
-            return result
-        if slot.is_lost():
+        if isinstance(slot, ClusterSlot) and slot.is_lost():
+            slot.release(now)
             self._free_slots(now)
             return self._acquire(request, now)
-        self._asking, own, level = slot, self._caps[self.slots - 1], LEVELS[settings.priority]
-        if isinstance(own, CapLimiter) and settings.max_queueing_time:
-            room = own.queue_room(request.blocks_a_thread, slot.config.limit) * request.may_wait()
-            step = slot.next_step(level, self._queueing_time_left(now), room, route.counters)
-        else:
-            step = slot.next_step(level)
-        if not isinstance(step, int):
-            return step
-        return route.refusal(step) if slot.config.is_total else route.keyed_refusal(slot.config)
-
-    def _queueing_time_left(self, now: float) -> float:
-        self._waited = self._waited or 0.0
-        return self.route.settings.max_queueing_time - (self._waited + now - self._arrived)
+        self._wait, self._waited = CapWait(route, slot), self._waited or 0.0
+        return self._wait.begin(request, now, self._waited + now - self._arrived, self._client())
 
     def _spend(self, request: Request, now: float, spending: Spending) -> Refusal | Step | None:
         """Spends from the rate limits. It holds no slot while it is held up."""
@@ -426,17 +391,19 @@ class Permit:
                 arrival.must_run = done.must_end
                 is_shed = route.overload.refuses_held(now, arrival, has_left)
                 return route.refusal(OVERLOAD) if is_shed else None
-            if self._waiter is None or (granted := self._leave_queue(now)):  # or it was in Redis's
-                return None
-            return route.refusal(QUEUE_TIMEOUT if granted is None else QUEUE_FULL)
+            if self._wait and self._wait.waiter:  # or else it waited in Redis, and its slot knows
+                if not (granted := self._wait.end(now)):
+                    return route.refusal(QUEUE_TIMEOUT if granted is None else QUEUE_FULL)
+                self.slots += 1
+            return None
 
     def _start(self, request: Request, now: float) -> None:
         route = self.route
         self._started = now
         route.counters.started += 1
         if self._waited is not None:
-            self._queueing_time = self._waited + now - self._arrived
-            route.counters.add_queueing_time(self._queueing_time)
+            self._waited += now - self._arrived
+            route.counters.add_queueing_time(self._waited)
         if self._load:
             route.overload.holding.count(self._load, +1)
         if self._arrival:
@@ -515,15 +482,15 @@ class Permit:
             now = self.clock()
             route.counters.started += 1
             route.counters.unanswered += 1
-            if self._waiter:
+            if self._wait:
                 route.counters.add_queueing_time((self._waited or 0.0) + now - self._arrived)
             self._give_back(now)
 
     def _give_back(self, now: float) -> None:
         """Returns all that a request which will not run has gathered on its way in."""
         route, state = self.route, self.route.state
-        if self._waiter:
-            self._leave_queue(now)
+        if self._wait and self._wait.end(now):
+            self.slots += 1
         if self._arrival and self._arrival.waiter:
             route.counters.queued -= 1
             route.overload.stop_holding(now, self._arrival)
@@ -537,28 +504,11 @@ class Permit:
     def _refund_here(self, status: int | None) -> list[Operation[None]]:
         """Returns the refunds for Redis, where one that is not yet decided may have spent too."""
         refunds = [each.refund(status) for each in (self._spending, *self._spent) if each]
-        self.rate_values = reduce(_tightest, (each.values for each in self._spent), None)
+        self.rate_values = reduce(tightest, (each.values for each in self._spent), None)
         return [each for each in refunds if each]
-
-    def _leave_queue(self, now: float) -> bool | None:
-        """Returns True if it was given the slot, False if it was displaced, or else None."""
-        waiter, self._waiter = self._waiter, None
-        assert waiter
-        self.route.counters.queued -= 1
-        if waiter.granted is None:
-            cast(CapLimiter, self._caps[self.slots]).leave(now, waiter)
-        self.slots += bool(waiter.granted)
-        return waiter.granted
 
     def _free_slots(self, now: float) -> None:
         self.route.state.stalls.holders.pop(self, None)
-        if self._asking:
-            self._asking.release(now)
         while self.slots:
             self.slots -= 1
             self._caps[self.slots].release(now)
-
-
-def _tightest(one: RateValues | None, other: RateValues | None) -> RateValues | None:
-    """The one with less left or, of one limit's, the later."""
-    return one if one and (not other or one[1] < other[1]) else other

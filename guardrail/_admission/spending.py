@@ -94,3 +94,8 @@ class Spending:
 
     def _from_redis(self) -> tuple[RateDecision | None, Receipt | None]:
         return (self._in_redis and self._in_redis.result) or (None, None)
+
+
+def tightest(one: RateValues | None, other: RateValues | None) -> RateValues | None:
+    """The one with less left or, of one limit's, the later."""
+    return one if one and (not other or one[1] < other[1]) else other
