@@ -7,9 +7,11 @@ import sys
 
 import pytest
 
+from tests.docs.test_guides import GUIDES
 from tests.support.servers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ALL_PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
 
 # A page's blocks run in order, in one module. Tests among them are run too.
 RUN_TESTS = """
@@ -27,7 +29,9 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") and p not in GUIDES], ids=lambda p: p.name
+)
 def test_a_pages_python_runs(page, tmp_path):
     code = "\n\n".join(blocks(page, "python"))
     (tmp_path / "page.py").write_text(code)
@@ -53,7 +57,7 @@ def test_the_readmes_rules_guard_its_app():
     assert [client.post("/login").status_code for _ in range(6)] == [404] * 5 + [429]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.name)
 def test_a_pages_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
