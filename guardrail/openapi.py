@@ -66,13 +66,29 @@ def _add_refusals(schema: _Json, app: Any, settings: Settings) -> None:
                 for status, responses in sorted(by_status.items()):
                     _add(operation.setdefault("responses", {}), str(status), responses)
                     schema.setdefault("components", {}).setdefault("schemas", {})
-                    schema["components"]["schemas"].setdefault("Refusal", _PROBLEM)
+                    schema["components"]["schemas"].setdefault("GuardrailRefusal", _PROBLEM)
 
 
 def _refusals(policy: Policy, method: str, guard: Settings) -> Iterator[Response]:
+    is_checked = is_guarded(policy.settings)
+    yield from _for_lack_of_room(policy, method) if is_checked else ()
+    # Any handler may use a named limit that no rule does.
+    on_rules = {name for rule in guard.rules.values() for name in rule.limits}
+    limits: list[RateLimit | Cap] = [
+        limit
+        for name, limit in guard.limits.items()
+        if name not in on_rules and (limit.mode or guard.mode) == "enforce"
+    ]
+    for budget in policy.budgets if is_checked else ():
+        limits += [*budget.rate_limits("enforce"), *budget.keyed_caps("enforce")]
+    for limit in limits:
+        reason = counters.CLIENT_CONCURRENCY if isinstance(limit, Cap) else counters.RATE_LIMIT
+        is_total = isinstance(limit, Cap) and limit.per == "all" and "per" in limit.given()
+        yield responses_for(method, limit.fallback)[counters.CONCURRENCY if is_total else reason]
+
+
+def _for_lack_of_room(policy: Policy, method: str) -> Iterator[Response]:
     settings = policy.settings
-    if not is_guarded(settings):
-        return
     caps = any(each.has_cap("enforce") for each in policy.budgets)
     reasons = {
         counters.OVERLOAD: settings.adaptive,
@@ -85,19 +101,6 @@ def _refusals(policy: Policy, method: str, guard: Settings) -> Iterator[Response
     yield from (usual[reason] for reason, is_possible in reasons.items() if is_possible)
     if settings.response_timeout:
         yield TIMED_OUT
-    # Any handler may use a named limit that no rule does.
-    on_rules = {name for rule in guard.rules.values() for name in rule.limits}
-    limits: list[RateLimit | Cap] = [
-        limit
-        for name, limit in guard.limits.items()
-        if name not in on_rules and (limit.mode or guard.mode) == "enforce"
-    ]
-    for budget in policy.budgets:
-        limits += [*budget.rate_limits("enforce"), *budget.keyed_caps("enforce")]
-    for limit in limits:
-        reason = counters.CLIENT_CONCURRENCY if isinstance(limit, Cap) else counters.RATE_LIMIT
-        is_total = isinstance(limit, Cap) and limit.per == "all" and "per" in limit.given()
-        yield responses_for(method, limit.fallback)[counters.CONCURRENCY if is_total else reason]
 
 
 def _add(declared: _Json, status: str, responses: list[Response]) -> None:
@@ -107,7 +110,7 @@ def _add(declared: _Json, status: str, responses: list[Response]) -> None:
         if media_type := dict(response.headers).get("Content-Type", "").partition(";")[0]:
             is_problem = media_type == _PROBLEM_TYPE
             content[media_type] = {
-                "schema": {"$ref": "#/components/schemas/Refusal"} if is_problem else {}
+                "schema": {"$ref": "#/components/schemas/GuardrailRefusal"} if is_problem else {}
             }
         if response.page:
             content["text/html"] = {"schema": {"type": "string"}}

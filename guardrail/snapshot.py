@@ -91,6 +91,7 @@ class CapSnapshot:
     in_flight: int  # on this server, like the next
     queued: int
     scope: str = "server"  # or "cluster", if the limit is for all hosts together
+    shadow: bool = False  # its counts are a prediction
 
 
 @dataclass(frozen=True, slots=True)

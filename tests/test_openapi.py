@@ -74,6 +74,8 @@ def test_a_real_refusal_is_as_described_and_any_handler_may_use_a_named_limit():
     promised = app.openapi()["paths"]["/v1/trial"]["get"]["responses"]["429"]
     assert refusal.headers["content-type"] in promised["content"]
     assert all(name in refusal.headers for name in promised["headers"])
-    assert [*refusal.json()] == app.openapi()["components"]["schemas"]["Refusal"]["required"]
-    named = described(limits={"api": RateLimit("1/hour")})
-    assert reasons(named.openapi())["get /v1/login"]["429"] == ["rate_limit"]
+    assert [*refusal.json()] == app.openapi()["components"]["schemas"]["GuardrailRefusal"][
+        "required"
+    ]
+    named = described(limits={"api": RateLimit("1/hour")}, rules=RULES)
+    assert reasons(named.openapi())["get /v1/open"] == {"429": ["rate_limit"]}

@@ -231,6 +231,7 @@ class GuardState:
             cap.record.limit = _limit(budget)
             cap.record.is_for_all_hosts = self._set_limit(cap, config)
             if budget:
+                cap.record.is_shadow = budget.has_cap("shadow")
                 cap.queue_size = budget.limits.max_queue_size
                 cap.record.rule = budget.name.encode()[:255]
             cap.refresh(self.clock())

@@ -20,7 +20,7 @@ _LISTS = "trusted_proxies", "cors_origins", "exempt", "failure_statuses", "count
 _SWITCHES = "adaptive", "breaker"
 _WORDS = "true", "false", "yes", "no", "on", "off"
 _SERVICE_LINK = re.compile(r"(.*?)_(?:SERVICE_HOST|SERVICE_PORT(?:_\w+)?|PORT(?:_\d+_\w+)?)")
-_CREDENTIALS = re.compile(r"(?<=://)\S*@")
+_CREDENTIALS = re.compile(r"(?<=://)(?!\[user:)\S*@")
 
 
 def read_environment(environ: Mapping[str, str]) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def read_environment(environ: Mapping[str, str]) -> dict[str, Any]:
                 names = [*(PREFIX + each.upper() for each in known), *_NOT_SETTINGS]
                 raise ValueError(f"is no setting; {suggestion(PREFIX + path[0], names)}")
             if text:  # a template leaves a variable empty to mean "not set"
-                put(settings, path, _value(path[-1], text))
+                put(settings, *_entry(path, _value(path[-1], text)))
         except ValueError as error:
             problems.append(f"{variable} {error}")
     if problems:
@@ -54,12 +54,22 @@ def naming_variables(settings: Mapping[str, Any]) -> Iterator[None]:
         yield
     except ConfigError as error:
         problems = (
-            Problem((PREFIX + str(path[0]).upper(), *path[1:]), message)
+            Problem(
+                (PREFIX + "__".join(each for each in path if isinstance(each, str)).upper(),),
+                message,
+            )
             if path and path[0] in settings
             else Problem(path, message)
             for path, message in error.problems
         )
         raise ConfigError(*(_CREDENTIALS.sub("***@", str(each)) for each in problems)) from None
+
+
+def _entry(path: list[str], value: object) -> tuple[list[str], object]:
+    """Makes a table of a short form, so that further variables can add to it."""
+    if path == ["rate_limit"] and isinstance(value, str):
+        return [*path, "rate"], value
+    return path, {} if path == ["breaker"] and value is True else value
 
 
 def _value(name: str, text: str) -> object:

@@ -27,9 +27,10 @@ class CapRecord(Structure):
     """The slots that each worker holds of one cap, and its waiters."""
 
     _fields_ = [
-        ("rule", c_char * 256),  # these four are for snapshots:
+        ("rule", c_char * 256),  # these five are for snapshots:
         ("limit", c_int32),  # each worker obeys its own configuration
         ("is_for_all_hosts", c_bool),
+        ("is_shadow", c_bool),
         ("awaiting_redis", c_int32 * MOST_WORKERS),  # of `held`
         ("workers_version", c_uint32),
         ("contended", c_int32),  # some worker may have waiters

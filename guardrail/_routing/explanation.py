@@ -6,6 +6,7 @@ from ipaddress import IPv4Network, IPv6Network
 from typing import Any
 
 from guardrail._config.breaker import Breaker
+from guardrail._config.fallback import Fallback
 from guardrail._config.model import Model
 from guardrail._config.rate_limit import Rate, RateLimit
 from guardrail._config.rule import BUDGETS, Rule
@@ -81,6 +82,8 @@ def _plain(value: Any) -> Any:
         pairs = [(field.alias or name, getattr(value, name)) for name, field in fields]
         if isinstance(value, Breaker):
             pairs = list((dict(pairs) | _as_written(value)).items())
+        if isinstance(value, Fallback) and "status" not in value.model_fields_set:
+            pairs = [pair for pair in pairs if pair[0] != "status"]  # it is its refusal's
         if isinstance(value, RateLimit) and value.window != "calendar":
             pairs = [pair for pair in pairs if pair[0] not in ("window", "timezone")]
         return {

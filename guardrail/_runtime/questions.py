@@ -41,6 +41,8 @@ def answer_questions(runtime: "Runtime", store: Store) -> None:
         policies = [app.router.rulebook.policy(method, path) for app in runtime.apps()]
         policy = next((each for each in policies if each.has_handler), policies[0])
         answer = explain(policy, overrides, runtime.clock())
+        if path == runtime.settings.metrics_path:  # the guard answers it before any rule
+            answer |= {"guarded": False, "has_handler": None, "rules": [], "overrides": []}
         with store.lock:
             answers.append([question, answer], keep=_AT_ONCE)
 

@@ -81,7 +81,9 @@ def _caps(store: Store, living: list[int]) -> Iterator[tuple[str, tuple[str, Cap
             counts = cap.held, cap.waiting, cap.awaiting_redis
             held, waiting, in_redis = (sum(each[i] for i in living) for each in counts)
             scope = "cluster" if cap.is_for_all_hosts else "server"
-            snapshot = CapSnapshot(cap.limit, max(0, held - in_redis), waiting + in_redis, scope)
+            snapshot = CapSnapshot(
+                cap.limit, max(0, held - in_redis), waiting + in_redis, scope, cap.is_shadow
+            )
             yield key, (cap.rule.decode(errors="ignore"), snapshot)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from guardrail._routing.overrides import Override
 from guardrail.events import BreakerChanged
-from guardrail.snapshot import Incident, LimitSnapshot, Snapshot, WorkerSnapshot
+from guardrail.snapshot import CapSnapshot, Incident, LimitSnapshot, Snapshot, WorkerSnapshot
 
 _BARE_TOML_KEY = re.compile(r"[A-Za-z0-9_-]+")
 _RECENT = 900  # seconds for which an incident is shown after its end
@@ -95,6 +95,12 @@ def describe_health(snapshot: Snapshot) -> list[str]:
     if any(each.redis_down for each in workers):
         parts.append("Redis down (each server keeps its limits alone)")
     return [*parts, f"{snapshot.in_flight} in flight, {snapshot.queued} queued"]
+
+
+def describe_cap(cap: CapSnapshot) -> str:
+    text = f"{cap.in_flight} of {cap.limit} taken, {cap.queued} queued"
+    text += "; one cap for all servers" if cap.scope == "cluster" else ""
+    return f"{text} (shadow)" if cap.shadow else text
 
 
 def describe_use(limit: LimitSnapshot) -> str:

@@ -9,6 +9,7 @@ from rich.text import Text
 from guardrail.cli.fleet import Fleet
 from guardrail.cli.formatting import (
     counted,
+    describe_cap,
     describe_cause,
     describe_health,
     describe_incident,
@@ -28,7 +29,6 @@ from guardrail.snapshot import RouteSnapshot, Snapshot
 
 STATE_STYLES = {"closed": "green", "half_open": "bold yellow", "forced_closed": "magenta"}
 _TRANSITIONS_SHOWN = 5
-_SCOPES = {"server": "", "cluster": "; one cap for all servers"}
 _BLIND = (
     "cannot see how long requests wait, so overload may go unnoticed. "
     "Have the proxy send X-Request-Start, and set request_start_header."
@@ -159,10 +159,7 @@ def _detail_sections(
         "Clients forgotten (raise rate_table_size)": [
             (rule, f"{count:,}") for rule, count in snapshot.dropped_counts.items() if count
         ],
-        "Caps": [
-            (rule, f"{cap.in_flight} of {cap.limit} taken, {cap.queued} queued{_SCOPES[cap.scope]}")
-            for rule, cap in snapshot.caps.items()
-        ],
+        "Caps": [(rule, describe_cap(cap)) for rule, cap in snapshot.caps.items()],
         "Limits": [(each.rule, each.allows, describe_use(each)) for each in snapshot.limits],
         "Overrides": [
             (each.route, describe_override(each, snapshot.now), f"id {each.id}")

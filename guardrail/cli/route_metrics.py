@@ -80,3 +80,9 @@ def breaker_state(route: RouteSnapshot) -> str | None:
     if route.forced:
         return "forced_open" if route.forced == "open" else "forced_closed"
     return route.breaker.state if route.breaker else None
+
+
+def enforced_state(route: RouteSnapshot) -> str | None:
+    """The same, but None for a breaker in shadow mode."""
+    is_only_tried = route.breaker and route.breaker.shadow and not route.forced
+    return None if is_only_tried else breaker_state(route)

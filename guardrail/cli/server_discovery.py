@@ -75,6 +75,8 @@ def not_found_error(selector: str | None) -> ServerError:
         if not servers:
             from guardrail._state.folder import root_path  # not every platform can import it
 
+            if not (folder := root_path().parent).is_dir():
+                return ServerError(f"GUARDRAIL_STATE_DIR names {folder}, which does not exist")
             return ServerError(
                 f"no guarded server is running: none is in {root_path()}. One appears with its "
                 "first request; run this as the server's user, on its host or in its container, "

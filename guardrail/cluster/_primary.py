@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
-from guardrail._config.errors import ConfigError
+from guardrail._config.errors import ConfigError, Problem
 
 T = TypeVar("T")
 Address = tuple[str, int]
@@ -20,7 +20,7 @@ _SENTINEL_PORT = 26379
 _DATABASE = re.compile(r"/?[0-9]*/?")
 _SENTINEL_URL = re.compile(r"([^/?#]*@)?([^/?#@]+)/([^/?#]+)(.*)")
 _BAD_URL = (
-    "redis: this URL cannot be used; write redis://[user:password@]host[:port][/database] or "
+    "this URL cannot be used; write redis://[user:password@]host[:port][/database] or "
     "redis+sentinel://[user:password@]host[:port],host[:port]/service[/database], "
     "with a password's special characters percent-encoded and only options that redis-py knows"
 )
@@ -43,7 +43,7 @@ class Primary:
         try:
             self._read(url)
         except Exception:  # its message may quote the password
-            raise ConfigError(_BAD_URL) from None
+            raise ConfigError(Problem(("redis",), _BAD_URL)) from None
         if self._must_be_a_cluster and self._options.get("db"):
             raise ConfigError("redis: a cluster has only database 0; leave the number out")
 

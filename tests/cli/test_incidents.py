@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 from contextlib import ExitStack, closing
 from itertools import count
 
@@ -208,7 +209,7 @@ def test_shadow_mode_shared_caps_and_named_limits_are_shown_as_they_are(service,
         "/trial": Rule(breaker=Breaker(error_count=1, open_for="1h"), mode="shadow"),
         "/admin/*": Rule(max_concurrency=3),
         "/admin/a": Rule(max_concurrency=Cap(3, per="client")),
-        "/admin/b": Rule(),
+        "/admin/b": Rule(max_concurrency=Cap(9, mode="shadow")),
     }
     shop = service(rules=rules, limits={"api": RateLimit("1/minute")})
     page = watch()
@@ -224,7 +225,14 @@ def test_shadow_mode_shared_caps_and_named_limits_are_shown_as_they_are(service,
     assert "1/minute for each key: 2 refused" in page.text("#limits") and "ann" not in page.text(
         "#limits"
     )
+    assert "0 of 9 taken, 0 queued (shadow)" in page.text("#limits")
     assert "(shadow)" in page.card("/trial").text and "breaker open" not in page.text("#verdict")
+
+    page.press("/admin/b", "set")
+    page.apply()
+    page.press("/admin/b", "reset")
+    page.apply()
+    assert not shop.guard.snapshot().overrides
 
     page.press("/trial", "open")
     page.apply()
@@ -286,3 +294,13 @@ def test_a_fleet_shows_its_totals_and_its_servers_and_overrides_them_all(host, w
         page.find("#overrides button").click()
         page.apply()
         eventually(lambda: not any(each.guard.snapshot().overrides for each in hosts))
+
+        (runtime := hosts[1].guard._runtime).redis._poll = bool
+        heard_of = {runtime.state.fleet.id: time.time() - 61}
+
+        def is_told():
+            redis.client.zadd(*redis.keys("shop", "servers"), heard_of)
+            page.sample()
+            return "1 server gone" in page.text("#verdict")
+
+        eventually(is_told)

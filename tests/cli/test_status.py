@@ -145,3 +145,8 @@ def test_durations_are_written_in_a_fitting_unit(seconds, words):
 
 def test_letters_of_any_script_are_printed_as_they_are():
     assert printable("/café/商品\n") == "/café/商品\\u000a"
+
+
+def test_a_state_folder_that_does_not_exist_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("GUARDRAIL_STATE_DIR", str(tmp_path / "typo"))
+    assert "typo, which does not exist" in guardrail("status", code=1).stderr

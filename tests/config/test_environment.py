@@ -31,6 +31,7 @@ def from_env(monkeypatch):
         ),
         ({"CORS_ORIGINS": '["https://a.example"]'}, {"cors_origins": "https://a.example"}),
         ({"BREAKER": "1"}, {"breaker": True}),
+        ({"BREAKER": "true", "BREAKER__PROBES": "1"}, {"breaker": Breaker(probes=1)}),
         (
             {"BREAKER__OPEN_FOR": "5s", "BREAKER__FAILURE_STATUSES": "500,502"},
             {"breaker": Breaker(open_for=5, failure_statuses=[500, 502])},
@@ -39,6 +40,7 @@ def from_env(monkeypatch):
             (variables, {"rate_limit": RateLimit("5/minute", per="client")})
             for variables in (
                 {"RATE_LIMIT__RATE": "5/minute", "RATE_LIMIT__PER": "client"},
+                {"RATE_LIMIT": "5/minute", "RATE_LIMIT__PER": "client"},
                 {"RATE_LIMIT": '{rate = "5/minute", per = "client"}'},
                 {"RATE_LIMIT": '{"rate": "5/minute", "per": "client"}'},
             )
@@ -74,14 +76,18 @@ def test_a_rules_file_and_code_add_to_the_variables(from_env, tmp_path):
             "GUARDRAIL_MAX_CONCURENCY is no setting; did you mean 'GUARDRAIL_MAX_CONCURRENCY'",
         ),
         ({"MAX_CONCURRENCY": "eight"}, "GUARDRAIL_MAX_CONCURRENCY: 'eight'"),
-        ({"BREAKER__OPEN_FRO": "5"}, "GUARDRAIL_BREAKER.open_fro"),
-        ({"BREAKER": "on", "BREAKER__PROBES": "5"}, "GUARDRAIL_BREAKER__PROBES is given twice"),
+        ({"BREAKER__OPEN_FRO": "5"}, "GUARDRAIL_BREAKER__OPEN_FRO: "),
+        ({"BREAKER": "off", "BREAKER__PROBES": "5"}, "GUARDRAIL_BREAKER__PROBES is given twice"),
         ({"ON_EVENT": "print"}, "pass it in code"),
         ({"SECRETT": "hunter2"}, "GUARDRAIL_SECRETT"),
         ({"SECRET": "hunter2"}, "GUARDRAIL_SECRET: "),
         ({"REDIS_URL": "redis://:hunter2@cache"}, "did you mean 'GUARDRAIL_REDIS'"),
         ({"REDIS": "http://:hunter2@cache"}, "GUARDRAIL_REDIS: "),
-        ({"REDIS": "redis://:hunter2@cache:x", "NAME": "shop"}, "this URL cannot be used"),
+        (
+            {"REDIS": "redis://:hunter2@cache:x", "NAME": "shop"},
+            "GUARDRAIL_REDIS: this URL cannot be used; write redis://[user:",
+        ),
+        ({"RATE_LIMIT": "5/minute"}, "GUARDRAIL_RATE_LIMIT__PER: say who is counted"),
         ({"NAME": "redis://:hunter2@cache"}, "GUARDRAIL_NAME: "),
     ],
     ids=str,

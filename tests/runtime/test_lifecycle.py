@@ -48,7 +48,8 @@ def test_four_workers_under_a_cap_of_one_never_run_two_and_serve_everybody(comma
         assert len(served_by) > 1
         eventually(
             lambda: (
-                cap(stage, "/alone") == {"limit": 1, "in_flight": 0, "queued": 0, "scope": "server"}
+                cap(stage, "/alone")
+                == {"limit": 1, "in_flight": 0, "queued": 0, "scope": "server", "shadow": False}
             )
         )
 
@@ -206,7 +207,7 @@ def test_a_reload_with_changed_rules_keeps_the_counts(command, app):
         assert reason(stage.get("/hold/third")) == "concurrency"
         assert reason(stage.get("/work/well")) == "circuit_open"
         assert stage.snapshot()["caps"] == {
-            "/hold/*": {"limit": 2, "in_flight": 2, "queued": 0, "scope": "server"}
+            "/hold/*": {"limit": 2, "in_flight": 2, "queued": 0, "scope": "server", "shadow": False}
         }
         stage.release("old")
         assert held.result().status_code == 200

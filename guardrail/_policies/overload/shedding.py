@@ -26,6 +26,7 @@ _STARVED, _FLUSH = 2, 0.002  # allowances, and seconds; see `note_starving`
 # In each cycle the queue settles, the usual load is measured, and the allowance dips for a moment;
 # see `_test_whether_the_load_fits`. In allowances:
 _SETTLE, _USUAL, _DIP, _DIPS_TO = 4, 4, 2, 1 / 4
+_DIP_BEGINS, _CYCLE = _SETTLE + _USUAL, _SETTLE + _USUAL + _DIP
 _DIPS_END = 1  # a backlog is refused in one burst, so the dip's end alone must show a rise too
 _LEAST_IN_A_DIP = 20  # refusals in its end; chance alone can double fewer
 _AS_USUAL, _IN_DIP, _AT_END = range(3)
@@ -126,7 +127,7 @@ class Shedder:
             record.refused[_AS_USUAL] += 1
         elif self._is_in_a_dip(now):
             record.refused[_IN_DIP] += 1
-            left = _SETTLE + _USUAL + _DIP - self._time_in_cycle(now)[1]
+            left = _CYCLE - self._time_in_cycle(now)[1]
             record.refused[_AT_END] += left <= _DIPS_END
 
     def _is_worse_refused(self, now: float, rank: int) -> bool:
@@ -139,7 +140,7 @@ class Shedder:
         refused. But they come more often when the allowance dips, which a real flood does not.
         """
         record, (cycle, part) = self.record, self._time_in_cycle(now)
-        if part >= _SETTLE + _USUAL and record.admitted:
+        if part >= _DIP_BEGINS and record.admitted:
             share = (record.refused[_AS_USUAL] + 1) / record.admitted
             if share < _FEW:  # its own mean still holds the refusals that began the overload
                 self._refused_share = min(self._refused_share, share)
@@ -156,16 +157,16 @@ class Shedder:
     def _time_in_cycle(self, now: float) -> tuple[float, float]:
         """The cycle's number, and how many allowances of it have passed."""
         allowances = (now - self.record.since) / (_ALLOWANCE * self.record.patience)
-        return divmod(float(allowances), _SETTLE + _USUAL + _DIP)
+        return divmod(float(allowances), _CYCLE)
 
     def _is_usual(self, now: float) -> bool:
-        return _SETTLE <= self._time_in_cycle(now)[1] < _SETTLE + _USUAL
+        return _SETTLE <= self._time_in_cycle(now)[1] < _DIP_BEGINS
 
     def _is_in_a_dip(self, now: float) -> bool:
         """There is none if few are refused, or if a closed loop of so many would not fit."""
         record = self.record
         return bool(
-            self._time_in_cycle(now)[1] >= _SETTLE + _USUAL
+            self._time_in_cycle(now)[1] >= _DIP_BEGINS
             and record.refused[_AS_USUAL] > _FEW * record.admitted
             and self._offered(_AS_USUAL, _USUAL) * _ALLOWANCE * record.patience < record.longest_fit
         )

@@ -3,15 +3,21 @@
 import time
 from typing import Any
 
-from guardrail._routing.modes import NAMED
 from guardrail._routing.overrides import DEPENDENCY, Override
 from guardrail._state.counters import REASONS
 from guardrail.cli.dashboard.history import MOST_POINTS, WHOLE_FLEET, History, ServerHistory, sum_of
 from guardrail.cli.dashboard.sources import is_for_route
-from guardrail.cli.dashboard.trouble import JUDGED_OVER, Trouble, problems_of, trouble_of
+from guardrail.cli.dashboard.trouble import (
+    JUDGED_OVER,
+    Trouble,
+    problems_of,
+    problems_of_servers,
+    trouble_of,
+)
 from guardrail.cli.fleet import Fleet
 from guardrail.cli.formatting import (
     counted,
+    describe_cap,
     describe_cause,
     describe_incident,
     describe_override,
@@ -19,7 +25,7 @@ from guardrail.cli.formatting import (
     is_recent,
     printable,
 )
-from guardrail.cli.route_metrics import breaker_state
+from guardrail.cli.route_metrics import breaker_state, enforced_state
 from guardrail.snapshot import RouteSnapshot, Snapshot
 
 Json = dict[str, Any]
@@ -42,17 +48,20 @@ def figures(history: History, after: int) -> Json:
 def _server(server: ServerHistory, history: History, after: int) -> Json:
     seen, snapshot, judged_from = server.seen, server.seen.snapshot, history.tick - JUDGED_OVER
     troubles = {
-        name: trouble_of(server.since(name, judged_from), _is_open(route))
+        name: trouble_of(server.since(name, judged_from), enforced_state(route))
         for name, route in snapshot.routes.items()
     }
     was_overloaded = any(tick > judged_from for tick in server.overloaded_at)
+    fleet = history.fleet if seen.id == WHOLE_FLEET else None
+    problems = problems_of(snapshot, troubles, was_overloaded)
+    problems += problems_of_servers(fleet) if fleet else []
     requests = [each for name, each in snapshot.routes.items() if not name.startswith(DEPENDENCY)]
     return {
         "id": seen.id,
         "label": printable(seen.label),
         "absence": _absence(server),
         "restart": _restart(server),
-        "problems": [each._asdict() for each in problems_of(snapshot, troubles, was_overloaded)],
+        "problems": [each._asdict() for each in problems],
         "workers": len(snapshot.workers),
         "overloadedAt": list(server.overloaded_at),
         "blind": sum(worker.blind for worker in snapshot.workers),
@@ -62,9 +71,9 @@ def _server(server: ServerHistory, history: History, after: int) -> Json:
         "queued": snapshot.queued,
         "refusedEver": +sum_of(each.refusals for each in requests),
         "routes": [_route(name, server, troubles[name], history.tick, after) for name in troubles],
-        "members": _members(history.fleet) if history.fleet and seen.id == WHOLE_FLEET else [],
+        "members": _members(fleet) if fleet else [],
         "limits": _limits(snapshot),
-        "overrides": _overrides(snapshot, history.fleet if seen.id == WHOLE_FLEET else None),
+        "overrides": _overrides(snapshot, fleet),
         "incidents": [
             {"name": printable(name), "text": describe_incident(route.breaker.incident)}
             for name, route in snapshot.routes.items()
@@ -127,11 +136,6 @@ def _route(name: str, server: ServerHistory, trouble: Trouble, tick: int, after:
     }
 
 
-def _is_open(route: RouteSnapshot) -> bool:
-    is_only_tried = route.breaker and route.breaker.shadow and not route.forced
-    return breaker_state(route) in ("open", "forced_open", "half_open") and not is_only_tried
-
-
 def _breaker_scope(route: RouteSnapshot) -> str:
     breaker = None if route.forced else route.breaker
     if breaker and breaker.shadow:
@@ -151,7 +155,7 @@ def _notes(route: RouteSnapshot, trouble: Trouble, would_be_refused: int) -> lis
 
 
 def _fullest_cap(name: str, route: RouteSnapshot, snapshot: Snapshot) -> Json | None:
-    """The cap with the fewest free slots, and the rule whose override would change it."""
+    """The cap with the fewest free slots, and the pattern that its card's Limit button sets."""
     caps = [(rule, snapshot.caps[rule]) for rule in route.caps if rule in snapshot.caps]
     if not caps:
         return None
@@ -162,7 +166,7 @@ def _fullest_cap(name: str, route: RouteSnapshot, snapshot: Snapshot) -> Json | 
         is_own = False
     return {
         "name": printable(rule),
-        "pattern": name if rule.startswith(NAMED) else rule,
+        "pattern": rule if is_own else name,
         "isShared": not is_own or cap.in_flight > route.in_flight,
         "isForAllServers": cap.scope == "cluster",
         "limit": cap.limit,
@@ -172,7 +176,7 @@ def _fullest_cap(name: str, route: RouteSnapshot, snapshot: Snapshot) -> Json | 
 
 def _limits(snapshot: Snapshot) -> list[Json]:
     caps = [
-        {"name": printable(rule), "text": f"{c.in_flight} of {c.limit} taken, {c.queued} queued"}
+        {"name": printable(rule), "text": describe_cap(c)}
         for rule, c in sorted(
             snapshot.caps.items(), key=lambda each: each[1].limit - each[1].in_flight
         )

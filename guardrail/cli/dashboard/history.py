@@ -10,7 +10,7 @@ from guardrail._routing.overrides import Override
 from guardrail.cli.dashboard.sources import Sample, Seen
 from guardrail.cli.fleet import Fleet
 from guardrail.cli.formatting import counted
-from guardrail.cli.route_metrics import breaker_state, metrics_since
+from guardrail.cli.route_metrics import enforced_state, metrics_since
 from guardrail.snapshot import RouteSnapshot, Snapshot
 
 SAMPLE_INTERVAL = 1.0
@@ -54,14 +54,17 @@ class ServerHistory:
             self.restart = Restart(time.time(), [o for o in lasting if o.id not in kept])
             before = replace(before, routes={})
         self.seen, self.seen_at, self.is_missing = seen, time.time(), False
-        if any(worker.overloaded for worker in snapshot.workers):
-            self.overloaded_at.append(tick)
+        is_overloaded = any(worker.overloaded for worker in snapshot.workers)
         for name, route in snapshot.routes.items():
             points = self.points.setdefault(name, deque(maxlen=MOST_POINTS))
             if (seconds := snapshot.now - before.now) > 0:
                 points.append(_point(tick, route, before.routes.get(name), seconds))
             elif points:  # its summary in Redis is the same as a second ago
                 points.append(points[-1]._replace(tick=tick, counts={}, responses=0))
+            # Requests whose clients have left are dropped before a worker declares overload.
+            is_overloaded |= bool(points and points[-1].counts.get("overload"))
+        if is_overloaded:
+            self.overloaded_at.append(tick)
 
     def since(self, route: str, tick: int) -> list[Point]:
         """A route's points after that tick."""
@@ -127,15 +130,7 @@ def _point(tick: int, route: RouteSnapshot, before: RouteSnapshot | None, second
     }
     counts = +Counter({**outcomes, **metrics.refusals, "shadow": metrics.shadow_refused})
     rates = {name: round(count / seconds, 1) for name, count in counts.items()}
-    responses, state = metrics.latency.count, breaker_state(route)
-    is_only_tried = route.breaker and route.breaker.shadow and not route.forced
-    times = metrics.mean, metrics.p99
+    responses, waiting = metrics.latency.count, route.awaiting_response
     return Point(
-        tick,
-        counts,
-        rates,
-        responses,
-        route.awaiting_response,
-        *times,
-        None if is_only_tried else state,
+        tick, counts, rates, responses, waiting, metrics.mean, metrics.p99, enforced_state(route)
     )

@@ -204,7 +204,12 @@ function drawRoutes(view) {
 
 // Each item has a name and a text, and may get a button.
 function drawList(id, items, buttonOf) {
-  const numbered = items.map((each, index) => ({ ...each, key: `${index} ${each.id} ${each.name}` }));
+  const seen = new Map();
+  const numbered = items.map((each) => {
+    const key = `${each.id} ${each.name}`;
+    seen.set(key, (seen.get(key) ?? 0) + 1);
+    return { ...each, key: `${key} ${seen.get(key)}` };
+  });
   renderList(byId(id), numbered, (each) => each.key, (each) =>
     element("li", {}, element("code", {}, each.name), element("span", { className: "quiet" }), ...(buttonOf ? [buttonOf(each)] : [])),
   ).forEach((node, index) => setText(node.children[1], items[index].text));

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 from guardrail._state.counters import REASONS
 from guardrail.cli.dashboard.history import Point, sum_of
+from guardrail.cli.fleet import Fleet
 from guardrail.cli.formatting import counted, describe_stall, printable
 from guardrail.snapshot import Snapshot
 
 JUDGED_OVER = 30  # samples, of a second each
 _HANGS_AFTER = 5
+_GONE_LATELY = 120  # seconds; a server may have been stopped on purpose
 _SERIOUS_SHARE = 0.05  # of a route's requests, that fail
 
 
@@ -35,8 +37,11 @@ class Problem(NamedTuple):
     names: list[str]  # of the routes or the workers
 
 
-def trouble_of(points: Sequence[Point], is_open: bool) -> Trouble:
-    """`points` are the route's in the period that is judged."""
+def trouble_of(points: Sequence[Point], state: str | None) -> Trouble:
+    """`points` are the route's in the period that is judged.
+
+    A breaker stays half-open for as long as its route is idle, which is no trouble.
+    """
     counts = sum_of(each.counts for each in points)
     ended = sum(counts[each] for each in ("served", "failed", "ignored", "abandoned"))
     is_failing = counts["failed"] > 0 and counts["failed"] >= _SERIOUS_SHARE * ended
@@ -48,7 +53,7 @@ def trouble_of(points: Sequence[Point], is_open: bool) -> Trouble:
         hanging = max(0, min(unanswered, *(each.awaiting_response for each in later)))
     return Trouble(
         hanging=hanging,
-        is_open=is_open,
+        is_open=state in ("open", "forced_open") or (state == "half_open" and bool(counts)),
         is_failing=is_failing,
         has_failures=counts["failed"] > 0 and not is_failing,
         is_refusing=any(counts[reason] for reason in REASONS),
@@ -76,10 +81,16 @@ def problems_of(
         Problem("bad", f"{counted(overloaded, 'worker')} overloaded" if overloaded else "", []),
         on_routes("hanging", "bad", "route", f"with {counted(hanging, 'request')} hanging"),
         on_routes("is_failing", "bad", "route", "failing"),
-        Problem("warn", "overload just ended" if was_overloaded and not overloaded else "", []),
+        Problem("warn", "overloaded lately" if was_overloaded and not overloaded else "", []),
         on_routes("has_failures", "warn", "route", "with a few failures"),
         on_routes("is_refusing", "warn", "route", "refusing"),
         on_routes("is_losing_clients", "warn", "route", "whose clients leave"),
         on_routes("serves_nothing", "warn", "route", "serving nothing"),
     ]
     return [each for each in found if each.text]
+
+
+def problems_of_servers(fleet: Fleet) -> list[Problem]:
+    """What a fleet's totals do not show."""
+    gone = [s.label for s in fleet.servers if s.is_gone and s.silent_for < _GONE_LATELY]
+    return [Problem("warn", f"{counted(len(gone), 'server')} gone", gone)] if gone else []
