@@ -76,7 +76,7 @@ def broadcast_override(
         total = replace(fleet.total(), overrides=tuple(fleet.overrides))
         warnings = list(_warnings(override, total, []))
     return OverrideResult(
-        f"{override.route}: {describe_override(override, 0.0)} (every host of {name})", warnings
+        f"{override.route}: {describe_override(override, 0.0)} (every server of {name})", warnings
     )
 
 

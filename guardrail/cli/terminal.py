@@ -90,6 +90,6 @@ def target_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def check_target(selector: str | None, redis: str | None, name: str | None) -> None:
     if (redis is None) != (name is None) or "" in (redis, name) or (redis and selector):
-        raise click.UsageError("give --redis with --name for every host, or --server for one")
+        raise click.UsageError("give --redis with --name for every server, or --server for one")
     if redis:
         Settings.read({"redis": redis, "name": name})

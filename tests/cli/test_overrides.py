@@ -140,7 +140,8 @@ def test_through_redis_it_reaches_a_host_that_it_cannot_see(no_servers, tmp_path
         with serve(UVICORN, APP, env) as till:
             answers(till, "/fast", 200)
             result = guardrail("open", "/fast", "--redis", url, "--name", "till", "--for", "1m")
-            assert "every host of till" in result.stdout and "unchecked" in result.stderr
+            assert "every server of till" in result.stdout
+            assert "unchecked" in guardrail("open", "/fast", "--redis", url, "--name", "tll").stderr
             answers(till, "/fast", 503)
 
     failure = guardrail("reset", "/fast", "--redis", url, "--name", "till", code=1)
