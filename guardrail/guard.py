@@ -73,7 +73,7 @@ class Guard:
         """Refuses a route as an open breaker would, on all workers.
 
         `route` is a pattern, "*" for the whole app, or "dependency:NAME". Without `for_`, an
-        override lasts until `reset` or a restart. `everywhere` sends it to every host through
+        override lasts until `reset` or a restart. `everywhere` sends it to every server through
         Redis: that blocks, and raises OSError if Redis cannot be used.
         """
         self._override(route, "open", for_, everywhere)
@@ -115,7 +115,7 @@ class Guard:
             broadcast(url, name, route, action, lasting, settings)
             runtime.redis.catch_up()
         else:
-            raise ConfigError("everywhere: other hosts are reached through Redis; set redis=")
+            raise ConfigError("everywhere: other servers are reached through Redis; set redis=")
 
     @classmethod
     def _around(cls, runtime: Runtime) -> Self:

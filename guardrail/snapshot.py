@@ -66,7 +66,7 @@ class RouteSnapshot:
     queueing_time: Histogram
     enforced: tuple[str, ...] = ()  # of "overload", "breaker", "cap" and "rate_limit"
     in_shadow: tuple[str, ...] = ()  # the same; one can be in both
-    cap_scope: str = "server"  # or "cluster", if `max_concurrency` is for all hosts together
+    cap_scope: str = "server"  # or "cluster", if `max_concurrency` is for all servers together
     caps: tuple[str, ...] = ()  # the rules whose caps apply to it
     awaiting_response: int = 0  # of `in_flight`, those whose response has not started
     order: int = 0  # among the routes, by their first requests
@@ -90,7 +90,7 @@ class CapSnapshot:
     limit: int
     in_flight: int  # on this server, like the next
     queued: int
-    scope: str = "server"  # or "cluster", if the limit is for all hosts together
+    scope: str = "server"  # or "cluster", if the limit is for all servers together
     shadow: bool = False  # its counts are a prediction
 
 

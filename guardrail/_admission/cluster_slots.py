@@ -1,4 +1,4 @@
-"""A slot of a cap that all hosts share. A request takes one on its own server, and then this one.
+"""A slot of a cap that all servers share. A request takes one on its own server, and then this one.
 
 The server's own cap holds nobody back while Redis counts. While Redis is away it is the server's
 share of the whole, and this slot is taken without asking.
@@ -66,7 +66,7 @@ class ClusterSlot:
             self._state.send_unless_serving()
 
     def count(self) -> Operation[int]:
-        """The operation that says how many slots are held, on all hosts."""
+        """The operation that says how many slots are held, on all servers."""
         return self._redis.leases.count(self._cap, self._client)
 
     def is_lost(self) -> bool:
@@ -127,7 +127,7 @@ Slot: TypeAlias = CapLimiter | KeyedSlot | ClusterSlot
 def slots_of(
     state: GuardState, config: Cap, name: str, own: CapLimiter | KeyedSlot, client: bytes = b""
 ) -> list[Slot]:
-    """What a request takes of one cap, in order. `name` is the same on every host."""
+    """What a request takes of one cap, in order. `name` is the same on every server."""
     if config.scope == "server" or not state.redis:
         return [own]
     state.follow_fleet()

@@ -93,7 +93,7 @@ class Route:
         tightest = min(_caps_of(budgets, "enforce", mode), key=lambda c: c.limit, default=None)
         self._status = status = RouteStatus(
             max_concurrency=tightest.limit if tightest else 0,
-            cap_is_for_all_hosts=bool(tightest and tightest.scope == "cluster" and state.redis),
+            cap_is_for_all_servers=bool(tightest and tightest.scope == "cluster" and state.redis),
             forced=forced.action.encode() if forced else b"",
             breaker_is_shadow=self.is_shadow,
         )
@@ -117,7 +117,7 @@ class Route:
         shown = shadow if shadow and shadow.settings.breaker and not self.settings.breaker else self
         status = RouteStatus.from_buffer_copy(shown._status)
         status.max_concurrency, status.caps = self._status.max_concurrency, self._status.caps
-        status.cap_is_for_all_hosts = self._status.cap_is_for_all_hosts
+        status.cap_is_for_all_servers = self._status.cap_is_for_all_servers
         status.enforced[:] = self._has_policies()
         status.tried[:] = shadow._has_policies() if shadow else [False] * len(POLICIES)
         status.publish(self.state.store, self.name)

@@ -229,7 +229,7 @@ class GuardState:
         with self.store.lock:
             config = budget.limits.total_cap if budget else None
             cap.record.limit = _limit(budget)
-            cap.record.is_for_all_hosts = self._set_limit(cap, config)
+            cap.record.is_for_all_servers = self._set_limit(cap, config)
             if budget:
                 cap.record.is_shadow = budget.has_cap("shadow")
                 cap.queue_size = budget.limits.max_queue_size
@@ -237,7 +237,7 @@ class GuardState:
             cap.refresh(self.clock())
 
     def _set_limit(self, cap: CapLimiter | KeyedCap, config: Cap | None) -> bool:
-        """Sets the limit that this server keeps. Returns whether all hosts share the cap."""
+        """Sets the limit that this server keeps. Returns whether all servers share the cap."""
         cap.limit = config.limit if config else _NO_CAP
         if not (config and config.scope == "cluster" and self.redis):
             self._cluster_caps.pop(cap, None)

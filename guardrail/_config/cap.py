@@ -15,7 +15,7 @@ class Cap(Model):
     """At most so many requests at once: `Cap(8)` in all, or `Cap(2, per="client")` for each.
 
     A request over its own share is refused with a 429, and never waits. With
-    `scope="cluster"` the limit is for all hosts together, and is counted in the guard's Redis.
+    `scope="cluster"` the limit is for all servers together, and is counted in the guard's Redis.
     """
 
     limit: Count = Field(kw_only=False)

@@ -29,7 +29,7 @@ class CapRecord(Structure):
     _fields_ = [
         ("rule", c_char * 256),  # these five are for snapshots:
         ("limit", c_int32),  # each worker obeys its own configuration
-        ("is_for_all_hosts", c_bool),
+        ("is_for_all_servers", c_bool),
         ("is_shadow", c_bool),
         ("awaiting_redis", c_int32 * MOST_WORKERS),  # of `held`
         ("workers_version", c_uint32),
@@ -61,7 +61,7 @@ class CapLimiter:
         self._queue = WaitQueue(len(LEVELS), defer)
         self.limit = 0
         self.queue_size: int | None = None
-        self.is_full_elsewhere: Callable[[], bool] = bool  # for a cap that other hosts share
+        self.is_full_elsewhere: Callable[[], bool] = bool  # for a cap that other servers share
 
     def acquire(self, now: float, level: int) -> bool:
         """Takes a slot, if one is free beyond those that earlier waiters will have."""

@@ -54,7 +54,7 @@ def named_budget(name: str, limit: RateLimit | Cap, of_guard: Mode, of_rule: Mod
 
 
 def cluster_name(budget: Budget, cap: Cap) -> str:
-    """A cap's name, which is the same on every host. Keys in Redis are made from it."""
+    """A cap's name, which is the same on every server. Keys in Redis are made from it."""
     per = "" if budget.key.startswith(NAMED) else "function" if is_a_function(cap.per) else cap.per
     return f"{budget.key} {per} {cap.mode or budget.mode}"
 

@@ -35,7 +35,7 @@ class Override:
 
     @property
     def id(self) -> str:
-        """A short name for it, which is the same on every host."""
+        """A short name for it, which is the same on every server."""
         text = json.dumps([self.route, self.action, self.settings], sort_keys=True)
         return blake2b(text.encode(), digest_size=3).hexdigest()
 

@@ -1,4 +1,4 @@
-"""Applies the overrides that were sent to every host, through Redis, to this one."""
+"""Applies the overrides that were sent to every server, through Redis, to this one."""
 
 import time
 from ctypes import Structure, c_double, c_int64
@@ -16,19 +16,19 @@ _TURN = 2.0  # seconds after which a worker that was applying entries is taken f
 
 
 class BroadcastProgress(Structure):
-    """How far a host has come. Its workers share it, and take turns."""
+    """How far a server has come. Its workers share it, and take turns."""
 
     _fields_ = [("applied", c_int64), ("busy_until", c_double)]
 
 
 class BroadcastFollower:
-    """Applies the log to one host."""
+    """Applies the log to one server."""
 
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime, self._born = runtime, time.monotonic()
 
     def applied(self) -> int:
-        """The version of the log that this host has applied."""
+        """The version of the log that this server has applied."""
         return int(self._runtime.state.store.record(BroadcastProgress, "").applied)
 
     def follow(self, log: Log) -> bool:
@@ -42,7 +42,7 @@ class BroadcastFollower:
                 return False
             progress.busy_until = now + _TURN
         try:
-            # What was over before a new host began must not undo that host's own overrides.
+            # What was over before a new server began must not undo that server's own overrides.
             born = 0.0 if progress.applied else log.now - (now - self._born)
             for entry in log.entries:
                 if entry.number > progress.applied:
@@ -61,4 +61,6 @@ class BroadcastFollower:
             until = None if sent.until is None else runtime.clock() + sent.until - redis_now
             runtime.override(replace(override, until=until))
         except ConfigError as error:
-            runtime.reporter.once(f"an override from Redis cannot be applied on this host: {error}")
+            runtime.reporter.once(
+                f"an override from Redis cannot be applied on this server: {error}"
+            )

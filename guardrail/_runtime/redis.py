@@ -36,10 +36,14 @@ class RedisClient:
 
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime, self._follower = runtime, BroadcastFollower(runtime)
-        self.after_fork()
+        self._begin()
 
     def after_fork(self) -> None:
-        """Starts afresh, with no connection and no thread. The parent's leases stay its own."""
+        """Starts afresh, with no connection and no thread."""
+        self.store.is_inherited = True
+        self._begin()
+
+    def _begin(self) -> None:
         runtime = self._runtime
         self._signal = signal = _Signal()
         self.store = RedisStore(runtime.settings, runtime.reporter.emit, signal.set)
@@ -57,7 +61,7 @@ class RedisClient:
         self._start_thread("guardrail redis", _keep_tending)
 
     def catch_up(self) -> None:
-        """Returns once this host has applied all that was broadcast."""
+        """Returns once this server has applied all that was broadcast."""
         with suppress(OSError):  # the thread will see to it
             log = self.store.connection.call(read_log(self._follower.applied()))
             while not self._follower.follow(log):

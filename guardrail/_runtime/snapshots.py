@@ -80,7 +80,7 @@ def _caps(store: Store, living: list[int]) -> Iterator[tuple[str, tuple[str, Cap
             store.workers.table.forget_departed(cap := CapRecord.from_buffer_copy(live))
             counts = cap.held, cap.waiting, cap.awaiting_redis
             held, waiting, in_redis = (sum(each[i] for i in living) for each in counts)
-            scope = "cluster" if cap.is_for_all_hosts else "server"
+            scope = "cluster" if cap.is_for_all_servers else "server"
             snapshot = CapSnapshot(
                 cap.limit, max(0, held - in_redis), waiting + in_redis, scope, cap.is_shadow
             )
@@ -130,7 +130,7 @@ def _route(
         queueing_time=Histogram(BUCKETS, tuple(queueing), total("queueing_sum")),
         enforced=tuple(compress(POLICIES, status.enforced[:])),
         in_shadow=tuple(compress(POLICIES, status.tried[:])),
-        cap_scope="cluster" if status.cap_is_for_all_hosts else "server",
+        cap_scope="cluster" if status.cap_is_for_all_servers else "server",
         caps=tuple(cap_rules[each] for each in status.caps[:] if each in cap_rules),
         awaiting_response=sum(map(Counters.awaiting_response, counters)),
         order=order,

@@ -74,7 +74,7 @@ def _total_of_limits(limits: Sequence[LimitSnapshot]) -> LimitSnapshot:
 
 
 def _total_limit(limits: Sequence[tuple[int, str]]) -> int:
-    """A cap for all hosts counts once."""
+    """A cap for all servers counts once."""
     for_all = max((limit for limit, scope in limits if scope == "cluster"), default=0)
     return for_all + sum(limit for limit, scope in limits if scope != "cluster")
 

@@ -17,7 +17,7 @@ class RouteStatus(Structure):
 
     _fields_ = [
         ("max_concurrency", c_int32),
-        ("cap_is_for_all_hosts", c_bool),
+        ("cap_is_for_all_servers", c_bool),
         ("caps", c_uint32 * MOST_CAPS),  # the `cap_number` of each that applies, and then zeros
         ("window_calls", c_int32),
         ("window", c_double),  # 0: the route has no breaker

@@ -55,7 +55,7 @@ def broadcast_override(
     duration: float | str | None,
     settings: Mapping[str, Any],
 ) -> OverrideResult:
-    """Publishes an override through Redis to every host whose guard has this name.
+    """Publishes an override through Redis to every server whose guard has this name.
 
     The warnings come from what the servers have published there.
     """

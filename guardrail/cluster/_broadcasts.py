@@ -1,4 +1,4 @@
-"""Overrides for every host: a short log in Redis, of which each host applies each entry once."""
+"""Overrides for every server: a short log in Redis, of which each server applies each entry once."""
 
 import json
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     override: Override  # `until` is on Redis's clock
 
     def has_ended(self, now: float) -> bool:
-        """Whether it is over, and so matters only to a host that still holds what it replaced."""
+        """Whether it is over, and so matters only to a server that still holds what it replaced."""
         until = self.override.until
         return self.override.action == "reset" or (until is not None and until <= now)
 
@@ -45,9 +45,9 @@ def broadcast(
     lasting: DurationLike | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> None:
-    """Sends an override to every host whose guard has this Redis and this name.
+    """Sends an override to every server whose guard has this Redis and this name.
 
-    Raises ConfigError for one that hosts could not apply, and OSError if Redis cannot be used.
+    Raises ConfigError for one that servers could not apply, and OSError if Redis cannot be used.
     """
     if action not in get_args(Action):
         raise ConfigError(f"{shown(action)} is no action; use {', '.join(get_args(Action))}")
@@ -91,5 +91,5 @@ def _with(log: Log, new: Override) -> list[Entry]:
     kept.append(Entry(max(log.version + 1, int(log.now * 1e6)), replace(new, until=until)))
     in_force = [asdict(each.override) for each in kept if not each.has_ended(log.now)]
     if len(json.dumps(in_force)) > shared_json.SIZE:
-        raise ConfigError("too many overrides for a host to hold; reset some")
+        raise ConfigError("too many overrides for a server to hold; reset some")
     return kept

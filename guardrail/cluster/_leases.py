@@ -1,4 +1,4 @@
-"""One worker's leases on the caps that all hosts share: the operations of leases.lua.
+"""One worker's leases on the caps that all servers share: the operations of leases.lua.
 
 Renewals and releases all go out through `due`, in order. So a renewal can never
 bring back a lease that has been released.

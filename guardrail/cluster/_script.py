@@ -12,7 +12,7 @@ T = TypeVar("T")
 # A kind of key and a client, which is hashed with the secret. Or else a key's whole name.
 Key = tuple[str, bytes] | str
 
-_LAYOUT = "v1"  # in every key, so that hosts of another layout never misread them
+_LAYOUT = "v1"  # in every key, so that servers of another layout never misread them
 _FILES = "common", "rates", "leases", "fleet", "batch"
 _HASH_SIZE = 16
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -48,7 +48,7 @@ class Script:
     """Clients are hashed with the user's secret.
 
     Without one, each worker proposes a random secret, and adopts the one that Redis already holds.
-    So the hosts agree, and agree again after a flush.
+    So the servers agree, and agree again after a flush.
     """
 
     def __init__(self, name: str, secret: str | None) -> None:

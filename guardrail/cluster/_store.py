@@ -42,6 +42,9 @@ class RedisStore:
         self._lock = threading.Lock()  # never held across I/O
         self._in_order = threading.RLock()  # so that no renewal follows its lease's release
         self._has_timed_out = False
+        self.is_inherited = (
+            False  # by a forked child, which must leave its sockets and leases alone
+        )
         self._slow_from = self.connection.pool.primary.timeout / 2
         breaker = Breaker(
             error_count=3,
@@ -61,7 +64,9 @@ class RedisStore:
 
     def is_usable(self) -> bool:
         """After a time-out, requests leave it alone until a poll has had a reply."""
-        return self._circuit.record.state == CLOSED and not self._has_timed_out
+        return self._circuit.record.state == CLOSED and not (
+            self._has_timed_out or self.is_inherited
+        )
 
     def is_settled(self) -> bool:
         """Whether Redis can be trusted to know the slots of all servers."""

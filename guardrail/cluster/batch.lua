@@ -1,5 +1,5 @@
 -- Runs a batch of operations, and returns JSON: for each, whether it ran, and its reply or error.
--- If the hosts have agreed on another secret, it runs none, and returns that secret.
+-- If the servers have agreed on another secret, it runs none, and returns that secret.
 --
 -- KEYS: the agreed secret, and then the keys of each operation.
 -- ARGV: the secret that hashed the keys ("" if it is the user's own, or none was needed); and the
@@ -25,7 +25,7 @@ for number, operation in ipairs(cjson.decode(ARGV[2])) do
   replies[number], last_key = { has_run, reply or false }, last_key + operation[1]
 end
 
--- The secret outlives every key that it hashed, or a restart of all hosts would lose them.
+-- The secret outlives every key that it hashed, or a restart of all servers would lose them.
 if secret ~= "" and redis.call("PTTL", KEYS[1]) < longest_lifetime then
   redis.call("PEXPIRE", KEYS[1], string.format("%d", longest_lifetime + HOUR))
 end

@@ -1,9 +1,9 @@
--- What the hosts tell each other, and the command.
+-- What the servers tell each other, and the command.
 
 local functions = {}
 local DAY = 24 * HOUR
 
--- The log of overrides for all hosts. Its version is the number of its newest entry. Given a new
+-- The log of overrides for all servers. Its version is the number of its newest entry. Given a new
 -- version and log, it stores them if `known` is still the version.
 -- Returns the time, the version that was found, and the log if that version is news.
 function functions.broadcasts(keys, known, new_version, new_log)
@@ -11,7 +11,7 @@ function functions.broadcasts(keys, known, new_version, new_log)
   if new_version and version == known then
     redis.call("HSET", keys[1], "version", new_version, "log", new_log)
   else
-    -- Hosts probe with this function, so it must fail on a Redis that is full or read-only.
+    -- Servers probe with this function, so it must fail on a Redis that is full or read-only.
     redis.call("HSET", keys[1], "version", version)
   end
   redis.call("PEXPIRE", keys[1], DAY)

@@ -1,4 +1,4 @@
--- A cap for all hosts. Each request that holds a slot or waits for one has a lease, named
+-- A cap for all servers. Each request that holds a slot or waits for one has a lease, named
 -- "WORKER:NUMBER", which its worker renews. A free slot goes straight to the first waiter, whose
 -- worker is told on its own channel.
 --

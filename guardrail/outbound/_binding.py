@@ -40,7 +40,7 @@ class Binding:
     def __init__(self, settings: DependencySettings) -> None:
         self.settings, self.key = settings, DEPENDENCY + settings.name
         self._rule = rule = settings.rule()
-        self.spans_hosts = bool(rule.rate_limit) or any(c.scope == "cluster" for c in rule.caps)
+        self.spans_servers = bool(rule.rate_limit) or any(c.scope == "cluster" for c in rule.caps)
         self.after_fork()
         watch_forks(self)
 
@@ -84,12 +84,12 @@ class Binding:
         return bound
 
     def for_http(self) -> "Binding":
-        """An HTTP client keeps to Retry-After, which all hosts must hear of."""
-        self.spans_hosts |= bool(self.settings.max_retry_after)
+        """An HTTP client keeps to Retry-After, which all servers must hear of."""
+        self.spans_servers |= bool(self.settings.max_retry_after)
         return self
 
     def hold_off(self, seconds: float) -> None:
-        """Keeps all workers and hosts from calling it for so long."""
+        """Keeps all workers and servers from calling it for so long."""
         state = self.runtime().state
         state.store.record(Holdoff, self.key).extend(state.clock() + seconds)
         if state.redis and state.redis.is_usable():
@@ -109,14 +109,14 @@ class Binding:
     def _choose_runtime(self) -> Runtime:
         """The guard being served, unless an earlier test left it behind; or else one of its own.
 
-        Limits that are meant for all hosts prefer any guard that has Redis to that.
+        Limits that are meant for all servers prefer any guard that has Redis to that.
         """
         runtime = None if self.settings.clock else serving.runtime
         if runtime and (
             serving.on_a_server or self._requests_seen != serving.requests or _is_busy(runtime)
         ):
             return runtime
-        if self.spans_hosts and not self.settings.clock and (runtime := serving.with_redis):
+        if self.spans_servers and not self.settings.clock and (runtime := serving.with_redis):
             runtime.start_outside_a_server(is_in_a_request=False)
             return runtime
         if self._runtime is not self._own or self._own is None:

@@ -247,6 +247,12 @@ def job(work):
             os._exit(1)
     return os.waitpid(child, 0)[1] == 0
 
+with gpu.guarded():
+    if child := os.fork():
+        os.waitpid(child, 0)
+        print(job(int))  # the child has left the block, and the slot is still its parent's
+if not child:
+    os._exit(0)
 print([job(int), job(int), job(lambda: gpu._binding.hold_off(600)), job(int)])
 """
 
@@ -254,7 +260,7 @@ print([job(int), job(int), job(lambda: gpu._binding.hold_off(600)), job(int)])
 def test_forked_jobs_free_their_slots_and_hear_of_a_retry_after(redis_server):
     command = [sys.executable, "-c", JOBS, redis_server.url, new_name()]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    assert done.stdout == "[True, True, True, False]\n", done.stderr
+    assert done.stdout == "False\n[True, True, True, False]\n", done.stderr
 
 
 def test_a_request_waits_for_a_silent_redis_only_once_and_then_keeps_to_the_share(host):
