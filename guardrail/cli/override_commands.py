@@ -1,4 +1,4 @@
-"""`guardrail open`, `close`, `set` and `reset` override a route on one server or on every server."""
+"""`guardrail open`, `close`, `set` and `reset` override a route on one server or on all."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Overrides for every server: a short log in Redis, of which each server applies each entry once."""
+"""Overrides for every server: a short log in Redis, whose entries each server applies once."""
 
 import json
 from collections.abc import Mapping

@@ -13,6 +13,7 @@ def _shop():
         env = {"GUARDRAIL_STATE_DIR": folder, "GUARD_NAME": "shop"}
         with serve(f"{UVICORN} --workers {WORKERS}", APP, env) as server:
             workers_answering(server, "/healthz", 200)
+            workers_answering(server, "/fast", 200)  # as every test leaves it
             yield server, folder
 
 

@@ -133,7 +133,7 @@ def test_an_override_that_this_host_cannot_apply_holds_up_no_other(new_host, sen
     send("/a", "set", None, {"response_timeout": 1})
     send("/b", "open")
     answers(new_host("wsgi"), "/b", 503)
-    assert "cannot be applied on this host" in caplog.text
+    assert "cannot be applied on this server" in caplog.text
 
 
 def test_the_log_stays_small(redis_server, send, name):

@@ -12,7 +12,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socket import socket
 
 import httpx
-import httpx2
 import pytest
 import requests
 from anyio.from_thread import start_blocking_portal
@@ -247,8 +246,9 @@ def test_a_post_is_retried_if_it_never_connected_and_only_then(client_of, server
     assert len(server.seen) == 1
 
 
-@pytest.mark.parametrize("library", [httpx, httpx2], ids=["httpx", "httpx2"])
-def test_a_full_pool_of_the_callers_own_is_no_failure(server, library):
+@pytest.mark.parametrize("name", ["httpx", "httpx2"])
+def test_a_full_pool_of_the_callers_own_is_no_failure(server, name):
+    library = pytest.importorskip(name)  # the oldest anyio is too old for httpx2
     api, _ = touchy()
     inner = library.HTTPTransport(verify=False, limits=library.Limits(max_connections=1))
     timeout = library.Timeout(60, pool=0.01)
@@ -262,6 +262,8 @@ def test_a_full_pool_of_the_callers_own_is_no_failure(server, library):
 
 
 def test_the_transports_work_in_httpx2(server):
+    httpx2 = pytest.importorskip("httpx2")
+
     async def get(url):
         async with httpx2.AsyncClient(transport=AsyncGuardedTransport(api)) as client:
             return await client.get(url)
