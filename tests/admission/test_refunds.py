@@ -154,7 +154,7 @@ def test_a_stream_that_a_refusal_breaks_off_is_no_success(protocol, window):
         raise DATABASE_IS_AWAY
 
     guard = Guard(breaker=Breaker(**window))
-    with pytest.raises(Refused):
+    with pytest.RaisesGroup(Refused, allow_unwrapped=True):  # older Starlettes raise a group
         if protocol == "asgi":
             call_asgi(Guardrail(StreamingResponse(chunks()), guard=guard), "GET /")
         else:

@@ -2,6 +2,9 @@
 
 import subprocess
 import sys
+from importlib.metadata import version
+
+from packaging.version import Version
 
 from tests.support.servers import ROOT
 
@@ -39,11 +42,12 @@ Fallback(jsno=[])  # type: ignore[call-arg]
 Guard(exempt=True)  # type: ignore[call-arg]
 Guard(max_concurrency="8")  # type: ignore[arg-type]
 Guard.from_file("guardrail.toml", nmae="shop")  # type: ignore[call-arg]
-app.add_middleware(Guardrail, gaurd=guard)  # type: ignore[call-arg]
 WSGIGuardrail(inner, guard=rule)  # type: ignore[arg-type]
 Dependency("db", timeuot="2s")  # type: ignore[call-arg]
 db.protect(last_good=[1])  # type: ignore[call-overload]
 """
+if Version(version("starlette")).major >= 1:  # the oldest that is allowed checks no keyword
+    _PROGRAM += "app.add_middleware(Guardrail, gaurd=guard)  # type: ignore[call-arg]\n"
 
 # Following imports into every module would take many times as long.
 _CONFIG = """
