@@ -29,7 +29,10 @@ class Pulse:
     def check(self) -> None:
         runtime = self._runtime
         state, now = runtime.state, runtime.clock()
-        if runtime.sharing.server and (now - state.last_arrival < _RECENT or self._is_free()):
+        if not runtime.sharing.server:
+            return
+        is_first_look = not state.status.well_at  # a stall that is under way counts from here
+        if is_first_look or now - state.last_arrival < _RECENT or self._is_free():
             state.status.well_at = now
 
     def _is_free(self) -> bool:

@@ -5,9 +5,12 @@ from contextlib import closing
 
 import pytest
 
+from guardrail import Guard
 from guardrail._runtime import snapshots
+from guardrail._state.discovery import ListeningSocket, Server
 from guardrail._state.shared import SharedStore
 from guardrail._state.status import WorkerStatus
+from guardrail.testing import ManualClock
 from tests.support.servers import UVICORN
 from tests.support.stage import ASGI, GUNICORN, WSGI, staged
 from tests.support.waiting import eventually
@@ -42,3 +45,16 @@ def test_long_requests_stall_a_worker_only_if_they_leave_it_no_room(
                 for name in "a12":
                     stage.release(name)
             eventually(lambda: status.well_at > later)
+
+
+def test_a_worker_that_is_never_seen_well_is_stalled_from_the_first_look():
+    runtime = Guard(clock=(clock := ManualClock()))._runtime
+    runtime.sharing.join(Server(ListeningSocket("127.0.0.1", 8000, 1)), "", lambda: "socket")
+    try:
+        runtime.pulse.queued = lambda: 1
+        for _ in range(2):
+            clock.advance(60)
+            runtime.pulse.check()
+        assert snapshots.take_snapshot(runtime.state.store, clock()).workers[0].stalled_for >= 60
+    finally:
+        runtime.sharing.leave()
