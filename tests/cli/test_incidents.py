@@ -1,5 +1,6 @@
 """What an engineer on call sees in a real browser. The tests take the dashboard's samples."""
 
+import copy
 import re
 import threading
 import time
@@ -17,6 +18,7 @@ from guardrail import Breaker, Cap, Guard, RateLimit, Rule, WSGIGuardrail
 from guardrail._runtime import snapshots, summaries
 from guardrail._state.discovery import ListeningSocket, Server
 from guardrail.cli.dashboard import app
+from guardrail.cli.dashboard.figures import figures
 from guardrail.cli.dashboard.sources import ThisHost, ThroughRedis
 from tests.cli.browser import Page
 from tests.cli.support import APP, guardrail
@@ -27,6 +29,7 @@ from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("state_dir")
 _ports = count(8000)
+_history_lock = threading.Lock()  # the tests add samples from outside the dashboard's event loop
 
 
 class Watch(Page):
@@ -38,7 +41,9 @@ class Watch(Page):
 
     def sample(self, times=1):
         for _ in range(times):
-            self._dashboard._history.add(self._dashboard._source.read())
+            sample = self._dashboard._source.read()
+            with _history_lock:
+                self._dashboard._history.add(sample)
 
     def soon_shows(self, selector, words):
         """It takes a sample whenever the page has drawn the last."""
@@ -55,6 +60,11 @@ class Watch(Page):
 
 @pytest.fixture
 def watch(driver, monkeypatch):
+    def figures_between_samples(history, since):
+        with _history_lock:
+            return copy.deepcopy(figures(history, since))
+
+    monkeypatch.setattr(app, "figures", figures_between_samples)
     monkeypatch.setattr(app, "SAMPLE_INTERVAL", 3600)
     with ExitStack() as stack:
 
