@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import anyio
 import pytest
 from hypothesis import given
@@ -5,6 +7,7 @@ from hypothesis import strategies as st
 
 from guardrail import Breaker, Dependency, Retry
 from guardrail._policies.retry import RetryBudget, RetryRecord, backoff
+from guardrail.outbound import _running
 from tests.outbound.support import answer, attempt, outcomes, trip
 
 AT_ONCE = Retry(attempts=3, backoff=0)
@@ -13,6 +16,14 @@ AT_ONCE = Retry(attempts=3, backoff=0)
 def scripted(*answers):
     left = list(answers)
     return lambda: answer(left.pop(0))
+
+
+@pytest.fixture
+def during_backoff(monkeypatch):
+    """Replaces only the backoff's sleep: background threads call `time.sleep` too."""
+    return lambda action: monkeypatch.setattr(
+        _running, "time", SimpleNamespace(sleep=lambda seconds: action())
+    )
 
 
 def test_nothing_is_retried_by_default(style):
@@ -42,9 +53,9 @@ def test_no_retry_waits_for_a_breaker_that_has_opened(style):
     assert isinstance(attempt(style.protect(db, scripted(OSError(), "ok"))), OSError)
 
 
-def test_a_breaker_that_opens_during_the_backoff_stops_the_retry(monkeypatch):
+def test_a_breaker_that_opens_during_the_backoff_stops_the_retry(during_backoff):
     db, error = Dependency("db", retry=AT_ONCE, breaker=Breaker(error_count=2)), OSError()
-    monkeypatch.setattr("time.sleep", lambda seconds: trip(db))
+    during_backoff(lambda: trip(db))
     assert attempt(db.protect(scripted(error, "ok"))) is error
 
 
@@ -55,9 +66,9 @@ async def test_no_retry_is_begun_that_the_deadline_would_cut_off():
         await db.protect(anyio.Path("/no/such/file").read_bytes)()
 
 
-def test_no_slot_is_held_during_the_backoff(monkeypatch):
+def test_no_slot_is_held_during_the_backoff(during_backoff):
     db, held = Dependency("db", retry=AT_ONCE, max_concurrency=1), []
-    monkeypatch.setattr("time.sleep", lambda seconds: held.append(db.snapshot().in_flight))
+    during_backoff(lambda: held.append(db.snapshot().in_flight))
     assert (db.protect(scripted(OSError(), "ok"))(), held) == ("ok", [0])
 
 
