@@ -26,7 +26,7 @@ import anyio
 
 from guardrail import Breaker, Guardrail, RateLimit, Rule, WSGIGuardrail
 from guardrail._runtime.snapshots import take_snapshot
-from guardrail._state.shared import SharedStore
+from guardrail._shared.shared import SharedStore
 from tests.support.servers import GUNICORN, serve
 from tests.support.waiting import eventually
 

@@ -17,7 +17,7 @@ from slowapi.util import get_remote_address
 
 from benchmarks.timing import Connection, asgi_requests, empty_asgi, microseconds, wsgi_requests
 from guardrail import Breaker, Guard, Guardrail, RateLimit, Rule, WSGIGuardrail
-from guardrail._state.shared import SharedStore
+from guardrail._shared.shared import SharedStore
 
 PLENTY = 10**9
 EVERYTHING = {

@@ -6,8 +6,8 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import groupby
 
-from tests.policies.overload.scenarios import SCENARIOS
-from tests.policies.overload.simulation import PLACES
+from tests.overload.scenarios import SCENARIOS
+from tests.overload.simulation import PLACES
 
 
 def figure_of(number, seed):

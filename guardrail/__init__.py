@@ -1,17 +1,17 @@
 """Middleware that lets a service refuse, at once and cheaply, what it cannot serve in time."""
 
-from guardrail._admission.marks import client_address, mark_failure, mark_ignored
-from guardrail._admission.refusal import Refused
-from guardrail._config.breaker import Breaker
-from guardrail._config.cap import Cap
+from guardrail._adapter.marks import client_address, mark_failure, mark_ignored
+from guardrail._breaker.settings import Breaker
+from guardrail._cap.settings import Cap
 from guardrail._config.errors import ConfigError
 from guardrail._config.fallback import Fallback
-from guardrail._config.rate_limit import RateLimit
-from guardrail._config.retry import Retry
-from guardrail._config.rule import Rule
+from guardrail._core.refusal import Refused
+from guardrail._rate_limit.settings import RateLimit
+from guardrail._rules.rule import Rule
 from guardrail.asgi import Guardrail
 from guardrail.guard import Guard
 from guardrail.outbound._dependency import Dependency
+from guardrail.outbound._retry import Retry
 from guardrail.wsgi import WSGIGuardrail
 
 __all__ = [

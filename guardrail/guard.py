@@ -3,12 +3,12 @@
 import os
 from typing import Any, Self
 
-from guardrail._config.environment import RULES_FILE, naming_variables, read_environment
 from guardrail._config.errors import ConfigError, Problem
-from guardrail._config.settings import Settings
 from guardrail._config.signatures import also_takes, takes, takes_only
 from guardrail._config.values import DurationLike
 from guardrail._routing.overrides import Action, make_override
+from guardrail._rules.environment import RULES_FILE, naming_variables, read_environment
+from guardrail._rules.settings import Settings
 from guardrail._runtime.rules_file import RulesFile
 from guardrail._runtime.runtime import Runtime
 from guardrail._runtime.serving import serving

@@ -12,17 +12,17 @@ import anyio
 from guardrail._adapter.protecting import protected
 from guardrail._adapter.taking_steps import take, take_async
 from guardrail._adapter.waiting import pause_task, pause_thread
-from guardrail._admission.current import Current, current
 from guardrail._admission.named import Steps, Usage
 from guardrail._admission.named_cap import NamedCap
 from guardrail._admission.named_rate import NamedRate
-from guardrail._admission.steps import Pause
-from guardrail._config.cap import Cap
+from guardrail._cap.settings import Cap
 from guardrail._config.errors import ConfigError, shown
-from guardrail._config.references import unknown_limit
 from guardrail._config.values import LARGEST_COUNT
+from guardrail._core.current import Current, current
+from guardrail._core.waits import Pause
 from guardrail._introspection import is_on_an_event_loop
-from guardrail._routing.modes import NAMED, named_budget
+from guardrail._routing.modes import NAMED, named_rule
+from guardrail._rules.references import unknown_limit
 from guardrail._runtime.runtime import Runtime
 
 __all__ = ["Limit", "Usage"]
@@ -47,7 +47,7 @@ class Limit:
         self.name, self._runtime = name, runtime
         self._bound: NamedRate | NamedCap | None = None
         mode = runtime.settings.mode
-        self._budget = named_budget(name, runtime.settings.limits[name], mode, mode)
+        self._budget = named_rule(name, runtime.settings.limits[name], mode, mode)
 
     def spend(self, key: object = None, cost: float | None = None, plan: object = None) -> None:
         """Takes that much, or raises `Refused` and takes nothing."""

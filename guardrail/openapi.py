@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from guardrail._admission.refusal import RATE_HEADERS, TIMED_OUT, responses_for
-from guardrail._admission.response import Response
-from guardrail._config.cap import Cap
-from guardrail._config.rate_limit import RateLimit
-from guardrail._config.settings import Settings
+from guardrail._cap.settings import Cap
+from guardrail._core import counters
+from guardrail._core.refusal import RATE_HEADERS, TIMED_OUT, responses_for
+from guardrail._core.response import Response
+from guardrail._rate_limit.settings import RateLimit
 from guardrail._routing.frameworks import table_of
 from guardrail._routing.modes import is_guarded
-from guardrail._routing.rulebook import Match, Policy, Rulebook, parse_rules
-from guardrail._state import counters
+from guardrail._routing.rulebook import Match, ResolvedRules, Rulebook, parse_rules
+from guardrail._rules.settings import Settings
 from guardrail.guard import Guard
 
 __all__ = ["describe"]
@@ -69,7 +69,7 @@ def _add_refusals(schema: _Json, app: Any, settings: Settings) -> None:
                     schema["components"]["schemas"].setdefault("GuardrailRefusal", _PROBLEM)
 
 
-def _refusals(policy: Policy, method: str, guard: Settings) -> Iterator[Response]:
+def _refusals(policy: ResolvedRules, method: str, guard: Settings) -> Iterator[Response]:
     is_checked = is_guarded(policy.settings)
     yield from _for_lack_of_room(policy, method) if is_checked else ()
     # Any handler may use a named limit that no rule does.
@@ -87,7 +87,7 @@ def _refusals(policy: Policy, method: str, guard: Settings) -> Iterator[Response
         yield responses_for(method, limit.fallback)[counters.CONCURRENCY if is_total else reason]
 
 
-def _for_lack_of_room(policy: Policy, method: str) -> Iterator[Response]:
+def _for_lack_of_room(policy: ResolvedRules, method: str) -> Iterator[Response]:
     settings = policy.settings
     caps = any(each.has_cap("enforce") for each in policy.budgets)
     reasons = {

@@ -15,9 +15,9 @@ try:
 except ImportError as error:
     raise ImportError("opentelemetry-api is missing; add guardrail's otel extra") from error
 
+from guardrail._core.counters import BUCKETS
 from guardrail._runtime.runtime import Runtime
 from guardrail._samples import FAMILIES, owner_of, samples
-from guardrail._state.counters import BUCKETS
 from guardrail.guard import Guard
 from guardrail.snapshot import Histogram
 

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 from guardrail import Guard
 from guardrail._runtime import forks
 from guardrail._runtime.serving import serving
-from guardrail._state.shared import SharedStore
+from guardrail._shared.shared import SharedStore
 from tests.support.fleet import Fleet
 from tests.support.redis_servers import RedisServer
 from tests.support.service import ADAPTERS, Service

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 
 from guardrail import Breaker, Dependency, Guard, RateLimit, Rule
-from guardrail._state.discovery import Server
+from guardrail._shared.discovery import Server
 from guardrail.metrics import GuardCollector, exposition, register
 from tests.support.operating import Scrape
 from tests.support.servers import ROOT, free_port

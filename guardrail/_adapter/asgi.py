@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from contextlib import suppress
 from typing import Any
 
-from guardrail._admission.response import Headers, Response, raw
+from guardrail._core.response import Headers, Response, raw
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]

@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import Any
 
 from guardrail._adapter.escaped import RefusedMiddleware, response_to
-from guardrail._admission.current import current
-from guardrail._admission.refusal import Refused, refused_in
+from guardrail._core.current import current
+from guardrail._core.refusal import Refused, refused_in
 
 
 def add_refusal_handlers(apps: Iterable[Any]) -> None:

@@ -5,11 +5,11 @@ from http import HTTPStatus
 from typing import Any
 
 from guardrail._adapter.asgi import App, Message, header, send_response
-from guardrail._admission.marks import PERMITS, permits_of, raw_request
-from guardrail._admission.permit import Permit
-from guardrail._admission.refusal import LimitRefused, Refusal, passed_on, refused_in
-from guardrail._admission.response import Response
-from guardrail._state.counters import IGNORED
+from guardrail._adapter.marks import PERMITS, permits_of, raw_request
+from guardrail._core.counters import IGNORED
+from guardrail._core.permit import Permit
+from guardrail._core.refusal import LimitRefused, Refusal, passed_on, refused_in
+from guardrail._core.response import Response
 
 
 def pass_on(error: BaseException, permit: Permit) -> Refusal | None:

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from guardrail._adapter.error_handlers import add_refusal_handlers
-from guardrail._admission.response import Response
 from guardrail._config.errors import ConfigError, shown
-from guardrail._config.settings import Settings
+from guardrail._core.response import Response
 from guardrail._introspection import calling_functions
 from guardrail._routing.frameworks import table_of
 from guardrail._routing.tables import RouteTable
+from guardrail._rules.settings import Settings
 from guardrail._runtime.runtime import GuardedApp, Runtime
 from guardrail._runtime.serving import serving
-from guardrail._state.discovery import Server, find_server
+from guardrail._shared.discovery import Server, find_server
 from guardrail.guard import Guard
 
 # The functions in which frameworks build their middleware. They tell it in no other way.

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from guardrail._adapter.threads import in_thread
-from guardrail._admission.steps import AskRedis, CallFunctions, Job
+from guardrail._core.waits import AskRedis, CallFunctions, Job
 
 
 def take(step: Job, request: object) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 
 import anyio
 
-from guardrail._admission.steps import Pause
-from guardrail._state.store import Store
+from guardrail._core.waits import Pause
+from guardrail._shared.store import Store
 
 _RUN_DEFERRED_EVERY = 0.1
 

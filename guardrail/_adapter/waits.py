@@ -3,12 +3,12 @@
 import time
 from typing import Generic, TypeVar
 
+from guardrail._overload.signals.header import wait_from_stamp
+from guardrail._overload.signals.wait import QueueWait
 from guardrail._runtime.runtime import Runtime
-from guardrail._signals.header import wait_from_stamp
-from guardrail._signals.wait import Wait
 
 Raw = TypeVar("Raw")
-Reading = tuple[str, Wait | None]  # the signal's name, and what it says
+Reading = tuple[str, QueueWait | None]  # the signal's name, and what it says
 
 _FAILED = "a request's wait could not be read; limits still hold"
 
@@ -33,7 +33,7 @@ class WaitReader(Generic[Raw]):
             signal, wait = (signal, _with_departure(stamp, reading[1])) if stamp else reading
         except Exception as error:
             runtime.reporter.once(_FAILED, error)
-        runtime.sight.note(signal)
+        runtime.wait_signal.note(signal)
         return signal, wait
 
     def has_left(self, request: Raw) -> bool:
@@ -54,7 +54,7 @@ class WaitReader(Generic[Raw]):
         raise NotImplementedError
 
 
-def _with_departure(stamp: Wait, own: Wait | None) -> Wait:
+def _with_departure(stamp: QueueWait, own: QueueWait | None) -> QueueWait:
     if own is None or own.left_after is None:
         return stamp
     # A signal that does not know when the client left gives its whole wait.

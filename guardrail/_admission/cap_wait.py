@@ -1,12 +1,12 @@
 """A request's wait for a slot that it could not take: in its server's queue, or in Redis's."""
 
-from guardrail._admission.cluster_slots import ClusterSlot
-from guardrail._admission.refusal import Refusal
-from guardrail._admission.route import Route
-from guardrail._admission.steps import Pause, Request, Step
-from guardrail._policies.cap import LEVELS, CapLimiter
-from guardrail._policies.queue import Waiter
-from guardrail._state.counters import QUEUE_FULL, QUEUE_TIMEOUT
+from guardrail._cap.cluster import ClusterSlot
+from guardrail._cap.limiter import LEVELS, CapLimiter
+from guardrail._core.counters import QUEUE_FULL, QUEUE_TIMEOUT
+from guardrail._core.queue import Waiter
+from guardrail._core.refusal import Refusal
+from guardrail._core.route import Route
+from guardrail._core.waits import Pause, Request, Step
 
 
 class CapWait:

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from guardrail._admission.cluster_slots import ClusterSlot, Slot
-from guardrail._admission.route import Route
-from guardrail._admission.spending import Spending
-from guardrail._admission.steps import Request
-from guardrail._admission.who import name_in
+from guardrail._cap.cluster import ClusterSlot, Slot
+from guardrail._cap.limiter import CapLimiter
+from guardrail._clients.keys import name_in
 from guardrail._config.counted import is_a_function
-from guardrail._policies.cap import CapLimiter
-from guardrail._policies.rate_limit.check import Claim
-from guardrail._routing.modes import NAMED, giver
-from guardrail._state.counters import CIRCUIT_OPEN, OVERLOAD, RATE_LIMIT, REASONS
+from guardrail._core.counters import CIRCUIT_OPEN, OVERLOAD, RATE_LIMIT, REASONS
+from guardrail._core.route import Route
+from guardrail._core.waits import Request
+from guardrail._rate_limit.check import Claim
+from guardrail._rate_limit.spending import Spending
+from guardrail._routing.modes import NAMED, defining_rule
 from guardrail.events import RequestRefused
 
 
@@ -28,7 +28,7 @@ def cause_of(
     """`missing` are the slots that the request has not taken."""
     if reason == CIRCUIT_OPEN:
         forced = route.forced_open or route.opened_since()
-        return Cause(forced.route if forced else giver(route.budgets, "breaker").name)
+        return Cause(forced.route if forced else defining_rule(route.budgets, "breaker").name)
     source: Claim | Slot | None = missing[0] if missing and reason != OVERLOAD else None
     if reason == RATE_LIMIT:
         source = spending.refused_claim() if spending else None

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable
 
-from guardrail._config.cap import Cap
-from guardrail._config.rate_limit import RateLimit
-from guardrail._routing.modes import Budget
+from guardrail._cap.settings import Cap
+from guardrail._rate_limit.settings import RateLimit
+from guardrail._routing.modes import BoundRule
 from guardrail._routing.overrides import DEPENDENCY
-from guardrail._state.status import LimitStatus
-from guardrail._state.store import Store
+from guardrail._shared.status import LimitStatus
+from guardrail._shared.store import Store
 
 
-def open_status(store: Store, budget: Budget, config: RateLimit | Cap) -> LimitStatus:
+def open_status(store: Store, budget: BoundRule, config: RateLimit | Cap) -> LimitStatus:
     status = store.record(LimitStatus, _name(budget, config))
     with store.lock:
         store.workers.table.forget_departed(status)
@@ -19,7 +19,7 @@ def open_status(store: Store, budget: Budget, config: RateLimit | Cap) -> LimitS
     return status
 
 
-def retire_others(store: Store, budgets: Iterable[Budget]) -> None:
+def retire_others(store: Store, budgets: Iterable[BoundRule]) -> None:
     """Hides the limits that a reload has removed or changed."""
     if records := list(store.records(LimitStatus)):
         owned = ((b, each) for b in budgets for each in (b.limits.rate_limit, b.limits.caps))
@@ -28,7 +28,7 @@ def retire_others(store: Store, budgets: Iterable[Budget]) -> None:
             status.is_in_force &= name in in_force or name.startswith(DEPENDENCY)
 
 
-def _name(budget: Budget, config: RateLimit | Cap) -> str:
+def _name(budget: BoundRule, config: RateLimit | Cap) -> str:
     if isinstance(config, Cap) and config.is_total:  # a named cap that counts the app's keys
         config = config.model_copy(update={"per": None})
     return f"{budget.name}\n{' '.join(config.describe().split())}"

@@ -4,14 +4,21 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
-from guardrail._admission.current import Current, noted
-from guardrail._admission.refusal import LimitRefused
 from guardrail._admission.state import GuardState
-from guardrail._admission.steps import CallFunctions, RunBlocking, Step
-from guardrail._admission.who import Function, Results, Who, given_key, is_a_name, keys_to_look_up
+from guardrail._clients.keys import (
+    Function,
+    KeyResolver,
+    Results,
+    given_key,
+    is_a_name,
+    keys_to_look_up,
+)
 from guardrail._config.errors import shown
-from guardrail._policies.rate_limit.table import TableFull
-from guardrail._routing.modes import NAMED, Budget
+from guardrail._core.current import Current, noted
+from guardrail._core.refusal import LimitRefused
+from guardrail._core.waits import CallFunctions, RunBlocking, Step
+from guardrail._routing.modes import NAMED, BoundRule
+from guardrail._shared.table import TableFull
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[Step, None, T]
@@ -32,10 +39,10 @@ NO_LIMIT = Usage(None, None, 0.0)
 class NamedLimit:
     """What named rate limits and named caps have in common: finding the key, and refusing."""
 
-    _who: Who
+    _who: KeyResolver
     _per: object
 
-    def __init__(self, budget: Budget, state: GuardState) -> None:
+    def __init__(self, budget: BoundRule, state: GuardState) -> None:
         self.name, self.state = budget.key.removeprefix(NAMED), state
         self.config_version, self._mode = state.config_version, budget.mode
 

@@ -3,28 +3,28 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from guardrail._admission.cluster_slots import ClusterSlot, Slot, slots_of
-from guardrail._admission.current import Current
 from guardrail._admission.named import NO_LIMIT, NamedLimit, Steps, Usage, under_lock
-from guardrail._admission.refusal import LimitRefused, soon
 from guardrail._admission.state import GuardState
-from guardrail._admission.steps import AskRedis, Step
-from guardrail._admission.who import Who
-from guardrail._config.cap import Cap
-from guardrail._policies.cap import LEVELS
-from guardrail._policies.keyed_cap import KeyedSlot
-from guardrail._policies.rate_limit.bucket import USED
-from guardrail._routing.modes import Budget, cluster_name
-from guardrail._state.counters import CLIENT_CONCURRENCY, CONCURRENCY
+from guardrail._cap.cluster import ClusterSlot, Slot, slots_of
+from guardrail._cap.keyed import KeyedSlot
+from guardrail._cap.limiter import LEVELS
+from guardrail._cap.settings import Cap
+from guardrail._clients.keys import KeyResolver
+from guardrail._core.counters import CLIENT_CONCURRENCY, CONCURRENCY
+from guardrail._core.current import Current
+from guardrail._core.refusal import LimitRefused, soon
+from guardrail._core.waits import AskRedis, Step
+from guardrail._routing.modes import BoundRule, cluster_name
+from guardrail._shared.bucket import USED
 
 
 class NamedCap(NamedLimit):
-    def __init__(self, budget: Budget, state: GuardState, is_on_a_rule: bool) -> None:
+    def __init__(self, budget: BoundRule, state: GuardState, is_on_a_rule: bool) -> None:
         super().__init__(budget, state)
         self._config = config = budget.limits.caps[0]
         if "per" not in config.model_fields_set and not is_on_a_rule:
             config = Cap.model_construct(**config.given(), per=None)  # the app says who is counted
-        self._per, self._who = config.per, Who(config, state)
+        self._per, self._who = config.per, KeyResolver(config, state)
         self._cluster_name = cluster_name(budget, config)
         self._total = state.cap(budget) if config.per == "all" else None
         self._keyed = None if self._total else state.keyed_cap(config, budget)

@@ -3,28 +3,28 @@
 from collections.abc import Callable
 from math import ceil
 
-from guardrail._admission.current import Current
 from guardrail._admission.named import NO_LIMIT, NamedLimit, Steps, Usage, under_lock
 from guardrail._admission.rate_limiter import RateRule
-from guardrail._admission.rates import rates_of
-from guardrail._admission.refusal import LimitRefused
-from guardrail._admission.spending import Spending
 from guardrail._admission.state import GuardState
-from guardrail._admission.steps import AskRedis, Pause
-from guardrail._admission.who import Who
-from guardrail._policies.rate_limit.algorithms import UNLIMITED
-from guardrail._policies.rate_limit.check import Claim, RateCheck, RateDecision
-from guardrail._routing.modes import Budget
-from guardrail._state.counters import RATE_LIMIT
+from guardrail._clients.keys import KeyResolver
+from guardrail._core.counters import RATE_LIMIT
+from guardrail._core.current import Current
+from guardrail._core.refusal import LimitRefused
+from guardrail._core.waits import AskRedis, Pause
+from guardrail._rate_limit.algorithms import UNLIMITED
+from guardrail._rate_limit.check import Claim, RateCheck, RateDecision
+from guardrail._rate_limit.rates import rates_of
+from guardrail._rate_limit.spending import Spending
+from guardrail._routing.modes import BoundRule
 
 
 class NamedRate(NamedLimit):
-    def __init__(self, budget: Budget, state: GuardState) -> None:
+    def __init__(self, budget: BoundRule, state: GuardState) -> None:
         super().__init__(budget, state)
         rates = next(rates_of(budget, budget.mode, state.rate_tables), None)
         self._rule = RateRule(rates, budget, state) if rates and budget.mode != "off" else None
         self._per = budget.limits.rate_limit[0].per
-        self._who = Who(budget.limits.rate_limit[0], state)
+        self._who = KeyResolver(budget.limits.rate_limit[0], state)
 
     def spend(
         self,

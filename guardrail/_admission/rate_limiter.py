@@ -4,23 +4,27 @@ from collections.abc import Sequence
 from itertools import chain
 
 from guardrail._admission.limit_status import open_status
-from guardrail._admission.rates import Rates, rates_of
 from guardrail._admission.state import GuardState
-from guardrail._admission.steps import Request
-from guardrail._admission.who import EVERYBODY, Results, Who, function_of
+from guardrail._clients.keys import EVERYBODY, KeyResolver, Results, function_of
 from guardrail._config.values import LARGEST_COUNT, Mode
-from guardrail._policies.rate_limit.check import Claim, RateCheck
-from guardrail._routing.modes import Budget
+from guardrail._core.waits import Request
+from guardrail._rate_limit.check import Claim, RateCheck
+from guardrail._rate_limit.rates import Rates, rates_of
+from guardrail._routing.modes import BoundRule
 
 
 class RateRule:
     """One `RateLimit`, bound to the functions that it names."""
 
-    def __init__(self, rates: Rates, budget: Budget, state: GuardState) -> None:
+    def __init__(self, rates: Rates, budget: BoundRule, state: GuardState) -> None:
         config, status = rates.config, open_status(state.store, budget, rates.config)
         for limit in chain.from_iterable(rates.by_plan.values()):
             limit.rule, limit.status = budget.name, status
-        self.rates, self.who, self._complain = rates, Who(config, state), state.reporter.once
+        self.rates, self.who, self._complain = (
+            rates,
+            KeyResolver(config, state),
+            state.reporter.once,
+        )
         self.plan_function = function_of(config.plan, state)
         self.cost_function = function_of(config.cost, state)
         self.first_plan = rates.of_plan(None)
@@ -50,7 +54,7 @@ class RateRule:
 class RateLimiter:
     """Makes the `RateCheck` of each request to one route."""
 
-    def __init__(self, budgets: Sequence[Budget], mode: Mode, state: GuardState) -> None:
+    def __init__(self, budgets: Sequence[BoundRule], mode: Mode, state: GuardState) -> None:
         self._rules = rules = [
             RateRule(each, b, state)
             for b in budgets

@@ -4,15 +4,15 @@ import time
 from functools import partial
 
 from guardrail._admission.limit_status import open_status
-from guardrail._config.cap import Cap
+from guardrail._cap.keyed import KeyedCap
+from guardrail._cap.settings import Cap
 from guardrail._config.counted import is_a_function
-from guardrail._config.settings import Clock, Settings
-from guardrail._policies.keyed_cap import KeyedCap
-from guardrail._policies.rate_limit.table import FIRST_SIZE, BucketTable
 from guardrail._reporter import Reporter
-from guardrail._routing.modes import NAMED, Budget, cluster_name
-from guardrail._state.status import DroppedCounts
-from guardrail._state.store import Store
+from guardrail._routing.modes import NAMED, BoundRule, cluster_name
+from guardrail._rules.settings import Clock, Settings
+from guardrail._shared.status import DroppedCounts
+from guardrail._shared.store import Store
+from guardrail._shared.table import FIRST_SIZE, BucketTable
 from guardrail.events import CountsDropped
 
 _LASTING_FROM = 3600.0  # seconds; counts with a shorter period are soon made good after a restart
@@ -37,7 +37,7 @@ class RateTables:
             table = self._tables.setdefault(limit, table)
         return table
 
-    def keyed_cap(self, config: Cap, budget: Budget) -> KeyedCap:
+    def keyed_cap(self, config: Cap, budget: BoundRule) -> KeyedCap:
         per = "function" if is_a_function(config.per) else config.per
         name = f"Cap {budget.key if budget.key.startswith(NAMED) else f'{per} {budget.key}'}"
         table, status = self.get(name, budget.name, 0.0), open_status(self._store, budget, config)

@@ -7,30 +7,30 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from guardrail._admission.breakers import log_transition
-from guardrail._admission.clients import Clients
 from guardrail._admission.limit_status import retire_others
-from guardrail._admission.loads import Loads
 from guardrail._admission.rate_tables import RateTables
-from guardrail._admission.refusal import Cors
-from guardrail._admission.stalls import Stalls
-from guardrail._admission.steps import Request
-from guardrail._admission.timeline import Timeline
-from guardrail._config.cap import Cap
-from guardrail._config.settings import Clock, Settings
+from guardrail._breaker.circuit import Circuit, Transition
+from guardrail._breaker.records import log_transition
+from guardrail._cap.keyed import KeyedCap
+from guardrail._cap.limiter import CapLimiter, CapRecord
+from guardrail._cap.settings import Cap
+from guardrail._cap.stalls import StalledClients
+from guardrail._clients.addresses import Clients
+from guardrail._core.counters import Counters, claim_counters
+from guardrail._core.refusal import Cors
+from guardrail._core.waits import Request
 from guardrail._introspection import is_on_an_event_loop
-from guardrail._policies.breaker.circuit import Circuit, Transition
-from guardrail._policies.cap import CapLimiter, CapRecord
-from guardrail._policies.keyed_cap import KeyedCap
-from guardrail._policies.overload.controller import Overload
-from guardrail._policies.overload.shedding import OverloadRecord
+from guardrail._overload.controller import Overload
+from guardrail._overload.grouping import RouteLatencies
+from guardrail._overload.shedding import OverloadRecord
+from guardrail._redis.store import RedisStore
 from guardrail._reporter import Reporter
-from guardrail._routing.modes import Budget, cluster_name
+from guardrail._routing.modes import BoundRule, cluster_name
 from guardrail._routing.overrides import DEPENDENCY, Override
-from guardrail._state.counters import Counters, claim_counters
-from guardrail._state.status import FleetRecord, WorkerStatus
-from guardrail._state.store import Store
-from guardrail.cluster._store import RedisStore
+from guardrail._rules.settings import Clock, Settings
+from guardrail._shadow.timeline import Timeline
+from guardrail._shared.status import FleetRecord, WorkerStatus
+from guardrail._shared.store import Store
 from guardrail.events import OverloadEnded, OverloadStarted
 
 if TYPE_CHECKING:
@@ -73,16 +73,16 @@ class GuardState:
         self.recent_refusals = Counter[tuple[str, int, bool]]()  # by route, reason and shadow
         self._counters: dict[str, Counters] = {}
         self.held_routes: set[str] = set()  # those that the adaptive limit has held back
-        self.loads = {mode: Loads() for mode in self.overloads}
+        self.loads = {mode: RouteLatencies() for mode in self.overloads}
         self.rate_tables = RateTables(store, settings, clock, reporter)
-        self.stalls, self.timeline = Stalls(reporter.once), Timeline(clock)
+        self.stalls, self.timeline = StalledClients(reporter.once), Timeline(clock)
         self._client_hasher = blake2b(key=store.secret, digest_size=4)
         # What `configure` sets.
         self.config_version = 0
         self.overrides: Sequence[Override] = ()
         self.lets_requests_wait = False
-        self.rate_limiters: dict[tuple[object, ...], tuple[RateLimiter, Sequence[Budget]]] = {}
-        self.budgets: Mapping[str, Budget] = {}
+        self.rate_limiters: dict[tuple[object, ...], tuple[RateLimiter, Sequence[BoundRule]]] = {}
+        self.budgets: Mapping[str, BoundRule] = {}
         self.use_settings(settings)
 
     def use_settings(self, settings: Settings) -> None:
@@ -92,7 +92,7 @@ class GuardState:
         )
         self.functions = settings.functions
 
-    def configure(self, budgets: Mapping[str, Budget], overrides: Sequence[Override]) -> None:
+    def configure(self, budgets: Mapping[str, BoundRule], overrides: Sequence[Override]) -> None:
         """Takes in new rules. Routes must then be bound anew."""
         self.config_version += 1
         self.budgets, self.overrides, self.rate_limiters = budgets, overrides, {}
@@ -121,7 +121,7 @@ class GuardState:
             self._counters[route] = claim_counters(self.store, route)
         return self._counters[route]
 
-    def cap(self, budget: Budget) -> CapLimiter:
+    def cap(self, budget: BoundRule) -> CapLimiter:
         store = self.store
         if (cap := self.caps.get(budget.key)) is None:
             cap = CapLimiter(
@@ -133,7 +133,7 @@ class GuardState:
         self._resize(cap, budget if is_dependency else self.budgets.get(budget.key))
         return cap
 
-    def keyed_cap(self, config: Cap, budget: Budget) -> KeyedCap:
+    def keyed_cap(self, config: Cap, budget: BoundRule) -> KeyedCap:
         cap = self.rate_tables.keyed_cap(config, budget)
         with self.store.lock:
             self._set_limit(cap, config)
@@ -224,7 +224,7 @@ class GuardState:
             if not limit:
                 self.held_routes.clear()
 
-    def _resize(self, cap: CapLimiter, budget: Budget | None) -> None:
+    def _resize(self, cap: CapLimiter, budget: BoundRule | None) -> None:
         """With its budget gone, a cap lets through whoever still waits."""
         with self.store.lock:
             config = budget.limits.total_cap if budget else None
@@ -250,6 +250,6 @@ class GuardState:
         return True
 
 
-def _limit(budget: Budget | None) -> int:
+def _limit(budget: BoundRule | None) -> int:
     cap = budget and budget.limits.total_cap
     return cap.limit if cap else 0

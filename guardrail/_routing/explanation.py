@@ -5,18 +5,20 @@ from collections.abc import Sequence
 from ipaddress import IPv4Network, IPv6Network
 from typing import Any
 
-from guardrail._config.breaker import Breaker
+from guardrail._breaker.settings import Breaker
 from guardrail._config.fallback import Fallback
 from guardrail._config.model import Model
-from guardrail._config.rate_limit import Rate, RateLimit
-from guardrail._config.rule import BUDGETS, Rule
+from guardrail._rate_limit.settings import Rate, RateLimit
 from guardrail._routing.overrides import Override
-from guardrail._routing.rulebook import Policy
+from guardrail._routing.rulebook import ResolvedRules
+from guardrail._rules.rule import BUDGETS, Rule
 
 _LONGEST_TEXT = 2000  # a fallback can be a whole page
 
 
-def explain(policy: Policy, overrides: Sequence[Override] = (), now: float = 0.0) -> dict[str, Any]:
+def explain(
+    policy: ResolvedRules, overrides: Sequence[Override] = (), now: float = 0.0
+) -> dict[str, Any]:
     forced, keys = policy.forced_by(overrides), {each.key for each in policy.budgets}
     forced = forced if policy.is_guarded else None
     applying = [o for o in overrides if o is forced or (o.action == "set" and o.key in keys)]
@@ -32,7 +34,7 @@ def explain(policy: Policy, overrides: Sequence[Override] = (), now: float = 0.0
             for name in Rule.model_fields
             if name not in BUDGETS
         },
-        "shadow": _tried(policy),
+        "shadow": _shadow_settings(policy),
         "has_handler": policy.has_handler,
         "overrides": [
             {
@@ -54,25 +56,27 @@ def _budgets(limits: Model) -> dict[str, Any]:
     }
 
 
-def _tried(policy: Policy) -> dict[str, Any]:
+def _shadow_settings(policy: ResolvedRules) -> dict[str, Any]:
     """The settings with which shadow mode predicts, where they are not those in force."""
-    tried = policy.shadow.settings.given() if policy.shadow else {}
-    different = {name: v for name, v in tried.items() if v and v != getattr(policy.settings, name)}
+    in_shadow = policy.shadow.settings.given() if policy.shadow else {}
+    different = {
+        name: v for name, v in in_shadow.items() if v and v != getattr(policy.settings, name)
+    }
     return {name: _plain(value) for name, value in different.items() if name != "mode"}
 
 
-def _source(policy: Policy, name: str) -> str:
+def _source(policy: ResolvedRules, name: str) -> str:
     """The rulebook has decided the value. This finds who asked for it."""
     value = getattr(policy.settings, name)
-    givers = [budget for budget in policy.budgets if name in budget.limits.given()]
-    for budget in givers:
+    defining = [budget for budget in policy.budgets if name in budget.limits.given()]
+    for budget in defining:
         if getattr(budget.limits, name) == value:
             return budget.name
     if name == "adaptive" and policy.is_health_check:
         return "health checks are never shed"
-    if (givers or name == "adaptive") and (givers or policy.budgets[-1:])[0].mode == "shadow":
+    if (defining or name == "adaptive") and (defining or policy.budgets[-1:])[0].mode == "shadow":
         return "shadow mode"
-    return "a narrower rule's limits" if givers else "default"
+    return "a narrower rule's limits" if defining else "default"
 
 
 def _plain(value: Any) -> Any:

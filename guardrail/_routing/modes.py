@@ -7,18 +7,18 @@ had been written, and shadow mode predicts what the others would add.
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from guardrail._config.cap import Cap
+from guardrail._cap.settings import Cap
 from guardrail._config.counted import is_a_function
-from guardrail._config.rate_limit import RateLimit
-from guardrail._config.rule import BUDGETS, Limits, Rule
 from guardrail._config.values import Mode
+from guardrail._rate_limit.settings import RateLimit
+from guardrail._rules.rule import BUDGETS, Limits, Rule
 
 WHOLE_APP = "*"
 NAMED = "limit:"  # in front of the name of a named limit's budget
 _Given = dict[str, Any]
 
 
-class Budget(NamedTuple):
+class BoundRule(NamedTuple):
     """One rule as the owner of a cap and of rate limits."""
 
     name: str
@@ -45,32 +45,34 @@ class Budget(NamedTuple):
         return (self.limits.breaker and self.limits.breaker.mode) or self.mode
 
 
-def named_budget(name: str, limit: RateLimit | Cap, of_guard: Mode, of_rule: Mode) -> Budget:
+def named_rule(name: str, limit: RateLimit | Cap, of_guard: Mode, of_rule: Mode) -> BoundRule:
     """A rule that only tries an enforced limit must not spend from it, so it gets a twin."""
     mode = limit.mode or of_rule
     key = NAMED + name + ("" if mode == (limit.mode or of_guard) else f" ({mode})")
     setting = "max_concurrency" if isinstance(limit, Cap) else "rate_limit"
-    return Budget(key, key, Rule.model_construct(None, **{setting: (limit,)}), mode)
+    return BoundRule(key, key, Rule.model_construct(None, **{setting: (limit,)}), mode)
 
 
-def cluster_name(budget: Budget, cap: Cap) -> str:
+def cluster_name(budget: BoundRule, cap: Cap) -> str:
     """A cap's name, which is the same on every server. Keys in Redis are made from it."""
     per = "" if budget.key.startswith(NAMED) else "function" if is_a_function(cap.per) else cap.per
     return f"{budget.key} {per} {cap.mode or budget.mode}"
 
 
-def enforced_settings(budgets: Sequence[Budget], is_health_check: bool) -> Rule:
+def enforced_settings(budgets: Sequence[BoundRule], is_health_check: bool) -> Rule:
     """`budgets` are a request's, the most specific first."""
     return _inherited(_as_enforced(budgets), is_health_check)
 
 
-def shadow_settings(budgets: Sequence[Budget], is_health_check: bool) -> Rule | None:
+def shadow_settings(budgets: Sequence[BoundRule], is_health_check: bool) -> Rule | None:
     """None if nothing is being tried on the request."""
     layers = ((_inheritable(each.limits), each.limits.protects()) for each in reversed(budgets))
     if not is_guarded(whole := _inherited(layers, is_health_check)):
         return None
-    breaker = whole.breaker if giver(budgets, "breaker").breaker_mode() == "shadow" else None
-    adaptive = whole.adaptive and giver(budgets, "adaptive").mode == "shadow"
+    breaker = (
+        whole.breaker if defining_rule(budgets, "breaker").breaker_mode() == "shadow" else None
+    )
+    adaptive = whole.adaptive and defining_rule(budgets, "adaptive").mode == "shadow"
     has_budgets = any(each.limits_in("shadow") for each in budgets)
     if not (breaker or adaptive or has_budgets):
         return None
@@ -81,7 +83,7 @@ def is_guarded(settings: Rule) -> bool:
     return not settings.exempt and settings.mode != "off"
 
 
-def _as_enforced(budgets: Sequence[Budget]) -> Iterator[tuple[_Given, bool]]:
+def _as_enforced(budgets: Sequence[BoundRule]) -> Iterator[tuple[_Given, bool]]:
     """What each gives, outermost first, and whether it enforces a limit."""
     for budget in reversed(budgets):
         limits, is_outermost = budget.limits, budget is budgets[-1]
@@ -113,7 +115,7 @@ def _inherited(layers: Iterator[tuple[_Given, bool]], is_health_check: bool) -> 
     return Rule.model_construct(**settings)
 
 
-def giver(budgets: Sequence[Budget], setting: str) -> Budget:
+def defining_rule(budgets: Sequence[BoundRule], setting: str) -> BoundRule:
     """The most specific that gives the setting, or else the outermost."""
     return next((each for each in budgets if setting in each.limits.model_fields_set), budgets[-1])
 

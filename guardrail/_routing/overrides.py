@@ -8,10 +8,10 @@ from hashlib import blake2b
 from typing import Any, Literal, TypeVar
 
 from guardrail._config.errors import ConfigError, Problem, shown
-from guardrail._config.rule import Limits, Rule
 from guardrail._config.values import DurationLike, positive_duration
 from guardrail._routing.modes import WHOLE_APP
 from guardrail._routing.pattern import Pattern, parse_pattern
+from guardrail._rules.rule import Limits, Rule
 
 Action = Literal["open", "close", "set", "reset"]
 L = TypeVar("L", bound=Limits)

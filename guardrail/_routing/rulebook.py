@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from guardrail._config.errors import ConfigError, Problem
-from guardrail._config.rule import Limits, Rule
-from guardrail._config.settings import Settings
 from guardrail._routing.binding import Bindings
 from guardrail._routing.matcher import Matcher, MatchState
 from guardrail._routing.modes import (
     WHOLE_APP,
-    Budget,
+    BoundRule,
     enforced_settings,
     is_guarded,
-    named_budget,
+    named_rule,
     shadow_settings,
 )
 from guardrail._routing.overrides import Override
 from guardrail._routing.pattern import WEBSOCKET, Pattern, parse_pattern
 from guardrail._routing.tables import AppRoute, Resolution, RouteTable
+from guardrail._rules.rule import Limits, Rule
+from guardrail._rules.settings import Settings
 
 OTHER_ROUTES = "(other)"
 _HEALTH_CHECKS = [parse_pattern(path) for path in ("/health", "/healthz", "/livez", "/readyz")]
@@ -27,13 +27,13 @@ _NOTHING_ENFORCED = Rule.model_construct(adaptive=False, mode="off")
 
 
 @dataclass(frozen=True, slots=True)
-class Policy:
+class ResolvedRules:
     """What is in force for one request, or else what shadow mode tries on it."""
 
     route: str
-    budgets: tuple[Budget, ...]  # every matching rule, most specific first; the guard last
+    budgets: tuple[BoundRule, ...]  # every matching rule, most specific first; the guard last
     settings: Rule  # what is inherited; its own budgets are unset. Its mode picks the budgets'
-    shadow: "Policy | None" = None
+    shadow: "ResolvedRules | None" = None
     is_health_check: bool = False
     is_catch_all: bool = False  # its paths may lead to any number of handlers
     has_handler: bool | None = None  # whether a view will run, if the framework has said
@@ -45,10 +45,12 @@ class Policy:
         return is_guarded(self.settings) or self.shadow is not None
 
     @classmethod
-    def of(cls, route: str, budgets: tuple[Budget, ...], is_health_check: bool = False) -> "Policy":
+    def of(
+        cls, route: str, budgets: tuple[BoundRule, ...], is_health_check: bool = False
+    ) -> "ResolvedRules":
         settings = enforced_settings(budgets, is_health_check)
-        tried = shadow_settings(budgets, is_health_check)
-        shadow = cls(route, budgets, tried) if tried else None
+        in_shadow = shadow_settings(budgets, is_health_check)
+        shadow = cls(route, budgets, in_shadow) if in_shadow else None
         settings = _NOTHING_ENFORCED if shadow and not is_guarded(settings) else settings
         return cls(route, budgets, settings, shadow, is_health_check)
 
@@ -65,7 +67,7 @@ class Policy:
                     return found
         return None
 
-    def with_details(self, **details: Any) -> "Policy":
+    def with_details(self, **details: Any) -> "ResolvedRules":
         return replace(self, shadow=self.shadow and replace(self.shadow, **details), **details)
 
 
@@ -97,23 +99,23 @@ def parse_rules(settings: Settings) -> dict[str, tuple[Pattern, Rule]]:
     return rules
 
 
-def budgets_of(outermost: Limits, rules: Iterable[tuple[Pattern, Rule]]) -> dict[str, Budget]:
+def bind_rules(outermost: Limits, rules: Iterable[tuple[Pattern, Rule]]) -> dict[str, BoundRule]:
     """The budgets of a guard and of its rules, by their keys."""
     budgets = [
-        Budget(pattern.name, pattern.key, rule, rule.given().get("mode", outermost.mode))
+        BoundRule(pattern.name, pattern.key, rule, rule.given().get("mode", outermost.mode))
         for pattern, rule in rules
     ]
     named = getattr(outermost, "limits", None) or {}
     used = {(name, each.mode) for each in budgets for name in each.limits.limit_names}
     for name, mode in used | {(name, outermost.mode) for name in named}:
         if name in named:  # an override may name one that is not there
-            budgets.append(named_budget(name, named[name], outermost.mode, mode))
-    budgets.append(Budget(WHOLE_APP, WHOLE_APP, outermost, outermost.mode))
+            budgets.append(named_rule(name, named[name], outermost.mode, mode))
+    budgets.append(BoundRule(WHOLE_APP, WHOLE_APP, outermost, outermost.mode))
     return {each.key: each for each in budgets}
 
 
 class Rulebook:
-    """A guard's rules and an app's routes, which give each request its `Policy`."""
+    """A guard's rules and an app's routes, which give each request its `ResolvedRules`."""
 
     def __init__(
         self,
@@ -124,8 +126,10 @@ class Rulebook:
         self._outermost, self._rules = outermost, list(rules)
         self.table = table or RouteTable()
         self._has_routes = bool(self.table.routes)
-        self._budgets = budgets_of(outermost, self._rules)
-        self._policies: dict[tuple[object, ...], Policy] = {}  # many routes match the same rules
+        self._budgets = bind_rules(outermost, self._rules)
+        self._policies: dict[
+            tuple[object, ...], ResolvedRules
+        ] = {}  # many routes match the same rules
         patterns = [pattern for pattern, _ in self._rules]
         self.bindings = Bindings(patterns, self.table)
         self.matcher = Matcher((each, each) for each in (*patterns, *_HEALTH_CHECKS))
@@ -141,7 +145,7 @@ class Rulebook:
 
     def policy(
         self, method: str, path: str, name: str | None = None, root: str = "", host: str = ""
-    ) -> Policy:
+    ) -> ResolvedRules:
         resolution = self.table.resolve(method, path, root, host)
         return self.policy_at(self.match(method, name, resolution))
 
@@ -151,7 +155,7 @@ class Rulebook:
         by_possible_path = None if possible is None else find(possible)
         return Match(method, name, route, tuple(map(find, paths)), by_possible_path)
 
-    def policy_at(self, match: Match) -> Policy:
+    def policy_at(self, match: Match) -> ResolvedRules:
         method, route = match.method, match.route
         by_path = [each for state in match.by_path for each in state.values if each.takes(method)]
         check = next((each for each in by_path if _is_health_check(each)), None)
@@ -174,10 +178,10 @@ class Rulebook:
             return self._for_websockets(own or before, keys[:-1])
         if (policy := self._policies.get((bool(check), *keys))) is None:
             budgets = self._with_named([self._budgets[key] for key in keys])
-            policy = self._policies[bool(check), *keys] = Policy.of("", budgets, bool(check))
+            policy = self._policies[bool(check), *keys] = ResolvedRules.of("", budgets, bool(check))
         pattern = _as_requested(route, method) if route else check
         # A route of its own would have a breaker of its own, which trying a rule must not bring.
-        naming = [e for e in own or before if not (policy.settings.breaker and self._is_tried(e))]
+        naming = [e for e in own or before if not (policy.settings.breaker and self._is_shadow(e))]
         return policy.with_details(
             route=match.name or _route_name(pattern, naming, [*bound, *loose]),
             is_catch_all=not match.name and (pattern is None or pattern.is_open_ended),
@@ -186,32 +190,32 @@ class Rulebook:
             by_alias=tuple(each.name for each in after if each not in loose),
         )
 
-    def _with_named(self, budgets: list[Budget]) -> tuple[Budget, ...]:
+    def _with_named(self, budgets: list[BoundRule]) -> tuple[BoundRule, ...]:
         """In one order for all routes, as a request holds one cap while it waits for the next."""
         limits, mode = getattr(self._outermost, "limits", None) or {}, self._outermost.mode
         keys = {
-            named_budget(name, limits[name], mode, each.mode).key
+            named_rule(name, limits[name], mode, each.mode).key
             for each in budgets
             for name in each.limits.limit_names
             if name in limits
         }
         return *budgets[:-1], *(self._budgets[key] for key in sorted(keys)), budgets[-1]
 
-    def _for_websockets(self, rules: list[Pattern], keys: Sequence[str]) -> Policy:
+    def _for_websockets(self, rules: list[Pattern], keys: Sequence[str]) -> ResolvedRules:
         """Of the guard's own settings, only its mode holds for them."""
         mode = self._outermost.mode if rules else "off"
-        outermost = Budget("", "", Rule.model_construct(adaptive=False, mode=mode), mode)
+        outermost = BoundRule("", "", Rule.model_construct(adaptive=False, mode=mode), mode)
         budgets = self._with_named([*(self._budgets[key] for key in keys), outermost])
-        return Policy.of(
+        return ResolvedRules.of(
             replace(rules[0], methods=frozenset([WEBSOCKET])).name if rules else "", budgets
         )
 
     def _decides(self, pattern: Pattern) -> bool:
         """Whether a rule says how its route is limited, so that those of its aliases do not."""
         limits = self._budgets[pattern.key].limits
-        return not self._is_tried(pattern) and (limits.has_budgets() or "exempt" in limits.given())
+        return not self._is_shadow(pattern) and (limits.has_budgets() or "exempt" in limits.given())
 
-    def _is_tried(self, pattern: Pattern) -> bool:
+    def _is_shadow(self, pattern: Pattern) -> bool:
         """Whether all that a rule limits is in shadow mode, while the guard is not."""
         budget = self._budgets[pattern.key]
         limits = budget.limits

@@ -12,13 +12,13 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from guardrail._core.counters import REASONS
+from guardrail._overload.signals.cpu import CpuMeter, ProcessMeter
 from guardrail._reporter import log
 from guardrail._runtime.descriptions import describe, in_store
 from guardrail._runtime.questions import answer_questions
 from guardrail._runtime.rules_file import RulesFile
-from guardrail._signals.cpu import CpuMeter, ProcessMeter
-from guardrail._state.counters import REASONS
-from guardrail._state.processes import count_workers
+from guardrail._shared.processes import count_workers
 from guardrail.events import Event, ReloadFailed
 
 if TYPE_CHECKING:
@@ -70,9 +70,9 @@ class Background:
             (runtime.backlogs.look, _TICK / 2),
             (self._describe_limits, 0.0),
             (self._start_redis, 0.0),
-            (runtime.pulse.check, 0.5),
+            (runtime.watchdog.check, 0.5),
             (self._answer_questions, 0.0),
-            (self._tend_overload, 0.25),
+            (self._update_overload, 0.25),
             (self._follow_file, 0.3),
             (self._remove_expired_counts, _SWEEP_EVERY),
             (self._summarise_refusals, _SUMMARY_EVERY),
@@ -124,7 +124,7 @@ class Background:
         if self._runtime.redis:
             self._runtime.redis.start()
 
-    def _tend_overload(self) -> None:
+    def _update_overload(self) -> None:
         state, max_cpu = self._runtime.state, self._runtime.settings.max_cpu
         cpu = self._cpu.sample(time.monotonic()) if max_cpu else 0.0
         cores_used = self._own_cpu.sample(time.monotonic())
@@ -133,7 +133,7 @@ class Background:
                 overload.holding.cores_used = cores_used
                 if cpu is not None:
                     overload.watermark.sample(cpu, max_cpu or 1.0)
-                overload.tend(state.clock())
+                overload.update(state.clock())
         state.store.run_deferred()
         state.publish_limits()
         state.note_overload()

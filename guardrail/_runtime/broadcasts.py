@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from guardrail._config.errors import ConfigError
 from guardrail._routing.overrides import Override, make_override
-from guardrail.cluster._broadcasts import Log
+from guardrail._runtime.broadcast_log import Log
 
 if TYPE_CHECKING:
     from guardrail._runtime.runtime import Runtime

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from guardrail._config.rule import Rule
-from guardrail._routing.modes import NAMED, Budget
-from guardrail._state.shared_json import SharedJson
-from guardrail._state.store import Store
+from guardrail._routing.modes import NAMED, BoundRule
+from guardrail._rules.rule import Rule
+from guardrail._shared.shared_json import SharedJson
+from guardrail._shared.store import Store
 
 _ROOM = 65_536  # bytes: some 500 limits
 
@@ -16,7 +16,9 @@ def in_store(store: Store) -> SharedJson:
     return SharedJson(store, "limits", _ROOM)
 
 
-def describe(budgets: Iterable[Budget], uses_redis: bool, has_secret: bool) -> list[dict[str, Any]]:
+def describe(
+    budgets: Iterable[BoundRule], uses_redis: bool, has_secret: bool
+) -> list[dict[str, Any]]:
     """As many as there is room for, the named ones first. With Redis it is a stored format."""
     described, size = [], 0
     with_rates = (each for each in budgets if each.limits.rate_limit and each.name[-1] != ")")
@@ -35,5 +37,7 @@ def describe(budgets: Iterable[Budget], uses_redis: bool, has_secret: bool) -> l
     return described
 
 
-def budget_from(entry: dict[str, Any]) -> Budget:
-    return Budget(entry["name"], entry["key"], Rule(rate_limit=entry["rate_limit"]), entry["mode"])
+def rule_from(entry: dict[str, Any]) -> BoundRule:
+    return BoundRule(
+        entry["name"], entry["key"], Rule(rate_limit=entry["rate_limit"]), entry["mode"]
+    )

@@ -9,7 +9,7 @@ import os
 from contextlib import closing, suppress
 from pathlib import Path
 
-from guardrail._state.processes import started_at, supervisor
+from guardrail._shared.processes import started_at, supervisor
 
 
 def keep_rules(path: Path, content: bytes) -> bool:
@@ -17,7 +17,7 @@ def keep_rules(path: Path, content: bytes) -> bool:
     if not supervisor():
         return True
     with suppress(OSError, ImportError):
-        from guardrail._state.folder import Folder  # it needs fcntl
+        from guardrail._shared.folder import Folder  # it needs fcntl
 
         with (
             closing(Folder(_folder_name(path), create=True)) as folder,
@@ -37,7 +37,7 @@ def kept_rules(path: Path) -> bytes | None:
     """The copy, if this run of the server has stored one."""
     if supervisor():
         with suppress(OSError, ImportError):
-            from guardrail._state.folder import Folder
+            from guardrail._shared.folder import Folder
 
             with (
                 closing(Folder(_folder_name(path))) as folder,

@@ -2,13 +2,13 @@
 
 from dataclasses import asdict
 
-from guardrail._admission.breakers import log_transition, open_circuit
+from guardrail._breaker.circuit import Transition
+from guardrail._breaker.records import log_transition, open_circuit
 from guardrail._config.errors import ConfigError
-from guardrail._policies.breaker.circuit import Transition
 from guardrail._routing.overrides import Override, replaces
-from guardrail._state.shared_json import SharedJson
-from guardrail._state.status import RouteStatus
-from guardrail._state.store import Store
+from guardrail._shared.shared_json import SharedJson
+from guardrail._shared.status import RouteStatus
+from guardrail._shared.store import Store
 from guardrail.events import BreakerChanged
 
 

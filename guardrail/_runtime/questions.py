@@ -5,8 +5,8 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from guardrail._routing.explanation import explain
-from guardrail._state.shared_json import SharedJson
-from guardrail._state.store import Store
+from guardrail._shared.shared_json import SharedJson
+from guardrail._shared.store import Store
 
 if TYPE_CHECKING:
     from guardrail._runtime.runtime import Runtime

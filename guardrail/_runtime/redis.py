@@ -13,12 +13,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from guardrail._redis.script import Operation
+from guardrail._redis.store import RedisStore
+from guardrail._runtime.broadcast_log import read_log
 from guardrail._runtime.broadcasts import BroadcastFollower
 from guardrail._runtime.summaries import Publisher
-from guardrail._state.status import Holdoff
-from guardrail.cluster._broadcasts import read_log
-from guardrail.cluster._script import Operation
-from guardrail.cluster._store import RedisStore
+from guardrail._shared.status import Holdoff
 
 if TYPE_CHECKING:
     from guardrail._runtime.runtime import Runtime
@@ -58,7 +58,7 @@ class RedisClient:
     def start(self) -> None:
         """Starts the thread, unless it runs. Only the background thread calls it."""
         _started.add(self)
-        self._start_thread("guardrail redis", _keep_tending)
+        self._start_thread("guardrail redis", _keep_updating)
 
     def catch_up(self) -> None:
         """Returns once this server has applied all that was broadcast."""
@@ -82,7 +82,7 @@ class RedisClient:
             threading.Thread(target=run, args=[weakref.ref(self)], name=name, daemon=True).start()
             self._threads.add(name)
 
-    def _tend(self) -> None:
+    def _update(self) -> None:
         try:
             self.store.send_what_is_due()
             if time.monotonic() >= self._poll_at:
@@ -130,10 +130,10 @@ class _Signal:
         self._lock.acquire(timeout=max(0.0, seconds))
 
 
-def _keep_tending(client: "weakref.ref[RedisClient]") -> None:
+def _keep_updating(client: "weakref.ref[RedisClient]") -> None:
     """Like the next, it ends when the guard is gone, so it holds the guard only while at work."""
     while alive := client():
-        alive._tend()
+        alive._update()
         signal, seconds = alive._signal, alive._poll_at - time.monotonic()
         del alive
         signal.wait(seconds)

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from guardrail._config.errors import ConfigError
-from guardrail._config.file import parse_settings, read_bytes
-from guardrail._config.settings import Settings
 from guardrail._routing.rulebook import parse_rules
+from guardrail._rules.file import parse_settings, read_bytes
+from guardrail._rules.settings import Settings
 from guardrail._runtime.last_rules import keep_rules, kept_rules
 from guardrail.events import Event, ReloadFailed, RulesReloaded
 

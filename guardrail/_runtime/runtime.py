@@ -8,32 +8,33 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import inf
 
-from guardrail._admission.route_names import RouteNames
-from guardrail._admission.router import Router
 from guardrail._admission.state import GuardState
 from guardrail._config.errors import ConfigError
-from guardrail._config.references import caps_that_need_redis, unknown_functions, unknown_limits
-from guardrail._config.rule import Limits, Rule
-from guardrail._config.settings import Settings
 from guardrail._introspection import is_on_an_event_loop
+from guardrail._overload.signals.backlog import Backlogs
+from guardrail._overload.signals.status import WaitSignalStatus
 from guardrail._reporter import Reporter, log
 from guardrail._routing.modes import WHOLE_APP
 from guardrail._routing.overrides import Override
 from guardrail._routing.pattern import Pattern
-from guardrail._routing.rulebook import OTHER_ROUTES, Rulebook, budgets_of, parse_rules
+from guardrail._routing.route_names import RouteNames
+from guardrail._routing.router import Router
+from guardrail._routing.rulebook import OTHER_ROUTES, Rulebook, bind_rules, parse_rules
 from guardrail._routing.tables import RouteTable
+from guardrail._rules.references import caps_that_need_redis, unknown_functions, unknown_limits
+from guardrail._rules.rule import Limits, Rule
+from guardrail._rules.settings import Settings
 from guardrail._runtime.background import Background
+from guardrail._runtime.bind import Binder
 from guardrail._runtime.forks import watch_forks
 from guardrail._runtime.overrides import Overrides
-from guardrail._runtime.pulse import Pulse
 from guardrail._runtime.redis import RedisClient
 from guardrail._runtime.rules_file import RulesFile
 from guardrail._runtime.sharing import Sharing
-from guardrail._runtime.sight import Sight
-from guardrail._signals.backlog import Backlogs
-from guardrail._state.discovery import Server
-from guardrail._state.status import RouteStatus, server_info
-from guardrail._state.store import Store
+from guardrail._runtime.watchdog import StallWatchdog
+from guardrail._shared.discovery import Server
+from guardrail._shared.status import RouteStatus, server_info
+from guardrail._shared.store import Store
 
 
 @dataclass(slots=True)
@@ -60,7 +61,7 @@ class Runtime:
         self.route_names = RouteNames(name, self.reporter) if name else None
         self.checks: dict[type, Callable[[Settings], None]] = {}  # the adapters' own demands
         self.sharing = Sharing(self, label)
-        self.sight, self.pulse = Sight(self), Pulse(self)
+        self.wait_signal, self.watchdog = WaitSignalStatus(self), StallWatchdog(self)
         self.background = Background(self, file)
         self.redis = RedisClient(self) if settings.redis else None
         self._apps: dict[int, GuardedApp] = {}  # by the id of the framework's object
@@ -88,7 +89,9 @@ class Runtime:
         with self._changing:
             if is_new := id(table.app) not in self._apps:
                 rulebook = Rulebook(*self._overridden(self.state.overrides), table)
-                self._apps[id(table.app)] = GuardedApp(table, Router(rulebook, self.state))
+                self._apps[id(table.app)] = GuardedApp(
+                    table, Router(rulebook, Binder(self.state).route, self.reporter)
+                )
             app = self._apps[id(table.app)]
         if is_new:
             self._report_typos(app)
@@ -112,7 +115,7 @@ class Runtime:
             self.backlogs = Backlogs(store)
             self.state.overloaded_since = old.overloaded_since
             self.state.status.stale_rules = self.background.has_stale_rules
-            self.sight.publish()
+            self.wait_signal.publish()
             self._rebuild()
 
     def reconfigure(self, settings: Settings) -> None:
@@ -122,7 +125,7 @@ class Runtime:
             self._rules, self.settings = parse_rules(settings), settings
             self.state.use_settings(settings)
             self._rebuild()
-        self.sight.publish()
+        self.wait_signal.publish()
         self._after_change()
 
     def override(self, override: Override) -> None:
@@ -151,7 +154,7 @@ class Runtime:
             vars(self).pop("overrides", None)
             vars(self).pop("backlogs", None)
         self.sharing.after_fork()
-        self.sight, self.pulse = Sight(self), Pulse(self)
+        self.wait_signal, self.watchdog = WaitSignalStatus(self), StallWatchdog(self)
         if self.redis:
             self.redis.after_fork()
         self._changing = threading.RLock()
@@ -174,11 +177,13 @@ class Runtime:
         """Gives each app a new router, for the present rules, overrides and store."""
         state, overrides = self.state, self.overrides.follow(self.clock())
         outermost, rules = self._overridden(overrides)
-        state.configure(budgets_of(outermost, rules), overrides)
+        state.configure(bind_rules(outermost, rules), overrides)
         self._rebuild_at = min((each.until or inf for each in overrides), default=inf)
         for app in self._apps.values():
             old = app.router
-            router = Router(old.rulebook.with_rules(outermost, rules), state)
+            router = Router(
+                old.rulebook.with_rules(outermost, rules), Binder(state).route, self.reporter
+            )
             router.take_over(old)
             app.router = router
             self._retire_routes(old, app)

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING
 from guardrail._introspection import calling_module
 from guardrail._reporter import log
 from guardrail._routing.overrides import Override
-from guardrail._state.discovery import Server
-from guardrail._state.processes import count_workers, supervisor
-from guardrail._state.store import Store
+from guardrail._shared.discovery import Server
+from guardrail._shared.processes import count_workers, supervisor
+from guardrail._shared.store import Store
 from guardrail.events import StoreFailed, StoreRecovered
 
 if TYPE_CHECKING:
     from guardrail._runtime.runtime import Runtime
-    from guardrail._state.shared import SharedStore
+    from guardrail._shared.shared import SharedStore
 
 _SIGNALS = {
     "header": "waits are read from the proxy's header",
@@ -128,7 +128,7 @@ class Sharing:
             self._retry_at = float("inf")
             return OSError("this platform has no fcntl, and so no file locks")
         try:
-            from guardrail._state.shared import SharedStore  # it needs fcntl
+            from guardrail._shared.shared import SharedStore  # it needs fcntl
 
             self.store = SharedStore.join(self._identity, server.run_id(), supervisor(), is_retry)
             _sharing.add(self)
@@ -189,7 +189,7 @@ def _has_file_locks() -> bool:
 @atexit.register
 def _leave_all() -> None:
     if members := [each for each in _sharing if each.store]:
-        from guardrail._state.folder import sweep  # it needs fcntl
+        from guardrail._shared.folder import sweep  # it needs fcntl
 
         for member in members:
             member.leave()

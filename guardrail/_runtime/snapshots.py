@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress
 
-from guardrail._admission.breakers import open_circuit
+from guardrail._breaker.circuit import HALF_OPEN, OPEN, STATE_NAMES
+from guardrail._breaker.records import open_circuit
+from guardrail._cap.limiter import CapRecord
+from guardrail._core.counters import BUCKETS, OUTCOMES, REASONS, Counters, read_counters
 from guardrail._pacing import paced
-from guardrail._policies.breaker.circuit import HALF_OPEN, OPEN, STATE_NAMES
-from guardrail._policies.cap import CapRecord
 from guardrail._routing.overrides import DEPENDENCY
 from guardrail._runtime.overrides import Overrides
-from guardrail._state.counters import BUCKETS, OUTCOMES, REASONS, Counters, read_counters
-from guardrail._state.status import (
+from guardrail._shared.status import (
     POLICIES,
     DroppedCounts,
     IncidentRecord,
@@ -21,7 +21,7 @@ from guardrail._state.status import (
     server_info,
     transition_log,
 )
-from guardrail._state.store import Store
+from guardrail._shared.store import Store
 from guardrail.events import BreakerChanged
 from guardrail.snapshot import (
     BreakerSnapshot,
@@ -129,7 +129,7 @@ def _route(
         latency=Histogram(BUCKETS, tuple(totals("latency")), total("latency_sum")),
         queueing_time=Histogram(BUCKETS, tuple(queueing), total("queueing_sum")),
         enforced=tuple(compress(POLICIES, status.enforced[:])),
-        in_shadow=tuple(compress(POLICIES, status.tried[:])),
+        in_shadow=tuple(compress(POLICIES, status.in_shadow[:])),
         cap_scope="cluster" if status.cap_is_for_all_servers else "server",
         caps=tuple(cap_rules[each] for each in status.caps[:] if each in cap_rules),
         awaiting_response=sum(map(Counters.awaiting_response, counters)),

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import TypeAdapter
 
+from guardrail._redis.script import Operation
 from guardrail._runtime.snapshots import take_snapshot
 from guardrail._runtime.totals import REMAINING_ROUTES, total_of_routes
-from guardrail.cluster._script import Operation
 from guardrail.snapshot import RouteSnapshot, Snapshot
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from contextlib import suppress
 import anyio
 
 from guardrail._adapter.asgi import Message
-from guardrail._admission.refusal import TIMED_OUT
-from guardrail._state.counters import FAILURE
+from guardrail._core.counters import FAILURE
+from guardrail._core.refusal import TIMED_OUT
 from guardrail.asgi._exchange import Exchange
 
 

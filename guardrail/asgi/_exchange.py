@@ -5,19 +5,19 @@ from contextlib import suppress
 
 import anyio
 
+from guardrail._adapter import discarding
 from guardrail._adapter.asgi import Message, Receive, Scope, Send, header, send_response
 from guardrail._adapter.escaped import note_own_answer, refusal_behind, tell_outer_guards
 from guardrail._adapter.taking_steps import take_async
-from guardrail._admission import discarding
-from guardrail._admission.free_responses import Url, is_free
-from guardrail._admission.permit import Permit
-from guardrail._admission.rate_headers import with_rate_headers
-from guardrail._admission.refusal import RATE_HEADERS, SERVER_ERROR, Refusal
-from guardrail._admission.response import Response
-from guardrail._admission.stalls import CutOff, Transfer
+from guardrail._cap.stalls import CutOff, Transfer
+from guardrail._clients import descriptors
+from guardrail._core.permit import Permit
+from guardrail._core.refusal import RATE_HEADERS, SERVER_ERROR, Refusal
+from guardrail._core.response import Response
+from guardrail._overload.signals.wait import QueueWait
+from guardrail._rate_limit.free_responses import Url, is_free
+from guardrail._rate_limit.headers import with_rate_headers
 from guardrail._routing.pattern import WEBSOCKET
-from guardrail._signals import descriptors
-from guardrail._signals.wait import Wait
 from guardrail.asgi._peers import connected_peer
 from guardrail.asgi._waits import AsgiWaitReader
 
@@ -31,7 +31,7 @@ class Exchange:
     blocks_a_thread, has_client = False, True
     transfer: Transfer | None = None
     escaped: BaseException | None = None
-    _wait: Wait | None = None
+    _wait: QueueWait | None = None
 
     def __init__(
         self, permit: Permit, scope: Scope, receive: Receive, send: Send, waits: AsgiWaitReader
@@ -75,7 +75,7 @@ class Exchange:
     def connected_peer(self) -> str | None:
         return connected_peer(self.scope, self._from_socket, self._to_server)
 
-    def wait(self) -> Wait | None:
+    def wait(self) -> QueueWait | None:
         self._wait = self._wait or self._waits.read((self.scope, self._from_socket))[1]
         return self._wait
 

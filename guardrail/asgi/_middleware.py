@@ -6,23 +6,23 @@ from pydantic import Field
 
 from guardrail._adapter.asgi import App, Receive, Scope, Send, header, send_response
 from guardrail._adapter.escaped import pass_on
+from guardrail._adapter.marks import PERMITS
 from guardrail._adapter.middleware import Middleware, is_same_path, takes_arguments
 from guardrail._adapter.threads import in_thread
-from guardrail._admission.current import current
-from guardrail._admission.marks import PERMITS
-from guardrail._admission.permit import Permit
-from guardrail._admission.refusal import Refusal
-from guardrail._admission.shadow import ShadowedPermit
 from guardrail._config.errors import ConfigError
-from guardrail._config.settings import Settings
 from guardrail._config.signatures import takes
+from guardrail._core.counters import FAILURE
+from guardrail._core.current import current
+from guardrail._core.permit import Permit
+from guardrail._core.refusal import Refusal
 from guardrail._routing.frameworks.litestar import LitestarTable
 from guardrail._routing.frameworks.starlette import mount_path
 from guardrail._routing.pattern import WEBSOCKET
+from guardrail._rules.settings import Settings
 from guardrail._runtime.runtime import GuardedApp
 from guardrail._runtime.sharing import next_label
-from guardrail._state.counters import FAILURE
-from guardrail._state.discovery import Server
+from guardrail._shadow.gate import ShadowedPermit
+from guardrail._shared.discovery import Server
 from guardrail.asgi._exchange import Exchange
 from guardrail.asgi._litestar import app_being_built, serve_before_routing
 from guardrail.asgi._steps import run_with_tasks, take_steps
@@ -148,7 +148,7 @@ class Guardrail(Middleware):
         # Sub-apps are built on demand, in any order, so something else must tell them apart.
         mount = mount_path(request[0].get("router"), request[0].get("app"))
         label = self._label or (f"at {mount}" if mount else f"routes {self._guarded.table.names()}")
-        self._runtime.pulse.watch_running_loop()
+        self._runtime.watchdog.watch_running_loop()
         self._runtime.sharing.join(server, label, lambda: self._waits.read(request)[0])
 
     def _share_one_guard(self, litestar: Any) -> None:

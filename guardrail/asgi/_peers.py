@@ -3,9 +3,9 @@
 from contextlib import suppress
 
 from guardrail._adapter.asgi import Receive, Scope, Send, header
-from guardrail._admission.clients import A_PROXY
-from guardrail._signals.descriptors import transport_of
-from guardrail._signals.socket_table import SocketTable
+from guardrail._clients.addresses import A_PROXY
+from guardrail._clients.descriptors import transport_of
+from guardrail._overload.signals.socket_table import SocketTable
 
 
 def connected_peer(scope: Scope, receive: Receive, send: Send) -> str | None:

@@ -6,8 +6,8 @@ from anyio.abc import TaskGroup
 from guardrail._adapter.asgi import App
 from guardrail._adapter.taking_steps import take_async
 from guardrail._adapter.waiting import pause_task
-from guardrail._admission.refusal import Refusal
-from guardrail._admission.steps import Job, Pause, Step
+from guardrail._core.refusal import Refusal
+from guardrail._core.waits import Job, Pause, Step
 from guardrail.asgi._deadline import Deadline
 from guardrail.asgi._exchange import Exchange
 from guardrail.asgi._read_ahead import ReadAhead

@@ -5,14 +5,15 @@ from typing import Any
 
 from guardrail._adapter.asgi import Receive, Scope, header
 from guardrail._adapter.waits import Reading, WaitReader
-from guardrail._policies.overload.shedding import QUIET
+from guardrail._clients import descriptors, libc
+from guardrail._overload.shedding import QUIET
+from guardrail._overload.signals import tcp
+from guardrail._overload.signals.idle import LoopIdleness
+from guardrail._overload.signals.lag import LoopLag
+from guardrail._overload.signals.servers import ServerCounts
+from guardrail._overload.signals.socket_table import CLOSED, SocketTable
+from guardrail._overload.signals.wait import QueueWait, longest
 from guardrail._runtime.runtime import Runtime
-from guardrail._signals import descriptors, libc, tcp
-from guardrail._signals.idle import LoopIdleness
-from guardrail._signals.lag import LoopLag
-from guardrail._signals.servers import ServerCounts
-from guardrail._signals.socket_table import CLOSED, SocketTable
-from guardrail._signals.wait import Wait, longest
 
 _RECENT = 0.1  # requests that arrive this close together have waited about as long
 
@@ -47,7 +48,7 @@ class AsgiWaitReader(WaitReader[tuple[Scope, Receive]]):
             return self._of_closed()
         if age and (seconds := self._idleness.cap(age.seconds)) < age.seconds:
             age = age._replace(seconds=seconds)
-        wait: Wait | None
+        wait: QueueWait | None
         if age and not _has_tls(scope, transport):
             signal, wait = "socket", age
         else:
@@ -56,7 +57,7 @@ class AsgiWaitReader(WaitReader[tuple[Scope, Receive]]):
             self._note(signal, wait.seconds)
         return signal, wait
 
-    def _of_queues(self, scope: Scope, descriptor: int | None, age: Wait | None) -> Reading:
+    def _of_queues(self, scope: Scope, descriptor: int | None, age: QueueWait | None) -> Reading:
         lag, backlogs = self._lag.wait(), self._runtime.backlogs
         if not lag:  # trio accepts at once, so its backlog shows nothing either
             return "socket" if age else "none", age
@@ -83,7 +84,7 @@ class AsgiWaitReader(WaitReader[tuple[Scope, Receive]]):
         if time.monotonic() - self._last_at > _RECENT and not self._runtime.backlogs.longest():
             self._stand_in = 0.0
         seconds = self._stand_in
-        return self._last_signal, Wait(seconds, left_after=seconds, needs_next=True)
+        return self._last_signal, QueueWait(seconds, left_after=seconds, needs_next=True)
 
     def _has_left(self, request: tuple[Scope, Receive]) -> bool:
         transport = descriptors.transport_of(request[1])

@@ -4,11 +4,11 @@ import anyio
 
 from guardrail._adapter.asgi import App, Message, Send
 from guardrail._adapter.escaped import pass_on
+from guardrail._adapter.marks import PERMITS
 from guardrail._adapter.waiting import pause_task
-from guardrail._admission.marks import PERMITS
-from guardrail._admission.refusal import Refusal, refused_in
-from guardrail._admission.steps import Pause
-from guardrail._state.counters import FAILURE
+from guardrail._core.counters import FAILURE
+from guardrail._core.refusal import Refusal, refused_in
+from guardrail._core.waits import Pause
 from guardrail.asgi._exchange import Exchange
 from guardrail.asgi._steps import take_steps
 

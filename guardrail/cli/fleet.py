@@ -5,13 +5,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from statistics import fmean
 
+from guardrail._redis.connection import RedisConnection
 from guardrail._routing.overrides import Override
+from guardrail._runtime.broadcast_log import read_log
 from guardrail._runtime.summaries import GONE_AFTER, Published, read_servers
 from guardrail._runtime.totals import total_of_servers
 from guardrail.cli.formatting import counted, describe_health, describe_override, format_duration
 from guardrail.cli.server_discovery import ServerError
-from guardrail.cluster._broadcasts import read_log
-from guardrail.cluster._connection import RedisConnection
 from guardrail.snapshot import Snapshot
 
 

@@ -10,18 +10,21 @@ from typing import Any
 import click
 
 from guardrail._admission.rate_tables import RateTables
-from guardrail._admission.rates import rates_of
-from guardrail._admission.who import keys_to_look_up
+from guardrail._clients.keys import keys_to_look_up
 from guardrail._config.errors import shown, suggestion
-from guardrail._config.settings import Settings
-from guardrail._policies.rate_limit.algorithms import UNLIMITED
-from guardrail._policies.rate_limit.check import Claim, Left, RateCheck
-from guardrail._policies.rate_limit.table import TableFull
+from guardrail._rate_limit.algorithms import UNLIMITED
+from guardrail._rate_limit.check import Claim, Left, RateCheck
+from guardrail._rate_limit.in_redis import RedisRates
+from guardrail._rate_limit.rates import rates_of
+from guardrail._redis.connection import RedisConnection
+from guardrail._redis.script import Operation
 from guardrail._reporter import Reporter
-from guardrail._routing.modes import NAMED, Budget
+from guardrail._routing.modes import NAMED, BoundRule
 from guardrail._routing.pattern import parse_pattern
-from guardrail._runtime.descriptions import budget_from, in_store
-from guardrail._state.store import Store
+from guardrail._rules.settings import Settings
+from guardrail._runtime.descriptions import in_store, rule_from
+from guardrail._shared.store import Store
+from guardrail._shared.table import TableFull
 from guardrail.cli.formatting import format_duration, printable
 from guardrail.cli.server_discovery import ServerError, attach_to_one
 from guardrail.cli.terminal import (
@@ -33,16 +36,13 @@ from guardrail.cli.terminal import (
     target_options,
     text,
 )
-from guardrail.cluster._connection import RedisConnection
-from guardrail.cluster._rates import RedisRates
-from guardrail.cluster._script import Operation
 
 
 @dataclass(frozen=True, slots=True)
 class _Counts:
     """One limit or rule, and the way to its counts."""
 
-    budget: Budget
+    budget: BoundRule
     tables: RateTables
     left: Callable[[RateCheck], list[Left]]
     reset: Callable[[RateCheck], None]
@@ -141,7 +141,7 @@ def _in_redis(limit_name: str, connection: RedisConnection, secret: str | None) 
         connection.script.use_secret(secret, is_own=True)
     rates = RedisRates()
     return _Counts(
-        budget_from(entry),
+        rule_from(entry),
         _tables(Store()),
         lambda check: connection.call(rates.left(check)),
         lambda check: connection.call(rates.reset(check)),
@@ -165,7 +165,7 @@ def _on_a_host(limit_name: str, store: Store) -> _Counts:
         with store.lock:
             check.reset()
 
-    return _Counts(budget_from(entry), _tables(store), left, reset)
+    return _Counts(rule_from(entry), _tables(store), left, reset)
 
 
 def _tables(store: Store) -> RateTables:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+from guardrail._redis.connection import RedisConnection
 from guardrail._routing.modes import WHOLE_APP
 from guardrail._routing.overrides import ONLY, Action, Override, make_override, replaces
 from guardrail._runtime.overrides import Overrides
@@ -14,7 +15,6 @@ from guardrail.cli.formatting import describe_override
 from guardrail.cli.route_metrics import breaker_state
 from guardrail.cli.server_discovery import RunningServer, ServerError, now
 from guardrail.cluster import broadcast
-from guardrail.cluster._connection import RedisConnection
 from guardrail.snapshot import Snapshot
 
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from guardrail._runtime.snapshots import take_snapshot
-from guardrail._state.store import Store
+from guardrail._shared.store import Store
 from guardrail.snapshot import Snapshot
 
 
@@ -39,7 +39,7 @@ def attach_to_servers(selector: str | None = None) -> Iterator[list[RunningServe
     """Opens the servers that match `selector`, or all if it is None. The list may be empty."""
     with ExitStack() as stack:
         try:
-            from guardrail._state.shared import SharedStore
+            from guardrail._shared.shared import SharedStore
 
             servers = []
             for store in SharedStore.running_servers():
@@ -73,7 +73,7 @@ def not_found_error(selector: str | None) -> ServerError:
     """Builds the error for when no server matches, listing any that are running."""
     with attach_to_servers() as servers:
         if not servers:
-            from guardrail._state.folder import root_path  # not every platform can import it
+            from guardrail._shared.folder import root_path  # not every platform can import it
 
             if not (folder := root_path().parent).is_dir():
                 return ServerError(f"GUARDRAIL_STATE_DIR names {folder}, which does not exist")

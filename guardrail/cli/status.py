@@ -11,6 +11,7 @@ import click
 from rich.console import Group, RenderableType
 from rich.live import Live
 
+from guardrail._redis.connection import RedisConnection
 from guardrail.cli.fleet import connect, read_fleet
 from guardrail.cli.formatting import format_error
 from guardrail.cli.report import fleet_report, server_report
@@ -23,7 +24,6 @@ from guardrail.cli.terminal import (
     print_json,
     target_options,
 )
-from guardrail.cluster._connection import RedisConnection
 from guardrail.snapshot import Snapshot
 
 _Snapshots = Mapping[str, Snapshot]  # by the ids of their servers

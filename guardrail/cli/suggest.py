@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass
 
 import click
 
-from guardrail._config.file import FORMAT_VERSION
-from guardrail._config.rule import Rule
 from guardrail._routing.pattern import Pattern, parse_pattern
 from guardrail._routing.rulebook import Rulebook
+from guardrail._rules.file import FORMAT_VERSION
+from guardrail._rules.rule import Rule
 from guardrail._runtime.snapshots import take_snapshot
 from guardrail.cli.formatting import counted, format_duration, printable, toml
 from guardrail.cli.route_metrics import RouteMetrics, metrics_since

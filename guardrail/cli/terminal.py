@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from guardrail._config.settings import Settings
 from guardrail._config.values import positive_duration
+from guardrail._rules.settings import Settings
 from guardrail.cli.formatting import printable
 
 F = TypeVar("F", bound=Callable[..., Any] | click.Command)

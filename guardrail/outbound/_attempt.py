@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from guardrail._admission.permit import Permit
-from guardrail._admission.refusal import Refused
-from guardrail._admission.route import Route
-from guardrail._admission.shadow import ShadowedPermit
-from guardrail._admission.stalls import Transfer
+from guardrail._breaker.circuit import NOT_A_PROBE
+from guardrail._cap.stalls import Transfer
+from guardrail._core.counters import FAILURE, IGNORED, SUCCESS
+from guardrail._core.permit import Permit
+from guardrail._core.refusal import Refused
+from guardrail._core.route import Route
 from guardrail._introspection import is_on_an_event_loop
-from guardrail._policies.breaker.circuit import NOT_A_PROBE
-from guardrail._state.counters import FAILURE, IGNORED, SUCCESS
+from guardrail._shadow.gate import ShadowedPermit
 
 
 class Attempt:

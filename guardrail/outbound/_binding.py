@@ -4,22 +4,22 @@ import threading
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from guardrail._admission.route import Route
 from guardrail._admission.state import GuardState
-from guardrail._config.dependency import LIMITS, DependencySettings
-from guardrail._config.rule import Rule
-from guardrail._config.settings import Settings
-from guardrail._policies.retry import RetryBudget, RetryRecord
-from guardrail._routing.modes import Budget
+from guardrail._core.counters import Counters
+from guardrail._core.route import Route
+from guardrail._redis.script import Operation
+from guardrail._routing.modes import BoundRule
 from guardrail._routing.overrides import DEPENDENCY, changes_to, make_override
-from guardrail._routing.rulebook import Policy
+from guardrail._routing.rulebook import ResolvedRules
+from guardrail._rules.rule import Rule
+from guardrail._rules.settings import Settings
 from guardrail._runtime.forks import watch_forks
 from guardrail._runtime.runtime import Runtime
 from guardrail._runtime.serving import serving
-from guardrail._state.counters import Counters
-from guardrail._state.status import Holdoff
-from guardrail.cluster._script import Operation
+from guardrail._shared.status import Holdoff
 from guardrail.outbound._pool import ThreadPool
+from guardrail.outbound._retry_budget import RetryBudget, RetryRecord
+from guardrail.outbound._settings import LIMITS, DependencySettings
 
 # The dependency whose health check is running. The check's own calls must not be taken for probes.
 checking: "ContextVar[Binding | None]" = ContextVar("guardrail health check", default=None)
@@ -125,17 +125,17 @@ class Binding:
 
     def _bind(self, state: GuardState) -> Bound:
         config_version, rule = state.config_version, self._overridden(state)
-        budget = Budget(self.key, self.key, rule, rule.mode)
+        budget = BoundRule(self.key, self.key, rule, rule.mode)
         if self.key in state.caps:
             state.cap(budget)  # a cap that an override brought must go with it
-        route = Route(state, Policy.of(self.key, (budget,)), "GET").publish()
+        route = Route(state, ResolvedRules.of(self.key, (budget,)), "GET").publish()
         if (holding_off := route.shadow if rule.mode == "shadow" else route) and rule.mode != "off":
             holding_off.holdoff = state.store.record(Holdoff, self.key)
         if rule.total_cap and rule.total_cap.scope == "cluster" and not state.redis:
             state.reporter.once(
                 f"the cap of {self.key!r} counts per server, as no guard has redis="
             )
-        unguarded = Route(state, Policy(self.key, (), Rule(adaptive=False)), "GET")
+        unguarded = Route(state, ResolvedRules(self.key, (), Rule(adaptive=False)), "GET")
         retry = self.settings.retry
         retries = RetryBudget(retry, state.store.record(RetryRecord, self.key)) if retry else None
         return Bound(config_version, route, unguarded, retries)

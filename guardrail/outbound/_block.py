@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import anyio
 
-from guardrail._state.counters import SUCCESS
+from guardrail._core.counters import SUCCESS
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import Binding
 from guardrail.outbound._call import Call

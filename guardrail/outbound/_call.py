@@ -5,16 +5,16 @@ from math import ceil
 from random import random
 from typing import Any
 
-from guardrail._admission.current import noted
-from guardrail._admission.refusal import Refusal, Refused, after_cool_down
-from guardrail._admission.steps import Pause
-from guardrail._config.dependency import Exceptions
-from guardrail._policies.breaker.circuit import CLOSED
-from guardrail._policies.retry import backoff
-from guardrail._state.counters import FAILURE, REASONS, SUCCESS
+from guardrail._breaker.circuit import CLOSED
+from guardrail._core.counters import FAILURE, REASONS, SUCCESS
+from guardrail._core.current import noted
+from guardrail._core.refusal import Refusal, Refused, after_cool_down
+from guardrail._core.waits import Pause
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import Binding, checking
 from guardrail.outbound._judge import Judge
+from guardrail.outbound._retry_budget import backoff
+from guardrail.outbound._settings import Exceptions
 
 
 class Call:

@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
-from guardrail._config.dependency import DependencySettings, Protection
 from guardrail._config.errors import ConfigError
 from guardrail._config.signatures import takes
 from guardrail._config.values import DurationLike
@@ -12,6 +11,7 @@ from guardrail._runtime.snapshots import take_snapshot
 from guardrail.outbound._binding import Binding
 from guardrail.outbound._block import GuardedBlock
 from guardrail.outbound._fallbacks import Fallbacks
+from guardrail.outbound._settings import DependencySettings, Protection
 from guardrail.outbound._wrapping import wrap
 from guardrail.snapshot import RouteSnapshot
 

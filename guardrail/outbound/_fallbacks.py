@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from guardrail._config.dependency import Protection
 from guardrail.outbound._binding import Binding
+from guardrail.outbound._settings import Protection
 
 
 class Fallbacks:

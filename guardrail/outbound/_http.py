@@ -5,7 +5,7 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from guardrail._state.counters import REASONS
+from guardrail._core.counters import REASONS
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import Binding
 from guardrail.outbound._call import Call

@@ -3,9 +3,9 @@
 import sys
 from typing import Any, NamedTuple
 
-from guardrail._config.dependency import Exceptions
-from guardrail._state.counters import FAILURE, IGNORED, SUCCESS
+from guardrail._core.counters import FAILURE, IGNORED, SUCCESS
 from guardrail.outbound._binding import Binding
+from guardrail.outbound._settings import Exceptions
 
 
 class Judge(NamedTuple):

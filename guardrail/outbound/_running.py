@@ -12,14 +12,14 @@ import anyio
 from guardrail._adapter.protecting import is_async
 from guardrail._adapter.taking_steps import take, take_async
 from guardrail._adapter.waiting import pause_task, pause_thread
-from guardrail._admission.refusal import Refusal, Refused
-from guardrail._admission.steps import Job, Pause, Step
-from guardrail._config.dependency import DependencySettings
 from guardrail._config.errors import ConfigError, Problem
-from guardrail._state.counters import FAILURE
+from guardrail._core.counters import FAILURE
+from guardrail._core.refusal import Refusal, Refused
+from guardrail._core.waits import Job, Pause, Step
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import checking
 from guardrail.outbound._call import Call
+from guardrail.outbound._settings import DependencySettings
 
 _LATE = object()
 

@@ -6,13 +6,13 @@ from functools import partial, wraps
 from typing import Any
 
 from guardrail._adapter.protecting import is_async
-from guardrail._config.dependency import Protection
 from guardrail._config.errors import ConfigError, Problem, shown
 from guardrail.outbound._binding import Binding
 from guardrail.outbound._block import guard_async_generator, guard_generator
 from guardrail.outbound._call import Call
 from guardrail.outbound._fallbacks import Fallbacks
 from guardrail.outbound._running import check_blocking_use, run, run_async
+from guardrail.outbound._settings import Protection
 
 Function = Callable[..., Any]
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sized
 from types import SimpleNamespace
 from typing import Any, cast
 
-from guardrail._admission.current import current
-from guardrail._admission.response import Headers
-from guardrail._admission.stalls import CutOff
-from guardrail._state.counters import FAILURE
+from guardrail._cap.stalls import CutOff
+from guardrail._core.counters import FAILURE
+from guardrail._core.current import current
+from guardrail._core.response import Headers
 from guardrail.wsgi._exchange import Exchange
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from wsgiref.types import WSGIEnvironment
 
-from guardrail._admission import discarding
-from guardrail._admission.stalls import Transfer
+from guardrail._adapter import discarding
 from guardrail._admission.state import GuardState
-from guardrail._signals import descriptors
+from guardrail._cap.stalls import Transfer
+from guardrail._clients import descriptors
 
 _CHUNK = 65_536
 

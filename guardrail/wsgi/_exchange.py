@@ -4,21 +4,21 @@ from collections.abc import Iterable
 from typing import Any
 from wsgiref.types import StartResponse, WSGIEnvironment
 
+from guardrail._adapter.discarding import has_a_body_to_discard
 from guardrail._adapter.escaped import note_own_answer, pass_on, tell_outer_guards
 from guardrail._adapter.taking_steps import take
 from guardrail._adapter.waiting import is_in_gevent, pause_thread
-from guardrail._admission.discarding import has_a_body_to_discard
-from guardrail._admission.free_responses import Url, is_free
-from guardrail._admission.permit import Permit
-from guardrail._admission.rate_headers import with_rate_headers
-from guardrail._admission.refusal import RATE_HEADERS, Refusal
-from guardrail._admission.response import Headers
-from guardrail._admission.stalls import Transfer
-from guardrail._admission.steps import Pause, Step
-from guardrail._signals import descriptors
-from guardrail._signals.wait import Wait
-from guardrail._state.counters import FAILURE
-from guardrail._state.workers import Workers
+from guardrail._cap.stalls import Transfer
+from guardrail._clients import descriptors
+from guardrail._core.counters import FAILURE
+from guardrail._core.permit import Permit
+from guardrail._core.refusal import RATE_HEADERS, Refusal
+from guardrail._core.response import Headers
+from guardrail._core.waits import Pause, Step
+from guardrail._overload.signals.wait import QueueWait
+from guardrail._rate_limit.free_responses import Url, is_free
+from guardrail._rate_limit.headers import with_rate_headers
+from guardrail._shared.workers import Workers
 from guardrail.wsgi._discarding import may_discard, then_discard
 from guardrail.wsgi._protocol import header, send_response
 from guardrail.wsgi._waits import WsgiWaitReader
@@ -33,7 +33,7 @@ class Exchange:
     blocks_a_thread = has_client = True
     transfer: Transfer | None = None
     escaped: BaseException | None = None
-    _wait: Wait | None = None
+    _wait: QueueWait | None = None
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Exchange:
         peer: str | None = before_proxy_fix.get("REMOTE_ADDR")
         return peer
 
-    def wait(self) -> Wait | None:
+    def wait(self) -> QueueWait | None:
         self._wait = self._wait or self._waits.read(self.environ)[1]
         return self._wait
 

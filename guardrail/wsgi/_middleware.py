@@ -7,17 +7,17 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from pydantic import Field
 
+from guardrail._adapter.marks import PERMITS
 from guardrail._adapter.middleware import Middleware, is_same_path, takes_arguments
-from guardrail._admission.current import current
-from guardrail._admission.marks import PERMITS
-from guardrail._admission.permit import Permit
-from guardrail._admission.shadow import ShadowedPermit
 from guardrail._config.errors import ConfigError, Problem
-from guardrail._config.rule import Limits
-from guardrail._config.settings import Settings
 from guardrail._config.signatures import takes
-from guardrail._signals.servers import ServerCounts, counts_of
-from guardrail._state.discovery import Server
+from guardrail._core.current import current
+from guardrail._core.permit import Permit
+from guardrail._overload.signals.servers import ServerCounts, counts_of
+from guardrail._rules.rule import Limits
+from guardrail._rules.settings import Settings
+from guardrail._shadow.gate import ShadowedPermit
+from guardrail._shared.discovery import Server
 from guardrail.guard import Guard
 from guardrail.wsgi._body import watched_body
 from guardrail.wsgi._exchange import Exchange
@@ -110,7 +110,7 @@ class WSGIGuardrail(Middleware):
         self._waits = WsgiWaitReader(self._runtime)
 
     def _join(self, server: Server, request: WSGIEnvironment) -> None:
-        self._runtime.pulse.queued = (counts_of(request) or ServerCounts()).queued or int
+        self._runtime.watchdog.queued = (counts_of(request) or ServerCounts()).queued or int
         self._runtime.sharing.join(server, "", lambda: self._waits.read(request)[0])
 
 

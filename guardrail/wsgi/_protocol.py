@@ -2,7 +2,7 @@
 
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from guardrail._admission.response import Headers, Response
+from guardrail._core.response import Headers, Response
 
 _UNPREFIXED = ("CONTENT_LENGTH", "CONTENT_TYPE")
 

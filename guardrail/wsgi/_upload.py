@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from guardrail._admission.permit import Permit
-from guardrail._admission.stalls import CutOff, Transfer
+from guardrail._cap.stalls import CutOff, Transfer
+from guardrail._core.permit import Permit
 
 
 class Upload:

@@ -3,8 +3,9 @@
 from wsgiref.types import WSGIEnvironment
 
 from guardrail._adapter.waits import Reading, WaitReader
-from guardrail._signals import descriptors, libc, servers, tcp
-from guardrail._signals.wait import longest
+from guardrail._clients import descriptors, libc
+from guardrail._overload.signals import servers, tcp
+from guardrail._overload.signals.wait import longest
 from guardrail.wsgi._protocol import header
 
 

@@ -28,7 +28,7 @@ from guardrail import (
     mark_failure,
 )
 from guardrail._routing.frameworks.starlette import mount_path
-from guardrail._state.discovery import Server
+from guardrail._shared.discovery import Server
 from guardrail.testing import ManualClock
 from tests.support.asgi_client import Connection, until
 

@@ -130,7 +130,7 @@ def test_an_incident_can_be_seen_and_handled_in_a_browser(shop, driver):
         ] == []
 
         assert not page.find("#blind").is_displayed()
-        with serve(GRANIAN_WSGI, "tests.signals.apps:wsgi", {"ADAPTIVE": "1"}) as blind:
+        with serve(GRANIAN_WSGI, "tests.overload.signals.apps:wsgi", {"ADAPTIVE": "1"}) as blind:
             blind.get("/")
             choice = Select(page.find("#server"))
             eventually(lambda: any(str(blind.port) in each.text for each in choice.options))

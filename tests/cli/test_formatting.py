@@ -6,7 +6,7 @@ import pytest
 
 from guardrail import Breaker, Dependency, RateLimit
 from guardrail._routing.explanation import _plain
-from guardrail._state.folder import root_path
+from guardrail._shared.folder import root_path
 from guardrail.cli.formatting import describe_cause, toml
 from guardrail.cli.override_commands import parse_settings
 from guardrail.cli.report import _route_table

@@ -16,7 +16,7 @@ from selenium.webdriver.support.select import Select
 
 from guardrail import Breaker, Cap, Guard, RateLimit, Rule, WSGIGuardrail
 from guardrail._runtime import snapshots, summaries
-from guardrail._state.discovery import ListeningSocket, Server
+from guardrail._shared.discovery import ListeningSocket, Server
 from guardrail.cli.dashboard import app
 from guardrail.cli.dashboard.figures import figures
 from guardrail.cli.dashboard.sources import ThisHost, ThroughRedis

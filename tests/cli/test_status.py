@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import pytest
 
-from guardrail._state.folder import root_path
+from guardrail._shared.folder import root_path
 from guardrail.cli.formatting import format_duration, printable
 from tests.cli.app import ODD_PATH
 from tests.cli.support import (

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardrail import Guard
-from guardrail._state.counters import BUCKETS, OUTCOMES
+from guardrail._core.counters import BUCKETS, OUTCOMES
 from guardrail.cli.formatting import toml
 from guardrail.cli.load_generator import send_traffic
 from guardrail.cli.route_metrics import metrics_since

@@ -7,9 +7,9 @@ from ast import literal_eval
 import pytest
 
 from guardrail import Breaker, Cap, Fallback, RateLimit, Retry, Rule, events, snapshot
-from guardrail._config.dependency import DependencySettings, Protection
-from guardrail._config.rule import Limits
-from guardrail._config.settings import Settings
+from guardrail._rules.rule import Limits
+from guardrail._rules.settings import Settings
+from guardrail.outbound._settings import DependencySettings, Protection
 from tests.support.servers import ROOT
 
 # Each section's model, the settings that it cannot do without, and the model that it adds to.

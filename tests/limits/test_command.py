@@ -14,7 +14,7 @@ SECRET = "sixteen characters or more"
 
 
 def test_a_rule_goes_by_its_pattern(state_dir):
-    with serve(GUNICORN, "tests.admission.apps:wsgi") as server:
+    with serve(GUNICORN, "tests.core.apps:wsgi") as server:
         assert [server.get("/daily").status_code for _ in range(3)] == [200, 200, 429]
         eventually(lambda: any(state_dir.rglob("counts-*")) and knows("/daily"))
         [rate] = as_json("limit", "show", "/daily/", "127.0.0.1")["rates"]

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardrail import Breaker, Dependency, Retry
-from guardrail._policies.retry import RetryBudget, RetryRecord, backoff
 from guardrail.outbound import _running
+from guardrail.outbound._retry_budget import RetryBudget, RetryRecord, backoff
 from tests.outbound.support import answer, attempt, outcomes, trip
 
 AT_ONCE = Retry(attempts=3, backoff=0)

@@ -5,9 +5,9 @@ from itertools import permutations
 import pytest
 
 from guardrail import Breaker, Guard, Rule
-from guardrail._config.settings import Settings
 from guardrail._routing.rulebook import Rulebook, parse_rules
 from guardrail._routing.tables import RouteTable
+from guardrail._rules.settings import Settings
 from tests.support.tables import PatternTable
 
 UUID = "123e4567-e89b-12d3-a456-426614174000"

@@ -5,8 +5,8 @@ import pytest
 from guardrail import Guard
 from guardrail._routing.overrides import make_override
 from guardrail._runtime.overrides import Overrides
-from guardrail._state.discovery import ListeningSocket, Server
-from guardrail._state.shared import SharedStore
+from guardrail._shared.discovery import ListeningSocket, Server
+from guardrail._shared.shared import SharedStore
 from tests.support.operating import save
 from tests.support.stage import staged
 from tests.support.waiting import eventually

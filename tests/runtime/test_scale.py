@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from guardrail import Breaker, Guard, RateLimit
-from guardrail._state.counters import claim_counters
-from guardrail._state.discovery import ListeningSocket, Server
-from guardrail._state.shared import SharedStore
+from guardrail._core.counters import claim_counters
+from guardrail._shared.discovery import ListeningSocket, Server
+from guardrail._shared.shared import SharedStore
 from tests.support.stage import GUNICORN, WSGI, staged
 from tests.support.tables import PatternTable
 

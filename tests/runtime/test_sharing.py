@@ -14,8 +14,8 @@ import httpx
 import pytest
 
 from guardrail import Guard
-from guardrail._state import discovery, file
-from guardrail._state.discovery import ListeningSocket, Server
+from guardrail._shared import discovery, file
+from guardrail._shared.discovery import ListeningSocket, Server
 from guardrail.events import StoreFailed, StoreRecovered
 from tests.support.servers import ROOT, UVICORN
 from tests.support.service import Service
@@ -194,7 +194,7 @@ def run_python(code, *launcher):
 def test_joining_leaves_the_handling_of_bus_errors_alone():
     result = run_python("""
         import re
-        from guardrail._state.shared import SharedStore
+        from guardrail._shared.shared import SharedStore
 
         def caught():
             return re.search("SigCgt:.*", open("/proc/self/status").read())[0]

@@ -16,7 +16,7 @@ from tests.support.redis_servers import RedisServer, cluster_node, redis_cluster
 from tests.support.servers import GUNICORN, UVICORN, free_port, serve
 from tests.support.waiting import eventually
 
-_APP, _NAME = "tests.policies.rate_limit.apps", "shop"
+_APP, _NAME = "tests.rate_limit.apps", "shop"
 _keys = map(str, itertools.count())
 
 

@@ -3,7 +3,7 @@
 from contextlib import ExitStack, closing
 
 from guardrail import Guard
-from guardrail._state.shared import SharedStore
+from guardrail._shared.shared import SharedStore
 from guardrail.testing import ManualClock
 from tests.support.redis_servers import new_name
 from tests.support.service import Service

@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
+from guardrail._core.counters import REASONS
 from guardrail._routing.overrides import DEPENDENCY, Override
-from guardrail._state.counters import REASONS
 from guardrail.cli.dashboard.history import MOST_POINTS, WHOLE_FLEET, History, ServerHistory, sum_of
 from guardrail.cli.dashboard.sources import is_for_route
 from guardrail.cli.dashboard.trouble import (

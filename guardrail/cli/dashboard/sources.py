@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
+from guardrail._redis.connection import RedisConnection
 from guardrail._routing.overrides import Action, Override
 from guardrail.cli.fleet import Fleet, describe_absence, read_fleet
 from guardrail.cli.overrides import OverrideResult, apply_override, broadcast_override
@@ -12,7 +13,6 @@ from guardrail.cli.server_discovery import (
     attach_to_servers,
     not_found_error,
 )
-from guardrail.cluster._connection import RedisConnection
 from guardrail.snapshot import Snapshot
 
 

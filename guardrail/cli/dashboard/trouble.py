@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from guardrail._state.counters import REASONS
+from guardrail._core.counters import REASONS
 from guardrail.cli.dashboard.history import Point, sum_of
 from guardrail.cli.fleet import Fleet
 from guardrail.cli.formatting import counted, describe_stall, printable

@@ -1,0 +1,323 @@
+"""The circuit breaker's state machine.
+
+    closed --too many failed or slow calls--> open --the cool-down ends--> half-open
+    half-open --every probe succeeds--> closed
+    half-open --one probe fails, is slow or times out--> open, for twice as long
+
+- Every change of state starts a new generation, and a result counts only in the generation that
+  admitted its call. Late results decide nothing.
+- There is no timer: each request first applies what time alone has changed.
+- It is never stuck. A probe ends on every path, or times out. One that waits for its client's
+  upload gives its place to another.
+- While one client's calls alone have opened it, others pass as bystanders. One bad call among
+  them opens it for all.
+"""
+
+from collections.abc import Callable, Set
+from ctypes import Structure, c_double, c_int64, c_uint8, c_uint32
+from math import inf
+from typing import NamedTuple
+
+from guardrail._breaker.settings import MOST_PROBES, Breaker
+from guardrail._breaker.slow_calls import SlowCallTracker, Tracked
+from guardrail._breaker.window import FAILED, SLOW, Window
+from guardrail._core.counters import FAILURE, IGNORED, SUCCESS
+from guardrail._shared.workers import Workers
+
+CLOSED, OPEN, HALF_OPEN = range(3)
+STATE_NAMES = ("closed", "open", "half_open")
+NOT_A_PROBE, BYSTANDER = -1, -2
+_UPLOAD_GRACE = 0.1  # seconds, in all; a body that has already arrived takes far less
+_ROUNDS_TO_BLAME = 2
+_MOST_DOUBLINGS = 60
+_ROUNDING = 1e-9  # 0.7 + 0.1 < 0.8, yet a call that takes exactly the limit is not slow
+
+Ticket = tuple[int, int]  # the generation that admitted a call, and its number as a probe
+Client = Callable[[], int]  # a number for whoever makes the call, or 0. It is asked only if needed
+
+
+class CircuitRecord(Structure):
+    """A breaker's state, and the probes that are running."""
+
+    _fields_ = [
+        ("workers_version", c_uint32),
+        ("state", c_int64),
+        ("generation", c_int64),
+        ("open_until", c_double),
+        ("failed_rounds", c_int64),
+        ("probes_passed", c_int64),
+        ("culprit", c_uint32),  # the one client that it is open for; 0: all
+        ("last_client", c_uint32),  # whose call was the last to go badly
+        ("in_a_row", c_int64),  # and how many were that client's
+        ("entered", c_int64 * len(STATE_NAMES)),
+        ("probe_due", c_double * MOST_PROBES),  # 0: free. Below 0: paused, and free from -that on
+        ("probe_owner", c_uint8 * MOST_PROBES),
+    ]
+
+    def forget(self, indexes: Set[int]) -> None:
+        for probe, due in enumerate(self.probe_due[:]):
+            if due and self.probe_owner[probe] in indexes:
+                self.probe_due[probe] = 0
+
+
+class Transition(NamedTuple):
+    """A change of state, with the window's totals at that moment."""
+
+    old: str
+    new: str
+    cause: str
+    calls: int
+    failures: int
+    slow_calls: int
+    open_for: float
+    one_client: bool
+
+
+class Circuit:
+    """One worker's use of one breaker."""
+
+    def __init__(
+        self,
+        config: Breaker,
+        record: CircuitRecord,
+        window: Window,
+        on_transition: Callable[[Transition], None],
+        workers: Workers,
+        slow_calls: SlowCallTracker | None = None,
+        cap: int | None = None,
+    ) -> None:
+        """`cap` is the most calls that can run at once."""
+        self.config, self.record, self._window = config, record, window
+        self._on_transition, self.slow_calls = on_transition, slow_calls
+        self._workers, self._cap = workers, cap
+
+    def admit(
+        self, now: float, earlier: Ticket | None = None, client: Client = int
+    ) -> Ticket | None:
+        """Returns None to refuse. `earlier` is the ticket of a call that has had to wait."""
+        record = self.record
+        if record.state != CLOSED or (self.slow_calls and self.slow_calls.overdue(now)):
+            self.review(now)
+            if earlier and earlier[0] == record.generation:
+                return earlier
+            if record.state != CLOSED:
+                if record.state == HALF_OPEN and (probe := self._probe(now)):
+                    return probe
+                is_bystander = record.culprit and record.culprit != client()
+                return (record.generation, BYSTANDER) if is_bystander else None
+        return record.generation, NOT_A_PROBE
+
+    def track(self, now: float, ticket: Ticket, started: float, client: int) -> Tracked | None:
+        """Counts the call as slow for as long as it runs too long, until `pause` or `report`."""
+        if self.slow_calls and ticket[0] == self.record.generation:
+            allowed = self.config.slow_call_duration or inf
+            return self.slow_calls.add(now, started + allowed + _ROUNDING, client)
+        return None
+
+    def pause(self, since: float, ticket: Ticket, call: Tracked | None) -> None:
+        """Takes in that a call waits for its client. `since` is now, less its earlier waits."""
+        generation, probe = ticket
+        if generation == self.record.generation:
+            if call and self.slow_calls:
+                self.slow_calls.remove(call)
+            if probe >= 0:
+                self.record.probe_due[probe] = _paused(since)
+
+    def resume(self, now: float, ticket: Ticket, since: float) -> Ticket | None:
+        """The ticket to go on with: none for a probe that lost its place, if no other is free."""
+        record, (generation, probe) = self.record, ticket
+        if probe < 0 or generation != record.generation:
+            return ticket
+        if record.probe_due[probe] != _paused(since):
+            return self._probe(now)
+        record.probe_due[probe] = _after(now, self.config.probe_timeout)
+        return ticket
+
+    def report(
+        self,
+        now: float,
+        ticket: Ticket,
+        outcome: int,
+        latency: float,
+        call: Tracked | None = None,
+        client: Client = int,
+    ) -> bool:
+        """Takes in how a call ended, and says whether it was slow."""
+        is_current = ticket[0] == self.record.generation
+        if call and self.slow_calls and is_current:
+            self.slow_calls.remove(call)
+        # A call that was slow by the time that its client left was still slow.
+        is_slow = (
+            latency > (self.config.slow_call_duration or inf) + _ROUNDING and outcome != IGNORED
+        )
+        verdict = (FAILED if outcome == FAILURE else 0) | (SLOW if is_slow else 0)
+        if not verdict and outcome != SUCCESS:
+            self.withdraw(ticket)
+        elif ticket[1] != NOT_A_PROBE:
+            self._report_probe(now, ticket, verdict, client)
+        elif is_current:
+            self._window.add(now, verdict)
+            if verdict:
+                self._blame(client())
+            totals = self._window.record
+            if totals.failures or totals.slow:  # calls that hang are judged as others arrive
+                self._judge(now)
+        return is_slow
+
+    def report_broken_off(self, now: float, ticket: Ticket, outcome: int, client: Client) -> None:
+        """Takes in that a call which had responded well did not complete its response."""
+        if ticket[0] != self.record.generation:
+            return
+        if ticket[1] != NOT_A_PROBE:
+            if outcome == FAILURE:
+                self._report_probe(now, ticket, FAILED, client)
+        elif outcome == FAILURE:
+            self._window.turn_to_failure(now)
+            self._blame(client())
+            self._judge(now)
+        else:
+            self._window.drop_a_success(now)
+
+    def withdraw(self, ticket: Ticket) -> None:
+        """Ends a call that tells nothing about the route. Another may probe in its stead."""
+        generation, probe = ticket
+        if probe >= 0 and generation == self.record.generation:
+            self.record.probe_due[probe] = 0
+
+    def review(self, now: float) -> None:
+        """Applies what the passing of time has changed."""
+        record, slow_calls = self.record, self.slow_calls
+        self.forget_departed()
+        if record.state == CLOSED:
+            if slow_calls and slow_calls.overdue(now):
+                self._judge(now)
+            return
+        # The round failed when the probe ran out of time, not when somebody noticed.
+        if slow_calls and slow_calls.overdue(now):
+            since = min(now, slow_calls.record.latest_due or now)
+            self._open(since, "probe_slow", self._if_culprit(slow_calls.record.overdue_client))
+        elif late := [due for due in record.probe_due[:] if 0 < due <= now]:
+            self._open(min(late), "probe_timeout", record.culprit)
+        if record.state == OPEN and now >= record.open_until:
+            self._enter(now, HALF_OPEN, "cool_down_over")
+
+    def close(self, now: float, cause: str) -> None:
+        self.record.failed_rounds = self.record.culprit = 0
+        self._window.clear()
+        self._enter(now, CLOSED, cause)
+
+    def cool_down_left(self, now: float) -> float:
+        return max(0.0, self.record.open_until - now) if self.record.state == OPEN else 0.0
+
+    def totals(self, now: float) -> tuple[int, int, int, int]:
+        """Calls, failures and slow calls, with those that hang now; and those that hang."""
+        calls, failures, slow = self._window.totals(now)
+        hung = self.slow_calls.overdue(now) if self.slow_calls else 0
+        return calls + hung, failures, slow + hung, hung
+
+    def forget_departed(self) -> None:
+        """Drops the probes and the running calls of workers that have gone."""
+        table = self._workers.table
+        table.forget_departed(self.record)
+        if self.slow_calls:
+            table.forget_departed(self.slow_calls.record)
+
+    def _probe(self, now: float) -> Ticket | None:
+        record = self.record
+        due = [0 if -now <= each < 0 else each for each in record.probe_due[:]]
+        if record.probes_passed + MOST_PROBES - due.count(0) >= self.config.probes:
+            if record.probes_passed < self.config.probes:
+                return None
+            # The number of probes was lowered in mid-round.
+            self.close(now, "probes_passed")
+            return record.generation, NOT_A_PROBE
+        probe = due.index(0)
+        record.probe_owner[probe] = self._workers.index
+        record.probe_due[probe] = _after(now, self.config.probe_timeout)
+        return record.generation, probe
+
+    def _report_probe(self, now: float, ticket: Ticket, verdict: int, client: Client) -> None:
+        record, (generation, probe) = self.record, ticket
+        self.review(now)
+        if generation != record.generation:
+            return
+        if verdict:
+            cause = "probe_failed" if verdict & FAILED else "probe_slow"
+            self._blame(client())
+            # Or one client could keep it open for all, by failing every probe.
+            is_culprit = record.last_client == record.culprit or record.in_a_row >= _ROUNDS_TO_BLAME
+            self._open(now, cause, record.last_client if is_culprit else 0)
+        elif probe != BYSTANDER:
+            record.probe_due[probe] = 0
+            record.probes_passed += 1
+            if record.probes_passed >= self.config.probes:
+                self.close(now, "probes_passed")
+
+    def _blame(self, client: int) -> None:
+        record = self.record
+        record.in_a_row = record.in_a_row + 1 if client == record.last_client else 1
+        record.last_client = client
+
+    def _sole_culprit(self, failures: int, slow: int, hung: int) -> int:
+        """The client that all the bad calls in the window came from, or 0."""
+        record, ended = self.record, max(failures, slow - hung)
+        clients = {record.last_client if record.in_a_row >= ended else 0} if ended else set[int]()
+        if hung and self.slow_calls:
+            clients.add(self.slow_calls.record.overdue_client)
+        return clients.pop() if len(clients) == 1 else 0
+
+    def _if_culprit(self, client: int) -> int:
+        return client if client == self.record.culprit else 0
+
+    def _judge(self, now: float) -> None:
+        config = self.config
+        self.forget_departed()
+        calls, failures, slow, hung = self.totals(now)
+        enough = calls >= config.min_calls
+        if config.error_count and failures >= config.error_count:
+            cause = "error_count"
+        elif enough and config.error_rate and failures / calls >= config.error_rate:
+            cause = "error_rate"
+        elif enough and config.slow_call_rate and slow / calls >= config.slow_call_rate:
+            cause = "slow_call_rate"
+        elif self._cap and hung >= self._cap:
+            cause = "all_slots_hung"
+        else:
+            return
+        self._open(now, cause, self._sole_culprit(failures, slow, hung))
+        self.record.in_a_row = 0  # from here on it counts rounds of probes
+
+    def _open(self, now: float, cause: str, culprit: int) -> None:
+        record, config = self.record, self.config
+        record.culprit = culprit
+        record.failed_rounds = record.failed_rounds + 1 if record.state == HALF_OPEN else 0
+        grown = config.open_for * 2 ** min(record.failed_rounds, _MOST_DOUBLINGS)
+        record.open_until = _after(now, min(grown, config.max_open_for or config.open_for))
+        self._enter(now, OPEN, cause)
+
+    def _enter(self, now: float, state: int, cause: str) -> None:
+        record, old = self.record, self.record.state
+        calls, failures, slow, _ = self.totals(now)
+        # The state is written last: a worker killed before that leaves a change still to be made.
+        record.generation += 1
+        record.probes_passed = 0
+        record.probe_due[:] = [0.0] * MOST_PROBES
+        if self.slow_calls:
+            self.slow_calls.clear()
+        record.state = state
+        record.entered[state] += state != old
+        if state != old or state == OPEN:  # it may have been open for one client until now
+            names = STATE_NAMES[old], STATE_NAMES[state]
+            left = self.cool_down_left(now)
+            self._on_transition(
+                Transition(*names, cause, calls, failures, slow, left, bool(record.culprit))
+            )
+
+
+def _paused(since: float) -> float:
+    return -(since + _UPLOAD_GRACE)
+
+
+def _after(now: float, seconds: float) -> float:
+    """A time in whole nanoseconds, like the clock's: 0.1 + 0.2 would end a hair after 0.3."""
+    return round(now + seconds, 9)

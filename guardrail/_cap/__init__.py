@@ -1,0 +1,1 @@
+"""Caps on concurrency: in all or for each key, on one server or on all, and their queues."""

@@ -1,0 +1,188 @@
+"""One worker's leases on the caps that all servers share: the operations of leases.lua.
+
+Renewals and releases all go out through `due`, in order. So a renewal can never
+bring back a lease that has been released.
+"""
+
+import secrets
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from time import monotonic
+from typing import Any, Literal
+
+from guardrail._core.queue import Waiter
+from guardrail._redis.script import Key, Operation
+
+LIFETIME = 10  # seconds; a killed worker's slots are back after this and at most one more
+_RENEW_EVERY = 3.0  # so that two renewals in a row may fail
+_RENEW_WAITERS_EVERY = 1.0  # this is also what finds the expired leases in front of them
+_MOST_AT_ONCE = 500  # leases in one operation
+
+# A lease is "lost" if Redis could not be asked, or has forgotten it while it waited.
+State = Literal["new", "asking", "waiting", "held", "refused", "lost", "released"]
+
+
+@dataclass(slots=True, eq=False)
+class ClusterCap:
+    """One cap. It outlives reloads, so that old leases are released under the present limit."""
+
+    name: str
+    limit: int
+    full_until: float = 0.0
+    is_removed: bool = False  # from the rules, so it holds nobody back
+
+    def is_full(self) -> bool:
+        """Whether Redis has lately said that no slot is free."""
+        return monotonic() < self.full_until
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """One request's claim on a slot. Its `waiter` is woken whenever it leaves Redis's queue."""
+
+    cap: ClusterCap
+    client: bytes  # empty for a cap on everybody together
+    id: str
+    state: State = "new"
+    waiter: Waiter = field(default_factory=lambda: Waiter(0, 0, 0.0, 0))
+
+
+class Leases:
+    """Any thread may use it. `wake` asks for `due` to be called soon."""
+
+    def __init__(self, prefix: str, wake: Callable[[], None]) -> None:
+        self._worker, self._numbers, self._wake = secrets.token_hex(8), count(), wake
+        self._channels = f"{prefix}worker:"
+        self.channel = self._channels + self._worker
+        self.has_waited = False  # so its channel is needed
+        self._caps: dict[str, ClusterCap] = {}
+        self._live: dict[str, Lease] = {}
+        self._released: dict[Lease, float] = {}  # with when they expire anyway
+        self._lock = threading.RLock()  # the collector may release a lease at any point
+        self._renew_at = self._renew_waiters_at = 0.0
+
+    def cap(self, name: str, limit: int) -> ClusterCap:
+        cap = self._caps.setdefault(name, ClusterCap(name, limit))
+        cap.limit, cap.is_removed = limit, False
+        return cap
+
+    def resize(self, limits: Mapping[str, int], keep: str) -> None:
+        """Takes in the caps of new rules. Those whose names start with `keep` are not in rules."""
+        for name, cap in list(self._caps.items()):
+            if not name.startswith(keep):
+                cap.limit, cap.is_removed = limits.get(name, cap.limit), name not in limits
+        for lease in list(self._live.values()):
+            if lease.state == "waiting" and lease.cap.is_removed:
+                self._move(lease, "lost")
+        self._renew_waiters_at = 0.0
+        self._wake()
+
+    def new(self, cap: ClusterCap, client: bytes) -> Lease:
+        return Lease(cap, client, f"{self._worker}:{next(self._numbers)}")
+
+    def ask(self, lease: Lease, level: int, room: int) -> Operation[Any]:
+        """The operation that takes a slot, or a place in a queue with that much room."""
+        lease.state, self._live[lease.id] = "asking", lease
+        operation = self._operation("acquire", lease, lease.id, level, room)
+        operation.on_done.append(partial(self._answered, lease, operation))
+        return operation
+
+    def assume(self, lease: Lease) -> None:
+        """Takes a slot without asking. Redis counts it as soon as it can."""
+        lease.state, self._live[lease.id] = "held", lease
+        self.renew_soon()
+
+    def release(self, lease: Lease) -> None:
+        with self._lock:
+            is_in_redis, lease.state = lease.state not in ("new", "refused"), "released"
+            self._live.pop(lease.id, None)
+        if is_in_redis:
+            self._released[lease] = monotonic() + LIFETIME
+            self._wake()
+
+    def count(self, cap: ClusterCap, client: bytes) -> Operation[int]:
+        return self._operation("count", self.new(cap, client))
+
+    def renew_soon(self) -> None:
+        self._renew_at = 0.0
+
+    def hear(self, message: Sequence[object]) -> None:
+        """Takes in what comes from its channel."""
+        if message[0] == "subscribe":  # what was said before then is lost
+            self._renew_waiters_at = 0.0
+            self._wake()
+        lease_id, _, state = str(message[-1]).partition(" ")
+        if (lease := self._live.get(lease_id)) and state in ("held", "refused"):
+            self._move(lease, "held" if state == "held" else "refused")
+
+    def give_up_waiting(self) -> None:
+        for lease in list(self._live.values()):
+            if lease.state == "waiting":
+                self._move(lease, "lost")
+
+    def due(self) -> list[Operation[Any]]:
+        """The renewals, and then the releases: one that frees a slot must know of all the rest."""
+        now, operations = monotonic(), []
+        if now >= min(self._renew_at, self._renew_waiters_at):
+            are_all_due, self._renew_waiters_at = now >= self._renew_at, now + _RENEW_WAITERS_EVERY
+            self._renew_at = now + _RENEW_EVERY if are_all_due else self._renew_at
+            by_key = defaultdict[object, list[Lease]](list)
+            for lease in list(self._live.values()):
+                if lease.state == "waiting" or (are_all_due and lease.state == "held"):
+                    by_key[lease.state == "waiting", lease.cap, lease.client].append(lease)
+            for leases in sorted(by_key.values(), key=lambda each: each[0].state == "waiting"):
+                for start in range(0, len(leases), _MOST_AT_ONCE):
+                    operations.append(self._renewal(leases[start : start + _MOST_AT_ONCE]))
+        for lease in list(self._released):
+            if now < (expires_at := self._released.pop(lease)):
+                operations.append(operation := self._operation("release", lease, lease.id))
+                operation.on_done.append(partial(self._retry_release, lease, expires_at, operation))
+        return operations
+
+    def _renewal(self, leases: Sequence[Lease]) -> Operation[Any]:
+        waiting = [each for each in leases if each.state == "waiting"]
+        holding = [each.id for each in leases if each.state == "held"]
+
+        def renewed() -> None:
+            is_full, *states = operation.result or [False, *["waiting"] * len(waiting)]
+            leases[0].cap.full_until = monotonic() + _RENEW_EVERY + 1 if is_full else 0.0
+            for lease, state in zip(waiting, states, strict=True):
+                self._move(lease, state)
+
+        operation = self._operation("renew", leases[0], holding, [each.id for each in waiting])
+        operation.on_done.append(renewed)
+        return operation
+
+    def _operation(self, function: str, lease: Lease, *arguments: object) -> Operation[Any]:
+        name = f"{lease.cap.name}\0".encode() + lease.client
+        keys: list[Key] = [("leases", name), ("queue", name)]
+        cap = {"limit": lease.cap.limit, "lifetime": LIFETIME, "channel": self._channels}
+        return Operation([f"leases.{function}", cap, *arguments], keys)
+
+    def _answered(self, lease: Lease, operation: Operation[Any]) -> None:
+        if lease.state == "released":  # its release may have overtaken it
+            self.release(lease)
+        if operation.result in ("waiting", "refused"):
+            lease.cap.full_until = monotonic() + _RENEW_WAITERS_EVERY
+        if operation.result == "waiting" and not self.has_waited:
+            self.has_waited = True
+            self._wake()
+        self._move(lease, operation.result or "lost")
+
+    def _retry_release(self, lease: Lease, expires_at: float, operation: Operation[Any]) -> None:
+        if operation.error:
+            self._released[lease] = expires_at
+
+    def _move(self, lease: Lease, state: State) -> None:
+        """A message can overtake the reply that says "waiting", so the first decision stands."""
+        with self._lock:
+            if lease.state not in ("asking", "waiting"):
+                return
+            lease.state = state
+        if state != "waiting":
+            lease.waiter.granted = state == "held"
+            lease.waiter.notify()

@@ -1,0 +1,216 @@
+"""One cap on concurrency, and its queue: by priority, then fairly between clients, across workers.
+
+Each worker writes only its own count, and the number in flight is the sum. So there is no total to
+drift when a worker is killed. Waiters stay in their own process. It publishes how many it has and
+the rank of the first, and whoever frees a slot notifies the worker whose turn it is.
+
+Fairness is by turns, as in start-time fair queueing: a client's waiter gets the turn after its last
+one, and at the earliest the turn after the one being served. Within a turn, arrival decides.
+
+Every method needs the store's lock. That includes `release`: without it, a worker that frees a
+slot and one that starts to wait could each miss what the other has just written.
+"""
+
+from collections.abc import Callable, Set
+from ctypes import Structure, c_bool, c_char, c_double, c_int32, c_int64, c_uint32, c_uint64
+
+from guardrail._core.queue import Defer, Waiter, WaitQueue
+from guardrail._shared.workers import MOST_WORKERS, Workers
+
+LEVELS = {"high": 0, "normal": 1, "low": 2}
+_LEVEL_STEP = 1e15  # above any turn, so that priority comes first
+_CLIENTS = 64  # whose turns are kept. One that is forgotten had the earliest, and gains little
+_REACTS_WITHIN = 0.05  # a worker that was notified this long ago is stopped, and loses its turn
+
+
+class CapRecord(Structure):
+    """The slots that each worker holds of one cap, and its waiters."""
+
+    _fields_ = [
+        ("rule", c_char * 256),  # these five are for snapshots:
+        ("limit", c_int32),  # each worker obeys its own configuration
+        ("is_for_all_servers", c_bool),
+        ("is_shadow", c_bool),
+        ("awaiting_redis", c_int32 * MOST_WORKERS),  # of `held`
+        ("workers_version", c_uint32),
+        ("contended", c_int32),  # some worker may have waiters
+        ("held", c_int32 * MOST_WORKERS),
+        ("waiting", c_int32 * MOST_WORKERS),
+        ("turn", c_int64),  # of the waiter that was last served
+        ("clients", c_uint64 * _CLIENTS),
+        ("last_turns", c_int64 * _CLIENTS),
+        ("first_rank", c_double * 2 * MOST_WORKERS),
+        ("notified_at", c_double * MOST_WORKERS),
+        ("by_level", c_int32 * len(LEVELS) * MOST_WORKERS),  # `waiting`, by priority
+        ("displaced", c_int32 * len(LEVELS) * MOST_WORKERS),  # of those, how many must give way
+    ]
+
+    def forget(self, indexes: Set[int]) -> None:
+        for index in indexes:
+            self.held[index] = self.waiting[index] = self.notified_at[index] = 0
+            self.awaiting_redis[index] = 0
+            self.by_level[index][:] = self.displaced[index][:] = [0] * len(LEVELS)
+
+
+class CapLimiter:
+    """One worker's use of a cap: taking and freeing slots, and its own part of the queue."""
+
+    def __init__(self, record: CapRecord, workers: Workers, defer: Defer) -> None:
+        self.record, self._workers = record, workers
+        self._held = record.held
+        self._queue = WaitQueue(len(LEVELS), defer)
+        self.limit = 0
+        self.queue_size: int | None = None
+        self.is_full_elsewhere: Callable[[], bool] = bool  # for a cap that other servers share
+
+    def acquire(self, now: float, level: int) -> bool:
+        """Takes a slot, if one is free beyond those that earlier waiters will have."""
+        record = self.record
+        if self.take(
+            self._ahead(now, _rank(level, _LEVEL_STEP - 1, now)) if record.contended else 0
+        ):
+            return True
+        if record.workers_version == self._workers.table.version:
+            return False
+        self.refresh(now)
+        return self.acquire(now, level)
+
+    def take(self, reserved: int) -> bool:
+        """Takes a slot, if one is free beyond so many."""
+        # Taking before counting keeps the cap even if this worker is stopped in between.
+        held, workers = self._held, self._workers
+        held[workers.index] += 1
+        if sum(held[: workers.table.size]) + reserved <= self.limit:
+            return True
+        held[workers.index] -= 1
+        return False
+
+    def release(self, now: float) -> None:
+        self._held[self._workers.index] -= 1
+        if self.record.contended:
+            self.refresh(now)
+
+    def queue_room(self, blocks_a_thread: bool, limit: int) -> int:
+        """How many may wait. A WSGI waiter occupies the very thing that a cap protects."""
+        if self.queue_size is not None:
+            return self.queue_size
+        return limit if blocks_a_thread else 10 * limit
+
+    def enqueue(
+        self, now: float, level: int, blocks_a_thread: bool, client: int = 0
+    ) -> Waiter | None:
+        """Returns None if the queue is full, and has nobody with a weaker claim to displace."""
+        record, size = self.record, self._workers.table.size
+        room = self.queue_room(blocks_a_thread, self.limit)
+        if not record.contended:
+            record.last_turns[:] = [0] * _CLIENTS
+        clients, turns = record.clients[:], record.last_turns[:]
+        is_known = client in clients
+        entry = clients.index(client) if is_known else turns.index(min(turns))
+        # Bounded, or waiters that timed out would put their client back for ever.
+        turn = max(record.turn, min(turns[entry] if is_known else 0, record.turn + room)) + 1
+        if (waiting := sum(record.waiting[:size])) >= room:
+            leaving = sum(sum(record.displaced[i][:]) for i in range(size) if record.waiting[i])
+            if waiting - leaving >= room and not self._displace(level, turn):
+                return None
+        record.clients[entry], record.last_turns[entry] = client, turn
+        waiter = self._queue.add(level, now, turn)
+        self.dispatch(now)
+        return waiter
+
+    def leave(self, now: float, waiter: Waiter) -> None:
+        """Takes a waiter that is still waiting out of the queue."""
+        self._queue.remove(waiter)
+        self.dispatch(now)
+
+    def looks_full(self) -> bool:
+        """A guess, which needs no lock, at whether a request would have to wait."""
+        is_full = sum(self._held[: self._workers.table.size]) >= self.limit
+        return bool(self.record.contended or is_full or self.is_full_elsewhere())
+
+    def held(self, now: float) -> int:
+        self.refresh(now)
+        return int(sum(self._held[: self._workers.table.size]))
+
+    def has_waiters(self) -> bool:
+        """Whether any wait in this worker."""
+        return bool(self._queue)
+
+    def refresh(self, now: float) -> None:
+        """Frees what departed workers held, and serves whoever can have a slot now."""
+        self._workers.table.forget_departed(self.record)
+        if self.record.contended or self.has_waiters():
+            self.dispatch(now)
+
+    def dispatch(self, now: float) -> None:
+        """Hands free slots to this worker's waiters, and notifies the workers whose turn it is."""
+        record, own, size = self.record, self._workers.index, self._workers.table.size
+        self._drop_displaced()
+        self._publish()
+        while first := self._queue.first():
+            if not self.take(self._ahead(now, _rank(first.level, first.turn, first.since), own)):
+                break
+            self._queue.end_wait(first, granted=True)
+            record.turn = max(record.turn, first.turn)
+        self._publish()
+        record.notified_at[own] = 0
+        record.contended = any(record.waiting[:size])
+        free = self.limit - sum(self._held[:size])
+        if free > 0 and record.contended:
+            others = [i for i in range(size) if i != own and self._is_in_line(now, i)]
+            for other in sorted(others, key=lambda index: record.first_rank[index][:]):
+                record.notified_at[other] = record.notified_at[other] or now
+                self._workers.notify(other)
+                # Those further back would only notify each other, over and over.
+                if (free := free - record.waiting[other]) <= 0:
+                    break
+
+    def _is_in_line(self, now: float, index: int) -> bool:
+        record = self.record
+        is_stopped = 0 < record.notified_at[index] < now - _REACTS_WITHIN
+        return bool(record.waiting[index]) and not is_stopped
+
+    def _ahead(self, now: float, rank: list[float], own: int = MOST_WORKERS) -> int:
+        """How many wait in the workers whose first waiter comes before that rank."""
+        record = self.record
+        return sum(
+            waiting
+            for i, waiting in enumerate(record.waiting[: self._workers.table.size])
+            if waiting and (record.first_rank[i][:], i) < (rank, own) and self._is_in_line(now, i)
+        )
+
+    def _displace(self, level: int, turn: int) -> bool:
+        """Asks for the place of a lower priority in any worker, or of a later turn in this one."""
+        record, own = self.record, self._workers.index
+        for lower in range(len(LEVELS) - 1, level, -1):
+            for index in (own, *range(self._workers.table.size)):
+                if record.by_level[index][lower] > record.displaced[index][lower]:
+                    record.displaced[index][lower] += 1
+                    if index != own:
+                        self._workers.notify(index)
+                    return True
+        if is_later := any(last.turn > turn for last in self._queue.by_level[level][-1:]):
+            record.displaced[own][level] += 1
+            self._drop_displaced()
+        return is_later
+
+    def _drop_displaced(self) -> None:
+        displaced = self.record.displaced[self._workers.index]
+        if any(counts := displaced[:]):
+            for queue, count in zip(self._queue.by_level, counts, strict=True):
+                for _ in range(min(count, len(queue))):
+                    self._queue.end_wait(queue[-1], granted=False)
+            displaced[:] = [0] * len(LEVELS)
+
+    def _publish(self) -> None:
+        record, own = self.record, self._workers.index
+        if first := self._queue.first():
+            record.first_rank[own][:] = _rank(first.level, first.turn, first.since)
+            record.contended = True
+        record.by_level[own][:] = counts = list(map(len, self._queue.by_level))
+        record.waiting[own] = sum(counts)
+
+
+def _rank(level: int, turn: float, now: float) -> list[float]:
+    """A waiter's place in line among all workers' waiters, lowest first."""
+    return [level * _LEVEL_STEP + turn, now]

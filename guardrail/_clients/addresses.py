@@ -1,0 +1,147 @@
+"""Who a request's client is, behind proxies that are trusted and those that are not."""
+
+from collections.abc import Callable, Sequence
+from ipaddress import ip_address, ip_network
+from socket import AF_INET, AF_INET6, inet_pton
+
+from guardrail._core.waits import Request
+from guardrail._rules.settings import Proxy
+
+# IPv4 addresses as a dual-stack socket and a NAT64 gateway show them: they are not one /64.
+_IPV4_INSIDE = (bytes(10) + b"\xff\xff", b"\x00\x64\xff\x9b" + bytes(8))
+_MOST_HOPS = 16
+_FROM_RIGHT = slice(None, -_MOST_HOPS - 1, -1)
+_UNKNOWN = b"?"
+A_PROXY = "proxy"  # a peer whose address the server has replaced, and so has trusted
+_PRIVATE = (
+    "127.0.0.0/8",
+    "10.0.0.0/8",
+    "172.16.0.0/12",
+    "192.168.0.0/16",
+    "100.64.0.0/10",
+    "::1",
+    "fc00::/7",
+)
+_WARN_AFTER = 5
+_WATCH_FOR = 1000  # requests
+
+
+def packed(text: str | None) -> bytes | None:
+    """4 or 16 bytes from an address, with or without a port, brackets, quotes or a zone."""
+    if not text:
+        return None
+    try:
+        if ":" not in text:
+            return inet_pton(AF_INET, text.strip(' \t"'))
+        text = text.strip(' \t"')
+        if text.count(":") == 1:
+            return inet_pton(AF_INET, text.partition(":")[0])
+        address = inet_pton(AF_INET6, text.lstrip("[").partition("]")[0].partition("%")[0])
+    except (OSError, ValueError):
+        return None
+    return address[12:] if address.startswith(_IPV4_INSIDE) else address
+
+
+def key_of_address(address: bytes) -> bytes:
+    """An IPv4 address, or the /64 of an IPv6 one, since one household has all of that."""
+    return address[:8]
+
+
+class Networks:
+    """A set of networks. It holds None, the peer of a Unix socket, if it was given "unix"."""
+
+    def __init__(self, proxies: Sequence[Proxy]) -> None:
+        self._unix = "unix" in proxies
+        self._networks: dict[int, list[tuple[int, int]]] = {4: [], 16: []}
+        for network in proxies:
+            if network != "unix" and (first := packed(str(network.network_address))):
+                mask = network.netmask.packed[-len(first) :]
+                self._networks[len(first)].append((int.from_bytes(mask), int.from_bytes(first)))
+
+    def __contains__(self, address: bytes | None) -> bool:
+        if address is None:
+            return self._unix
+        number = int.from_bytes(address)
+        for mask, first in self._networks[len(address)]:  # noqa: SIM110 - twice as fast as any()
+            if number & mask == first:
+                return True
+        return False
+
+
+class Clients:
+    """Identifies clients by address, and warns of a proxy that should be trusted and is not."""
+
+    def __init__(
+        self,
+        trusted_proxies: Sequence[Proxy],
+        warn: Callable[[str], None],
+        header: str | None = None,
+    ) -> None:
+        """`header` holds the address, in place of X-Forwarded-For."""
+        self._header = header and header.lower()
+        self._trusted = Networks(trusted_proxies) if trusted_proxies else None
+        self._private = Networks(["unix", *map(ip_network, _PRIVATE)])
+        self._warn = warn
+        self._watching = _WATCH_FOR
+        self._suspect: tuple[bytes | None, int] = None, 0
+
+    def address_as_text(self, request: Request) -> str | None:
+        address, peer = self.address(request)
+        return str(ip_address(address)) if address else peer or None
+
+    def identify(self, request: Request, is_for_a_limit: bool = True) -> bytes:
+        address, peer = self.address(request, is_for_a_limit)
+        # A test client's name is no address, but still tells one client from another.
+        return (
+            key_of_address(address) if address else _UNKNOWN + (peer or "").encode(errors="replace")
+        )
+
+    def address(
+        self, request: Request, is_for_a_limit: bool = True
+    ) -> tuple[bytes | None, str | None]:
+        """The client's address, and the peer's as text."""
+        peer = request.peer()
+        forwarded = self._trusted and request.header("x-forwarded-for")
+        if forwarded and peer and peer in forwarded:  # the server may have believed the header
+            peer = request.connected_peer()
+        address = packed(peer)
+        if self._trusted and (peer == A_PROXY or address in self._trusted):
+            if self._header:  # the proxy's value comes last
+                address = packed((request.header(self._header) or "").rpartition(",")[2]) or address
+            else:
+                address = self._forwarded_for(forwarded or "", self._trusted) or address
+        elif self._watching > 0 and is_for_a_limit:
+            self._watch_for_a_proxy(request, address)
+        return address, peer
+
+    @staticmethod
+    def _forwarded_for(header: str, trusted: Networks) -> bytes | None:
+        """The last forwarded address that is not a proxy's. The client wrote any before that.
+
+        Only X-Forwarded-For counts. A proxy that sets one header passes a forged other one on.
+        """
+        client = None
+        for hop in header.rsplit(",", _MOST_HOPS)[_FROM_RIGHT]:
+            if (address := packed(hop)) is None:
+                break
+            client = address
+            if address not in trusted:
+                break
+        return client
+
+    def _watch_for_a_proxy(self, request: Request, peer: bytes | None) -> None:
+        self._watching -= 1
+        if not (forwarded := request.header("x-forwarded-for")):
+            return
+        suspect, count = self._suspect
+        already_resolved = peer is not None and peer in map(packed, forwarded[-512:].split(","))
+        if already_resolved or peer not in self._private or (count and peer != suspect):
+            self._watching = 0
+        elif count + 1 >= _WARN_AFTER:
+            self._watching = 0
+            example = '"unix"' if peer is None else "its address"
+            self._warn(
+                "forwarded requests all come from one private peer, so all users share one "
+                f"rate limit; if that peer is your proxy, add {example} to trusted_proxies"
+            )
+        self._suspect = peer, count + 1

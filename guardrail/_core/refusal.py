@@ -1,0 +1,172 @@
+"""What a refused request is told. Each response is rendered once, not once for each request."""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from http import HTTPStatus
+from http.client import responses as phrases
+from math import ceil
+from random import random
+from typing import NamedTuple
+
+from guardrail._config.fallback import Fallback
+from guardrail._core.counters import CLIENT_CONCURRENCY, OVERLOAD, RATE_LIMIT, REASONS
+from guardrail._core.response import Headers, Page, Response, usual_page
+
+RATE_HEADERS = ("X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset")
+_EXPOSED = (
+    "Access-Control-Expose-Headers",
+    ", ".join(("Retry-After", "Guardrail-Reason", *RATE_HEADERS)),
+)
+SERVER_ERROR = 500  # what a server sends for an exception
+_OWN_FAULT = RATE_LIMIT, CLIENT_CONCURRENCY
+
+RateValues = tuple[int, int, int]  # the values of RATE_HEADERS
+
+
+class Refused(Exception):
+    """A dependency was not called, or a named limit was reached.
+
+    If it escapes a guarded handler, the client gets a 503 or the limit's 429.
+    """
+
+    limit = ""  # the named limit's name
+
+    def __init__(self, reason: str, retry_after: int, dependency: str = "") -> None:
+        super().__init__(reason, retry_after, dependency)
+        self.reason, self.retry_after, self.dependency = reason, retry_after, dependency
+
+    def __str__(self) -> str:
+        who = self.dependency or "the dependency"
+        return f"{who} was not called ({self.reason}); retry in {self.retry_after} s"
+
+
+class LimitRefused(Refused):
+    """A named limit's refusal, with all that its response needs."""
+
+    __slots__ = ("key",)  # for listeners. A slot is not pickled, as a task queue would its errors
+
+    def __init__(
+        self,
+        code: int,
+        retry_after: int,
+        limit: str,
+        fallback: Fallback | None = None,
+        values: RateValues | None = None,
+    ) -> None:
+        super().__init__(REASONS[code], retry_after)
+        self.key: object = None
+        self.args = code, retry_after, limit  # for pickle, as in a task queue
+        self.code, self.limit, self._fallback, self._values = code, limit, fallback, values
+
+    def __str__(self) -> str:
+        return (
+            f"the limit {self.limit!r} was reached ({self.reason}); retry in {self.retry_after} s"
+        )
+
+    def refusal(self, method: str) -> "Refusal":
+        response = responses_for(method, self._fallback)[self.code]
+        return refusal_of(self.code, response, self.retry_after, self._values or ())
+
+
+class Refusal(NamedTuple):
+    """Why a request is refused, and its response."""
+
+    reason: int
+    retry_after: int
+    response: Response  # whole, but for CORS headers
+
+
+@lru_cache(maxsize=2048)
+def refusal_of(
+    reason: int, response: Response, retry_after: int, rate_values: tuple[int, ...] = ()
+) -> Refusal:
+    """Adds the headers that vary. It is cached, as a flood gets the same few again and again."""
+    values = zip(RATE_HEADERS, map(str, rate_values), strict=False)
+    return Refusal(reason, retry_after, response.plus([("Retry-After", str(retry_after)), *values]))
+
+
+def _problem(status: int, reason: str) -> tuple[bytes, str]:
+    fields = {"title": phrases.get(status, "Refused"), "status": status, "reason": reason}
+    return json.dumps(fields, separators=(",", ":")).encode(), "application/problem+json"
+
+
+def _render(reason: str, status: int, fallback: Fallback | None) -> Response:
+    content, headers = _problem(status, reason), [("Guardrail-Reason", reason)]
+    page: Page | None = usual_page
+    if fallback:
+        if fallback.content or status < HTTPStatus.BAD_REQUEST:
+            content, page = fallback.content or (b"", "text/plain"), None
+        if html := fallback.html:
+            page = lambda status, retry_after: html  # noqa: E731
+        headers += fallback.headers
+    return Response(status, *content, headers, page)
+
+
+@lru_cache(maxsize=1024)
+def responses_for(
+    method: str, fallback: Fallback | None = None, blames_client: bool = True
+) -> tuple[Response, ...]:
+    """The response to each reason for a refusal, in the order of `REASONS`."""
+    return tuple(
+        _response(reason, 429 if blames_client and reason in _OWN_FAULT else 503, method, fallback)
+        for reason in range(len(REASONS))
+    )
+
+
+def _response(reason: int, status: int, method: str, fallback: Fallback | None) -> Response:
+    if fallback and "status" in fallback.model_fields_set:
+        if fallback.status < HTTPStatus.MULTIPLE_CHOICES and method not in ("GET", "HEAD"):
+            fallback = None  # a dropped write is never acknowledged
+        else:
+            status = fallback.status
+    return _render(REASONS[reason], status, fallback)
+
+
+TIMED_OUT = Response(
+    504, *_problem(504, "response_timeout"), [("Guardrail-Reason", "response_timeout")], usual_page
+)
+
+
+def refused_in(error: BaseException) -> Refused | None:
+    """The error itself, or the longest wait in a group that holds nothing but refusals."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error if isinstance(error, Refused) else None
+    found = [refused for each in error.exceptions if (refused := refused_in(each))]
+    whole = len(found) == len(error.exceptions)
+    return max(found, key=lambda each: each.retry_after) if whole else None
+
+
+def passed_on(refused: Refused, method: str, fallback: Fallback | None = None) -> Refusal:
+    """What the client is told of a refusal inside its handler. `fallback` is the route's."""
+    if isinstance(refused, LimitRefused):
+        return refused.refusal(method)
+    reason = REASONS.index(refused.reason) if refused.reason in REASONS else OVERLOAD
+    response = responses_for(method, fallback, blames_client=False)[reason]
+    return refusal_of(reason, response, max(1, ceil(refused.retry_after)))
+
+
+def soon() -> int:
+    """A short Retry-After. It is random, as common clients add no jitter of their own."""
+    return 1 + int(3 * random())
+
+
+def after_cool_down(seconds_left: float) -> int:
+    """A Retry-After for an open breaker: the cool-down that is left, plus up to a quarter."""
+    if not seconds_left:
+        return soon()
+    whole = ceil(seconds_left - 1e-9) or 1  # a float's error must not add a second
+    return whole + int((whole // 4 + 1) * random())
+
+
+class Cors:
+    """The headers that let a page read a refusal, which the app's own CORS layer may never see."""
+
+    def __init__(self, origins: Sequence[str]) -> None:
+        allow = "Access-Control-Allow-Origin"
+        vary, credentials = ("Vary", "Origin"), ("Access-Control-Allow-Credentials", "true")
+        self._listed = {o: [(allow, o), credentials, _EXPOSED, vary] for o in origins if o != "*"}
+        self._others = [(allow, "*"), _EXPOSED, vary] if "*" in origins else [vary]
+
+    def headers(self, origin: str | None) -> Headers:
+        return self._listed.get(origin or "", self._others)

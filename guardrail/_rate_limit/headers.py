@@ -1,0 +1,35 @@
+"""The rate-limit headers of an admitted request's response."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from guardrail._core.refusal import RATE_HEADERS
+
+Text = TypeVar("Text", bound=str | bytes)
+
+_NAMES = [name.lower() for name in RATE_HEADERS]
+_REMAINING = _NAMES[1], _NAMES[1].encode()
+_ALL = frozenset([*_NAMES, *map(str.encode, _NAMES)])
+
+
+def with_rate_headers(
+    headers: Iterable[tuple[Text, Text]], ours: Sequence[tuple[Text, Text]]
+) -> list[tuple[Text, Text]]:
+    """If the app or an inner guard has sent them too, the limit that has less left is shown."""
+    given = list(headers)
+    for name, _ in given:
+        if name.lower() in _ALL:
+            break
+    else:
+        return [*given, *ours]
+    left = [value for name, value in given if name.lower() in _REMAINING]
+    if len(left) == 1 and _number(left[0]) <= _number(ours[1][1]):
+        return given
+    return [*(each for each in given if each[0].lower() not in _ALL), *ours]
+
+
+def _number(value: str | bytes) -> float:
+    try:
+        return float(value)
+    except ValueError:
+        return float("inf")

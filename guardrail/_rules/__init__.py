@@ -1,0 +1,1 @@
+"""`Rule` and the arguments of `Guard`, which gather the features' settings, and reading them."""

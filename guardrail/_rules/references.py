@@ -1,0 +1,56 @@
+"""Checks the names by which settings refer to named limits, functions and Redis."""
+
+from collections.abc import Iterator, Mapping
+
+from guardrail._cap.settings import Cap
+from guardrail._config.counted import FUNCTION, PER
+from guardrail._config.errors import Problem, shown, suggestion
+from guardrail._rate_limit.settings import RateLimit
+from guardrail._rules.rule import Limits, Rule
+
+Named = Mapping[str, RateLimit | Cap]
+
+
+def unknown_limit(name: object, limits: Named) -> str:
+    hint = suggestion(str(name), limits) if limits else "add it to the guard's limits"
+    return f"there is no limit named {shown(name)}; {hint}"
+
+
+def unknown_limits(rules: Mapping[str, Rule], limits: Named) -> Iterator[Problem]:
+    for pattern, rule in rules.items():
+        for name in rule.limits:
+            if name not in limits:
+                yield Problem(("rules", pattern, "limits"), unknown_limit(name, limits))
+            elif limits[name].per is None:
+                remedy = f"the rule {pattern!r} uses it, so say who is counted; write {PER}"
+                yield Problem(("limits", name, "per"), remedy)
+
+
+def unknown_functions(
+    outermost: Limits, rules: Mapping[str, Rule], limits: Named, functions: Mapping[str, object]
+) -> Iterator[Problem]:
+    for path, limit in _every_limit(outermost, rules, limits):
+        for setting, value in limit.given().items():
+            is_named = isinstance(value, str) and value.startswith(FUNCTION)
+            if is_named and (name := value.removeprefix(FUNCTION)) not in functions:
+                hint = suggestion(name, functions) if functions else "pass it in functions={...}"
+                yield Problem((*path, setting), f"there is no function named {shown(name)}; {hint}")
+
+
+def caps_that_need_redis(
+    outermost: Limits, rules: Mapping[str, Rule], limits: Named
+) -> Iterator[Problem]:
+    for path, limit in _every_limit(outermost, rules, limits):
+        if isinstance(limit, Cap) and limit.scope == "cluster":
+            remedy = '"cluster" is counted in Redis; give the guard redis= and name='
+            yield Problem((*path, "scope"), remedy)
+
+
+def _every_limit(
+    outermost: Limits, rules: Mapping[str, Rule], limits: Named
+) -> Iterator[tuple[tuple[str, ...], RateLimit | Cap]]:
+    owners = [((), outermost), *((("rules", pattern), rule) for pattern, rule in rules.items())]
+    for path, owner in owners:
+        yield from ((path, each) for each in owner.rate_limit)
+        yield from ((path, each) for each in owner.caps)
+    yield from ((("limits", name), each) for name, each in limits.items())

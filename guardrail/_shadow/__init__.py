@@ -1,0 +1,1 @@
+"""Shadow mode, which predicts what enforcing would do."""

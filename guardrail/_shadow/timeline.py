@@ -1,0 +1,39 @@
+"""What shadow mode's predictions have yet to do, in the order of their times."""
+
+import heapq
+import threading
+from collections.abc import Callable
+from itertools import count
+
+from guardrail._rules.settings import Clock
+
+
+class Timeline:
+    """It has no timer: requests, snapshots and the background thread `advance` it."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock, self._order = clock, count()
+        self._due: list[tuple[float, int, Callable[[], None]]] = []
+        self._lock, self._advancing = threading.Lock(), threading.Lock()
+        self._moment: float | None = None
+
+    def now(self) -> float:
+        """The time of what is being done, which may have been due a while ago."""
+        return self._clock() if (moment := self._moment) is None else moment
+
+    def add(self, moment: float, task: Callable[[], None]) -> None:
+        with self._lock:
+            heapq.heappush(self._due, (moment, next(self._order), task))
+
+    def advance(self) -> None:
+        """Does all that is due, unless another thread is at it. Call it with no lock held."""
+        while self._due and self._advancing.acquire(blocking=False):
+            try:
+                with self._lock:
+                    if not self._due or self._due[0][0] > self._clock():
+                        return
+                    self._moment, _, task = heapq.heappop(self._due)
+                task()
+            finally:
+                self._moment = None
+                self._advancing.release()
