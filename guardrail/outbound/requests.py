@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import requests
 import urllib3
@@ -59,21 +59,41 @@ class _Call(HttpCall):
         return requests.ReadTimeout(str(super().timeout_error()), request=self.request)
 
     def hand_over(self, attempt: Attempt, value: requests.Response) -> None:
-        # The same object, since users read it and set its attributes.
         if type(value.raw) is urllib3.HTTPResponse and not value.raw.isclosed():
-            body = cast(_Body, value.raw)
-            body.attempt, body.__class__, attempt.kept = attempt, _Body, True
+            value.raw, attempt.kept = _Body(value.raw, attempt), True
 
 
 class _Body(urllib3.HTTPResponse):
-    """Holds the slot until it is read, closed or dropped. If it breaks off, the call has failed."""
+    """A proxy for `response.raw` that holds the slot until the body is read, closed or dropped.
 
-    attempt: Attempt
-    _reads = 0  # urllib3 closes a broken body before it raises, and the error must count first
+    If the body breaks off, the call has failed. The inherited methods, such as `readinto`, read
+    through those below, and all their state stays in the original.
+    """
+
+    __slots__ = ("_raw", "_attempt", "_reads")
+
+    def __init__(self, raw: urllib3.HTTPResponse, attempt: Attempt) -> None:
+        self._raw, self._attempt = raw, attempt
+        self._reads = 0  # urllib3 closes a broken body before it raises; the error must count first
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._raw, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(_Body, name):  # a slot, a property, or a method that the user replaces
+            super().__setattr__(name, value)
+        else:
+            setattr(self._raw, name, value)
 
     def read(self, *args: Any, **kwargs: Any) -> bytes:
         with self._reading():
             return super().read(*args, **kwargs)
+
+    if hasattr(urllib3.HTTPResponse, "read1"):  # from urllib3 2.2
+
+        def read1(self, *args: Any, **kwargs: Any) -> bytes:
+            with self._reading():
+                return super().read1(*args, **kwargs)
 
     def stream(self, *args: Any, **kwargs: Any) -> Generator[bytes, None, None]:
         chunks = super().stream(*args, **kwargs)
@@ -89,7 +109,7 @@ class _Body(urllib3.HTTPResponse):
             super().close()
         finally:
             if not self._reads:
-                self.attempt.release()
+                self._attempt.release()
 
     def __del__(self) -> None:
         self.close()
@@ -100,9 +120,9 @@ class _Body(urllib3.HTTPResponse):
         try:
             yield
         except Exception as error:
-            self.attempt.raised(error)
+            self._attempt.raised(error)
             raise
         finally:
             self._reads -= 1
             if not self._reads and self.isclosed():
-                self.attempt.release()
+                self._attempt.release()

@@ -3,17 +3,21 @@
 import asyncio
 import copy
 import gc
+import gzip
+import io
 import threading
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from email.utils import formatdate
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socket import socket
 
 import httpx
 import pytest
 import requests
+import urllib3
 from anyio.from_thread import start_blocking_portal
 
 from guardrail import ConfigError, Dependency, Refused, Retry
@@ -27,7 +31,7 @@ AT_ONCE = Retry(attempts=3, backoff=0)
 
 
 class Handler(BaseHTTPRequestHandler):
-    """The path is a status, or /hang, /hang-up, /broken or /broken-chunks."""
+    """The path is a status, or /gzip, /hang, /hang-up, /broken or /broken-chunks."""
 
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -48,13 +52,18 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Connection", "close")
         if retry_after := self.headers["Say-Retry-After"]:
             self.send_header("Retry-After", retry_after)
+        body = b"1\r\na\r\n"
+        if self.path == "/gzip":
+            body = gzip.compress(body)
+            self.send_header("Content-Encoding", "gzip")
+            self.send_header("Set-Cookie", "a=b")
         if self.path == "/broken-chunks":
             self.send_header("Transfer-Encoding", "chunked")
         else:
-            self.send_header("Content-Length", "99" if self.path == "/broken" else "6")
+            self.send_header("Content-Length", "99" if self.path == "/broken" else len(body))
         with suppress(OSError):
             self.end_headers()
-            self.wfile.write(b"1\r\na\r\n")
+            self.wfile.write(body)
 
     do_POST = do_PUT = do_GET
 
@@ -191,6 +200,33 @@ def test_a_body_that_breaks_off_is_a_failure(client_of, path):
     with pytest.raises((httpx.RemoteProtocolError, requests.exceptions.ChunkedEncodingError)):
         client_of(api).send(path)
     assert (outcomes(api), api.snapshot().breaker.failures) == ({"failure": 1}, 1)
+
+
+@pytest.mark.parametrize("path", ["/broken", "/broken-chunks"])
+@pytest.mark.parametrize("method", ["read", "read1", "readinto", "readline"])
+def test_a_raw_body_that_breaks_off_is_a_failure(server, path, method):
+    api = Dependency("api")
+    with ExitStack() as stack, pytest.raises(urllib3.exceptions.ProtocolError):
+        raw = Client("requests", stack, server.url, api).send(path, stream=True).raw
+        while getattr(raw, method)(bytearray(4) if method == "readinto" else 4):
+            pass
+    assert (outcomes(api), api.snapshot().in_flight) == ({"failure": 1}, 0)
+
+
+def test_a_raw_body_is_still_urllib3s_and_takes_attributes(server):
+    api = Dependency("api", max_concurrency=1)
+    with requests.Session() as session:
+        session.trust_env = False
+        session.mount("http://", GuardedAdapter(api))
+        raw = session.get(f"{server.url}/gzip", stream=True).raw
+        assert isinstance(raw, urllib3.HTTPResponse) and session.cookies["a"] == "b"
+        raw.decode_content, raw.auto_close = True, False
+        assert list(io.TextIOWrapper(raw)) == ["1\n", "a\n"]
+
+        raw = session.get(f"{server.url}/gzip", stream=True).raw
+        raw.read = partial(raw.read, decode_content=True)
+        assert raw.read() == b"1\r\na\r\n"
+    assert outcomes(api) == {"success": 2}
 
 
 def test_the_timeout_raises_the_clients_own_exception(client_of, server):
