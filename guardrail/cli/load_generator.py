@@ -7,20 +7,21 @@ so hide the very overload that it is there to show.
 
 import asyncio
 import math
-import os
 import random
-import ssl
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from guardrail.cli.http_client import ConnectionPool, PreparedRequest
+if TYPE_CHECKING:
+    from guardrail.cli.load_request import LoadRequest, Reply
 
 DEFAULT_MAX_CONNECTIONS = 4096
 TIMED_OUT, NOT_SENT = "timed out", "no free connection"
 _PROGRESS_INTERVAL = 0.1
+_SPARE_DESCRIPTORS = 128
 
 
 class RequestResult(NamedTuple):
@@ -80,12 +81,15 @@ def send_traffic(
     second. Setting `stop` ends the run, and drops the requests that are under way.
     Raises ValueError for a bad argument, and OSError for an unknown host.
     """
+    # Imported late, so that the other commands start without aiohttp.
+    from guardrail.cli.load_request import LoadRequest
+
     if not all(0 <= number < math.inf for phase in phases for number in phase):
         raise ValueError("a phase's rate and seconds must be finite, and 0 or more")
     if not (timeout > 0 and max_connections > 0):
         raise ValueError("timeout and max_connections must be above 0")
-    request = PreparedRequest(url, method, headers or {}, body, keep_alive)
-    load = _LoadRun(ConnectionPool(request, max_connections, verify), timeout)
+    request = LoadRequest(url, method, headers or {}, body, verify)
+    load = _LoadRun(request, keep_alive, _reserve_descriptors(max_connections), timeout)
     times, duration = arrival_times(phases, seed), sum(seconds for _, seconds in phases)
     asyncio.run(load.run(times, duration, on_progress, stop or threading.Event()))
     return sorted(load.results, key=lambda result: result.sent_at)
@@ -130,8 +134,11 @@ def percentile(ascending: Sequence[float], quantile: float) -> float | None:
 class _LoadRun:
     """One run of the generator, which sends requests on schedule and collects their results."""
 
-    def __init__(self, pool: ConnectionPool, timeout: float) -> None:
-        self._pool, self._timeout = pool, timeout
+    def __init__(
+        self, request: "LoadRequest", keep_alive: bool, max_connections: int, timeout: float
+    ) -> None:
+        self._sender, self._timeout = request.sender(keep_alive), timeout
+        self._connections = asyncio.Semaphore(max_connections)
         self.results: list[RequestResult] = []
 
     async def run(
@@ -153,37 +160,40 @@ class _LoadRun:
         finally:
             sending.cancel()
             await asyncio.wait([sending])
-            self._pool.close()
-            await asyncio.sleep(0)  # transports close in the loop's next turn
         if not sending.cancelled():
             sending.result()
 
     async def _send_all(self, times: Iterable[float], duration: float) -> None:
-        async with asyncio.TaskGroup() as requests:
+        async with self._sender as send, asyncio.TaskGroup() as requests:
             for number, at in enumerate(times):
                 # Yield now and then even when behind schedule, so that responses are read.
                 if (delay := self._start + at - self._now()) > 0 or number % 64 == 0:
                     await asyncio.sleep(delay)
-                requests.create_task(self._send(at))
+                requests.create_task(self._measure(send, at))
             await asyncio.sleep(self._start + duration - self._now())
 
-    async def _send(self, at: float) -> None:
+    async def _measure(self, send: Callable[[], Awaitable["Reply"]], at: float) -> None:
         due, status, reason = self._start + at, None, None
         error: str | None = NOT_SENT
-        try:
-            async with asyncio.timeout_at(due + self._timeout), self._pool.semaphore:
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(due + self._timeout), self._connections:
                 error = TIMED_OUT
-                response = await self._pool.fetch()
-            status, error = response.status_code, None
-            reason = dict(response.headers).get(b"guardrail-reason", b"").decode("latin-1") or None
-        except TimeoutError:
-            pass
-        except OSError as os_error:
-            error = _describe_error(os_error)
+                status, reason, error = await send()
         self.results.append(RequestResult(at, status, reason, self._now() - due, error))
 
 
-def _describe_error(error: OSError) -> str:
-    if isinstance(error, ssl.SSLError):
-        return f"TLS: {getattr(error, 'verify_message', None) or error.reason}"
-    return os.strerror(error.errno).lower() if error.errno else str(error) or "connection closed"
+def _reserve_descriptors(wanted: int) -> int:
+    """Raises the open-file limit as far as needed and allowed. Returns how many connections fit."""
+    try:
+        import resource
+    except ImportError:  # Windows
+        return wanted
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = wanted + _SPARE_DESCRIPTORS
+    if soft == resource.RLIM_INFINITY or soft >= needed:
+        return wanted
+    with suppress(OSError, ValueError):
+        raised = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+        soft = raised
+    return max(1, soft - _SPARE_DESCRIPTORS)

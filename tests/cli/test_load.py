@@ -2,6 +2,7 @@ import json
 import socket
 import socketserver
 import ssl
+import struct
 import subprocess
 import sys
 import threading
@@ -32,6 +33,7 @@ from tests.support.tools import require_tool
 from tests.support.waiting import eventually
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
+CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 BRIEF = [(100, 0.15)]
 SENT = len(list(arrival_times(BRIEF, 0)))
 
@@ -41,11 +43,13 @@ class StubServer(socketserver.ThreadingTCPServer):
 
 
 @contextmanager
-def stub_server(response, then_close=False, tls=None):
+def stub_server(response, then_close=False, tls=None, reset=False):
     """Runs a server that responds to each request with these bytes."""
 
     def handle(connection, *_):
         server.connections += 1
+        if reset:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         with suppress(OSError):
             connection = tls.wrap_socket(connection, server_side=True) if tls else connection
             with connection:
@@ -97,7 +101,7 @@ def test_each_request_is_counted_once_and_a_fallback_is_no_goodput():
 @pytest.mark.parametrize(
     ("response", "then_close", "outcome"),
     [
-        (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\n\r\n", False, 200),
+        (CHUNKED + b"1\r\na\r\n0\r\n\r\n", False, 200),
         (b"HTTP/1.1 103 Early Hints\r\n\r\n" + OK, False, 200),
         (b"HTTP/1.1 201 OK\r\nConnection: close\r\nContent-Length: 0\r\n\r\n", True, 201),
         (b"HTTP/1.0 200 OK\r\n\r\nuntil the end", True, 200),
@@ -105,11 +109,43 @@ def test_each_request_is_counted_once_and_a_fallback_is_no_goodput():
         (OK[:-1], True, "connection closed early"),
         (b"", True, "connection closed early"),
         (b"-ERR unknown command\r\n\r\n", False, "the response is not HTTP"),
+        (OK.replace(b"OK", b"OK\r\nLink: " + b"a" * 20_000), False, 200),
+        (OK.replace(b"OK", b"OK\r\nContent-Encoding: gzip"), False, 200),
+        (CHUNKED + b"1\r\na\r\n", True, "connection closed early"),
+        (CHUNKED + b"no size\r\n", False, "the response is not HTTP"),
     ],
 )
 def test_it_reads_every_kind_of_response(response, then_close, outcome):
     with stub_server(response, then_close) as server:
         assert outcomes(server.url) == {outcome}
+
+
+def test_a_reset_is_told_from_a_close():
+    with stub_server(b"", then_close=True, reset=True) as server:
+        assert outcomes(server.url) == {"connection reset by peer"}
+
+
+def test_a_request_that_the_server_drops_is_not_sent_again():
+    with stub_server(b"", then_close=True) as server:
+        outcomes(server.url)
+    assert len(server.requests) == SENT
+
+
+def test_it_follows_no_redirect_keeps_no_cookie_and_uses_no_proxy(monkeypatch):
+    moved = OK.replace(b"200 OK", b"302 Found\r\nLocation: /moved\r\nSet-Cookie: a=b")
+    with stub_server(moved) as server, stub_server(OK) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        host = f"localhost:{server.server_address[1]}"  # an address could have no cookies
+        assert outcomes(f"http://{host}/a/../%7E") == {302}
+    (request,) = {each.lower() for each in server.requests}
+    assert request.decode().split("\r\n") == [
+        "get /a/../%7e http/1.1",
+        f"host: {host}",
+        "user-agent: guardrail-load",
+        "",
+        "",
+    ]
 
 
 def test_keep_alive_can_be_turned_off():
@@ -217,6 +253,9 @@ def test_a_port_that_refuses_is_an_error():
         ("http://me:secret@{}", [], "Authorization"),
         ("http://{}", ["-H", "X-Key"], "Name: value"),
         ("http://{}", ["-H", "X-Key: a\r\nb: c"], "cannot be sent"),
+        ("http://{}", ["-X", "GET IT"], "cannot be sent"),
+        ("http://{}", ["-H", "Content-Length: 5"], "cannot be sent"),
+        ("http://{}", ["-H", "Transfer-Encoding: chunked"], "cannot be sent"),
         ("http://{}", ["-r", "nan"], "finite"),
         ("http://{}", ["-d", "30d"], "lower --duration"),
     ],
