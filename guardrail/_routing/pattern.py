@@ -34,7 +34,7 @@ _PARAMETER = re.compile(
 _SPECIAL_CHARACTERS = frozenset("*?#{}<>:")
 _ANY_TEXT = ".+"
 # Where frameworks differ, each accepts what any of them does, so no request slips past its rule.
-_CONVERTERS = {
+CONVERTERS = {
     "str": _ANY_TEXT,
     "string": _ANY_TEXT,
     "int": r"\d++",
@@ -247,14 +247,14 @@ def _parameter_regex(parameter: re.Match[str], from_framework: bool) -> str:
     named = dict(each.replace(" ", "").partition("=")[::2] for each in arguments)
     if converter == "any":
         return f"(?:{'|'.join(map(re.escape, arguments))})"
-    if converter not in _CONVERTERS:
+    if converter not in CONVERTERS:
         if from_framework:
             return _ANY_TEXT
-        hint = suggestion(converter, (*_CONVERTERS, "path", "any"))
+        hint = suggestion(converter, (*CONVERTERS, "path", "any"))
         raise ValueError(f"{shown(converter)} is not a converter; {hint}")
     if converter == "string" and (length := named.get("length", "")).isascii() and length.isdigit():
         return f".{{{min(int(length), _MAX_PATTERN_LENGTH)}}}"
-    return ("-?" if named.get("signed") == "True" else "") + _CONVERTERS[converter]
+    return ("-?" if named.get("signed") == "True" else "") + CONVERTERS[converter]
 
 
 def _affixed_regex(literals: list[str], regexes: list[str]) -> str:
@@ -277,8 +277,8 @@ def _affixed_regex(literals: list[str], regexes: list[str]) -> str:
 
 def _may_consume_neighbour(regex: str, before: str, after: str, is_alone: bool) -> bool:
     """Whether a parameter's regex could also match the literal text before or after it."""
-    if regex.endswith(_CONVERTERS["float"]) and after.startswith(".") and not is_alone:
+    if regex.endswith(CONVERTERS["float"]) and after.startswith(".") and not is_alone:
         return True
-    if regex.endswith((_CONVERTERS["int"], _CONVERTERS["float"])):
+    if regex.endswith((CONVERTERS["int"], CONVERTERS["float"])):
         return before[-1:].isdigit() or after[:1].isdigit()
-    return regex == _ANY_TEXT or (regex == _CONVERTERS["slug"] and not is_alone)
+    return regex == _ANY_TEXT or (regex == CONVERTERS["slug"] and not is_alone)

@@ -1,49 +1,69 @@
-"""From a request to its route. Each route is bound once, on its first request."""
+"""Finds the route of a request. Each route is bound once, on its first request.
+
+A request is looked up by its exact path, then by the class of its path. The framework is asked
+only if neither is known.
+"""
 
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from guardrail._reporter import Reporter
+from guardrail._routing.path_classes import PathClass, PathClasses
 from guardrail._routing.pattern import METHODS
 from guardrail._routing.rulebook import Match, ResolvedRules, Rulebook
 
 R = TypeVar("R")
 
 _OTHER_METHOD = "OTHER"
-_MOST_TARGETS, _LONGEST_TARGET = 4096, 256  # remembered, so that the framework is asked once
+_MAX_TARGETS, _MAX_TARGET_LENGTH = 4096, 256  # of each cache by exact path
 
 Target = tuple[str, str, str | None, str, str]  # the arguments of `find`
 
 
 class Router(Generic[R]):
-    """The routes of one app under one set of rules. A reload makes a new one."""
+    """The routes of one app under one set of rules. A reload makes a new router."""
 
     def __init__(
         self, rulebook: Rulebook, bind: Callable[[ResolvedRules, str], R], reporter: Reporter
     ) -> None:
         """`bind` makes a route from its rules and its method."""
         self.rulebook, self._bind, self._reporter = rulebook, bind, reporter
-        self.examples: list[Target] = []  # one for each route
+        self.examples: list[Target] = []  # one request for each route
         self._routes: dict[Match, R] = {}
+        self._classes: PathClasses[R] = PathClasses(rulebook.table, rulebook.patterns)
         self._latest: dict[Target, R] = {}
+        self._classless: dict[Target, R] = {}  # kept apart, so that new ids never evict them
 
     def find(
         self, method: str, path: str, name: str | None = None, root: str = "", host: str = ""
     ) -> R | None:
-        """The request's route, or None if it could not be bound. `root` is ASGI's `root_path`."""
-        try:
-            return self._latest[method, path, name, root, host]
-        except KeyError:
-            return self._look_up((method, path, name, root, host))
+        """Returns a request's route, or None if binding it failed. `root` is ASGI's `root_path`."""
+        target = method, path, name, root, host
+        if (route := self._latest.get(target)) is not None:
+            return route
+        # What is cached holds its key, so a client's long text must stay out of it.
+        length = len(method) + len(root) + len(host)
+        path_class = self._classes.find(path, root) if length <= _MAX_TARGET_LENGTH else None
+        route = path_class.answers.get((method, name, host)) if path_class else None
+        if route is None and (route := self._look_up(target, path_class)) is None:
+            return None
+        if length + len(path) <= _MAX_TARGET_LENGTH:
+            if len(self._latest) >= _MAX_TARGETS:
+                self._latest.clear()
+            self._latest[target] = route
+        return route
 
     def take_over(self, old: "Router[R]") -> None:
-        """Binds what the old one had bound, so that snapshots show a change before any request."""
+        """Binds the routes that an old router had, so that snapshots show a change at once."""
         for example in list(old.examples):
             self.find(*example)
 
-    def _look_up(self, target: Target) -> R | None:
-        method, path, name, root, host = target
-        method = method.upper()  # Werkzeug serves "get" as GET
+    def _look_up(self, target: Target, path_class: PathClass[R] | None) -> R | None:
+        """Asks the framework and the rules, and caches the answer as widely as it holds."""
+        if (route := self._classless.get(target)) is not None:
+            return route
+        given_method, path, name, root, host = target
+        method = given_method.upper()  # Werkzeug serves "get" as GET
         resolution = self.rulebook.table.resolve(method, path, root, host)
         if resolution.error:
             message = "the app's router raised for a path; rules still hold by that path"
@@ -58,8 +78,12 @@ class Router(Generic[R]):
                 self._reporter.once("a route could not be bound, so it is unguarded", error)
                 return None
             self.examples.append((method, path, name, root, host))
-        if len(self._latest) >= _MOST_TARGETS:
-            self._latest.clear()
-        if len(target[0]) + len(path) + len(root) + len(host) <= _LONGEST_TARGET:
-            self._latest[target] = self._routes[match]
-        return self._routes[match]
+        route = self._routes[match]
+        is_standard = given_method in METHODS
+        if path_class and is_standard and self._classes.is_typical(path, root, resolution):
+            self._classes.remember(path_class, (method, name, host), route)
+        elif len(given_method) + len(path) + len(root) + len(host) <= _MAX_TARGET_LENGTH:
+            if len(self._classless) >= _MAX_TARGETS:
+                self._classless.clear()
+            self._classless[target] = route
+        return route

@@ -132,7 +132,8 @@ class Rulebook:
         ] = {}  # many routes match the same rules
         patterns = [pattern for pattern, _ in self._rules]
         self.bindings = Bindings(patterns, self.table)
-        self.matcher = Matcher((each, each) for each in (*patterns, *_HEALTH_CHECKS))
+        self.patterns = [*patterns, *_HEALTH_CHECKS]  # all that a path is compared with
+        self.matcher = Matcher((each, each) for each in self.patterns)
 
     def with_rules(self, outermost: Limits, rules: Sequence[tuple[Pattern, Rule]]) -> "Rulebook":
         """The same app's rulebook under those rules: this one, unless they differ."""

@@ -7,6 +7,7 @@ from functools import cached_property
 from inspect import ismethod
 from typing import Any, NamedTuple
 
+from guardrail._routing.outlines import UNKNOWN, Outline, outline_of_regex
 from guardrail._routing.pattern import WEBSOCKET, Pattern, filled, route_pattern
 
 _MOUNTED = "a mounted app"
@@ -75,6 +76,15 @@ class RouteTable:
             route.suffix = f" ({number})" if number > 1 else ""
         return routes
 
+    @cached_property
+    def outlines(self) -> list[Outline]:
+        """What the app's router looks at in a path. If that cannot be read, it is anything."""
+        try:
+            regexes = set(self.regexes())
+        except Exception:  # only speed is lost: the framework is then asked for every new path
+            regexes = {UNKNOWN}
+        return list(set(map(outline_of_regex, regexes)))
+
     def names(self) -> list[str]:
         """Those of its routes, with one method each."""
         return sorted(
@@ -118,6 +128,28 @@ class RouteTable:
         rest = path.removeprefix(root)
         return rest if rest[:1] in ("", "/") else path
 
+    def regexes(self) -> Iterable[str]:
+        """Returns a regex, without "^", for each test that `find` makes on a path.
+
+        `UNKNOWN` must stand wherever the outcome depends on more than the regex shows.
+        """
+        return () if self.app is None else [UNKNOWN]
+
+    def regexes_under(self, prefix: str, root: str = "") -> list[str]:
+        """Returns `regexes` as mounted under a regex, by a parent that passes `root` down."""
+        if self.root_prefix(root) != root:
+            return [f"{prefix}/{UNKNOWN}"]
+        inner = (each if each.startswith("/") else f"/{UNKNOWN}" for each in self.regexes())
+        return [f"{prefix}/", *(prefix + each for each in inner)]
+
+    def root_prefix(self, root: str) -> str:
+        """Returns the prefix that `route_path` may remove from a path."""
+        return root
+
+    def follows_outlines(self, root: str, path: str) -> bool:
+        """Whether `outlines` describe how this path is routed."""
+        return True
+
     def _route(
         self, path: str, methods: Iterable[str] | None, handler: object, variant: str = ""
     ) -> AppRoute:
@@ -142,3 +174,6 @@ class MountedApp(RouteTable):
 
     def find(self, method: str, path: str, host: str) -> Found:
         return self._whole, {"*": path.lstrip("/")}
+
+    def regexes(self) -> Iterable[str]:
+        return ["/"]

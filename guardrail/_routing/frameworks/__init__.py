@@ -1,5 +1,6 @@
 """Finds the framework under an app's middleware. None is imported unless the app has done so."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from guardrail._introspection import closure_variables
@@ -17,6 +18,9 @@ _DEEPEST = 32
 class _FalconTable(RouteTable):
     def route_path(self, root: str, path: str) -> str:
         return path
+
+    def regexes(self) -> Iterable[str]:
+        return ()
 
 
 # By the start of a class's full name, and an attribute that only the routing classes have.

@@ -9,10 +9,12 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from guardrail._routing.frameworks.django_regex import templates_of
+from guardrail._routing.outlines import UNKNOWN
 from guardrail._routing.pattern import Pattern, route_pattern
 from guardrail._routing.tables import AppRoute, Found, RouteTable
 
 _MOST_TEMPLATES = 16  # of one route: each optional part doubles them
+_ASGI = "django.core.handlers.asgi"
 
 
 class _Entry(NamedTuple):
@@ -48,14 +50,19 @@ class DjangoTable(RouteTable):
         return None
 
     def route_path(self, root: str, path: str) -> str:
-        if not (asgi := sys.modules.get("django.core.handlers.asgi")):
-            return path
-        if not (
-            isinstance(self.app, asgi.ASGIHandler) and asgi.get_script_prefix({"root_path": root})
-        ):
+        if not self.root_prefix(root):
             return path
         scope = {"path": path, "root_path": root, "method": "GET"}
-        return str(asgi.ASGIRequest(scope, io.BytesIO()).path_info)
+        return str(sys.modules[_ASGI].ASGIRequest(scope, io.BytesIO()).path_info)
+
+    def root_prefix(self, root: str) -> str:
+        asgi = sys.modules.get(_ASGI)
+        if asgi and isinstance(self.app, asgi.ASGIHandler):
+            return str(asgi.get_script_prefix({"root_path": root}))
+        return ""
+
+    def regexes(self) -> Iterable[str]:
+        return [UNKNOWN] if self._in_languages else _regexes(self._entries, "/")
 
     def aliases(self, route: AppRoute) -> Iterator[Pattern]:
         yield from route.aliases
@@ -147,6 +154,9 @@ class ChannelsTable(DjangoTable):
     def route_path(self, root: str, path: str) -> str:
         return path.removeprefix(root)
 
+    def root_prefix(self, root: str) -> str:
+        return root
+
     def _url_patterns(self) -> Sequence[Any]:
         return list(self.app.routes)
 
@@ -178,6 +188,33 @@ class ProtocolsTable(RouteTable):
 
     def aliases(self, route: AppRoute) -> Iterable[Pattern]:
         return self._http.aliases(route)
+
+    def regexes(self) -> Iterable[str]:
+        return self._http.regexes()
+
+    def root_prefix(self, root: str) -> str:
+        return self._http.root_prefix(root)
+
+    def follows_outlines(self, root: str, path: str) -> bool:
+        return self._http.follows_outlines(root, path)
+
+
+def _regexes(entries: list[_Entry], above: str) -> Iterator[str]:
+    """Yields the regex of each URL pattern, joined to those of the includes above it."""
+    last = None
+    for pattern, _, leads_to in entries:
+        own = pattern.regex.pattern or "^"
+        is_plain = type(pattern).__module__.startswith("django.") and not _is_translated(pattern)
+        regex = above + (own[1:] if is_plain and own.startswith("^") else UNKNOWN)
+        if isinstance(leads_to, list):
+            yield from _regexes(leads_to, regex)
+        elif isinstance(leads_to, RouteTable) and regex.endswith("/"):
+            yield from leads_to.regexes_under(regex[:-1])
+        elif isinstance(leads_to, RouteTable) or leads_to is last:  # a format suffix's twin
+            yield regex + UNKNOWN
+        else:
+            yield regex
+        last = leads_to
 
 
 def _templates(pattern: Any, is_last: bool) -> list[str]:

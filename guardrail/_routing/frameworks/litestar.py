@@ -1,11 +1,18 @@
 """The routes of Litestar."""
 
+import re
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
+from uuid import UUID
 
+from guardrail._routing.outlines import ANY_REST, ANY_SEGMENT, UNKNOWN
 from guardrail._routing.pattern import route_pattern
 from guardrail._routing.tables import AppRoute, Found, RouteTable
+
+# Litestar converts a parameter after it has matched. These types go by a segment's form alone.
+_REGEXES = {str: ANY_SEGMENT, int: ANY_SEGMENT, UUID: ANY_SEGMENT, Path: ANY_REST}
 
 
 class LitestarTable(RouteTable):
@@ -14,6 +21,7 @@ class LitestarTable(RouteTable):
     def read(self) -> Iterator[AppRoute]:
         self._by_handler: dict[tuple[int, str], AppRoute] = {}  # a handler can have several paths
         self._mounts: dict[int, tuple[str, RouteTable]] = {}
+        self._route_count = len(self.app.routes)
         for route in self.app.routes:
             if route.scope_type == "websocket":
                 self.other_patterns.append(route_pattern(self._prefix + route.path, ()))
@@ -46,7 +54,27 @@ class LitestarTable(RouteTable):
     def route_path(self, root: str, path: str) -> str:
         return path.split(root, 1)[-1] if root else path
 
+    def regexes(self) -> Iterator[str]:
+        for route in self.app.routes:
+            if getattr(getattr(route, "route_handler", None), "is_mount", False):
+                # Litestar uses a mount's path as a regex, and "/a" also takes "/ab".
+                yield re.split(r".[?*{]|[^\w/-]", route.path)[0] + UNKNOWN
+            else:
+                yield "/" + "/".join(map(_regex_of, route.path_components)) + "$"
+
+    def follows_outlines(self, root: str, path: str) -> bool:
+        """False once the app has registered a route that the table has not read."""
+        return len(self.app.routes) == self._route_count
+
     def path_before_routing(self, scope: Mapping[str, Any]) -> str:
         """Litestar's middleware runs after its router, which has cut off a mount's own path."""
         mount = self._mounts.get(id(scope.get("route_handler")))
         return f"{mount[0]}/{scope['path'].lstrip('/')}" if mount else str(scope["path"])
+
+
+def _regex_of(component: Any) -> str:
+    """Returns the regex for one segment of a route, which is a word or a parameter."""
+    if isinstance(component, str):
+        return re.escape(component)
+    regex = _REGEXES.get(component.type)
+    return f"(?P<{component.name}>{regex})" if regex else UNKNOWN

@@ -1,5 +1,6 @@
 """The routes of Starlette and FastAPI."""
 
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -8,8 +9,11 @@ from uuid import UUID
 
 from pydantic import TypeAdapter
 
+from guardrail._routing.outlines import UNKNOWN
 from guardrail._routing.pattern import route_pattern
 from guardrail._routing.tables import AppRoute, Found, RouteTable
+
+_MOUNT_END = re.compile(r"/\(\?P<path>\.\*\)(?:\$|\\Z)$")  # how the regex of a `Mount` ends
 
 
 class _Entry(NamedTuple):
@@ -64,8 +68,36 @@ class StarletteTable(RouteTable):
     def route_path(self, root: str, path: str) -> str:
         return str(sys.modules["starlette.routing"].get_route_path(self._scope(root, path)))
 
+    def regexes(self) -> Iterator[str]:
+        routing = sys.modules["starlette.routing"]
+        for start, route, leads_to in self._entries:
+            original = getattr(route, "original_route", route)
+            matches = type(original).matches
+            if isinstance(leads_to, AppRoute) and isinstance(original, routing.Route):
+                yield _regex_of(route)
+            elif isinstance(leads_to, RouteTable) and matches is routing.Mount.matches:
+                prefix = _MOUNT_END.sub("", _regex_of(route))
+                yield from leads_to.regexes_under(prefix, root="/mount")
+            elif isinstance(leads_to, RouteTable) and matches is routing.Host.matches:
+                yield from leads_to.regexes_under("", root="/mount")
+            else:
+                yield re.escape(start) + UNKNOWN
+
+    def root_prefix(self, root: str) -> str:
+        return getattr(self.app, "root_path", "") or root
+
+    def follows_outlines(self, root: str, path: str) -> bool:
+        """False under a mount if the path lacks its root, as the mount then cuts nothing off."""
+        own_path = self.route_path(root, path)
+        lacks_root = bool(self.root_prefix(root)) and own_path == path
+        return all(
+            not lacks_root and table.follows_outlines("", own_path)
+            for start, _, table in self._entries
+            if isinstance(table, RouteTable) and own_path.startswith(start)
+        )
+
     def _scope(self, root: str, path: str) -> dict[str, Any]:
-        return {"path": path, "root_path": getattr(self.app, "root_path", "") or root}
+        return {"path": path, "root_path": self.root_prefix(root)}
 
 
 def mount_path(parent: Any, app: object) -> str | None:
@@ -75,6 +107,17 @@ def mount_path(parent: Any, app: object) -> str | None:
         if (rest := "" if inner is app else mount_path(route, app)) is not None:
             return str(getattr(route, "path", None) or getattr(route, "host", "")) + rest
     return None
+
+
+def _regex_of(route: Any) -> str:
+    """Returns a route's regex, which is unknown from the first of the app's own converters on."""
+    if route.path_regex.flags != re.UNICODE:
+        return UNKNOWN
+    regex: str = route.path_regex.pattern.removeprefix("^")
+    for name, converter in route.param_convertors.items():
+        if not type(converter).__module__.startswith("starlette."):
+            return regex.partition(f"(?P<{name}>")[0] + UNKNOWN
+    return regex
 
 
 def _matches(route: Any, scope: dict[str, Any]) -> Any:

@@ -1,12 +1,16 @@
 """The routes of Flask and Quart, and of apps that Werkzeug's dispatcher has put together."""
 
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlparse
 
+from guardrail._routing.outlines import UNKNOWN
 from guardrail._routing.pattern import route_pattern
 from guardrail._routing.tables import AppRoute, Found, RouteTable
+
+_PARAMETER = re.compile(r"<(?:(\w+):)?(\w+)>")  # one whose converter has no arguments
 
 
 class FlaskTable(RouteTable):
@@ -36,6 +40,29 @@ class FlaskTable(RouteTable):
         # `ProxyFix` inside the guard may yet change the host, so any other's route may be meant.
         tries = (self._match(method, path, *each) for each in [(host, subdomain), *self._hosts])
         return next(filter(None, tries), None)
+
+    def regexes(self) -> Iterator[str]:
+        for rule in self._map.iter_rules():
+            methods = type(self._map).bind, type(rule).compile
+            is_stock = all(each.__module__.startswith("werkzeug.") for each in methods)
+            yield self._regex_of(rule) if is_stock else UNKNOWN
+
+    def _regex_of(self, rule: Any) -> str:
+        """Returns a rule's regex, which is unknown from the first unusual parameter on."""
+        # A value that equals another rule's default is redirected to that rule.
+        siblings = self._map.iter_rules(rule.endpoint)
+        with_default = {name for each in siblings for name in each.defaults or ()}
+        regex, rest = "", str(rule.rule)
+        while (start := rest.find("<")) >= 0:
+            regex += re.escape(rest[:start])
+            if not (parameter := _PARAMETER.match(rest, start)) or parameter[2] in with_default:
+                return regex + UNKNOWN
+            converter = self.app.url_map.converters[parameter[1] or "default"]
+            if not converter.__module__.startswith("werkzeug."):
+                return regex + UNKNOWN
+            regex += f"(?P<{parameter[2]}>{converter.regex})"
+            rest = rest[parameter.end() :]
+        return f"{regex}{re.escape(rest)}$"
 
     def _match(self, method: str, path: str, host: str, subdomain: str | None) -> Found | None:
         try:
@@ -67,6 +94,10 @@ class DispatcherTable(RouteTable):
     def find(self, method: str, path: str, host: str) -> Found | None:
         start = next((each for each in self._tables if f"{path}/".startswith(f"{each}/")), "")
         return self._tables[start].find(method, path[len(start) :], host)
+
+    def regexes(self) -> Iterator[str]:
+        for start, table in self._tables.items():
+            yield from table.regexes_under(re.escape(start))
 
 
 def _longest_first(mount: tuple[str, object]) -> int:
