@@ -1,1 +1,1 @@
-"""From a method and a path to the rules that apply, and the name of the route."""
+"""Maps a request's method and path to its route's name and the rules that apply."""

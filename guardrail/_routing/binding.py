@@ -7,24 +7,25 @@ from functools import cached_property
 from guardrail._routing.pattern import WEBSOCKET, Kind, Pattern
 from guardrail._routing.tables import AppRoute, RouteTable
 
-_Outline = tuple[str | None, ...]  # a pattern's segments, with None for each parameter
+_Skeleton = tuple[str | None, ...]  # a pattern's segments, with None for each parameter
 
 
 class Bindings:
-    """A rule names a route if it has the same text, with a parameter wherever the route has one.
+    """Finds the rules that name each of the app's routes.
 
-    If their converters differ it names it only loosely, and only if no other route is like it.
+    A rule names a route if it has the same words, and a parameter wherever the route has one. If
+    their converters differ, it names the route loosely, and only if no other route is as close.
     """
 
     def __init__(self, rules: Sequence[Pattern], table: RouteTable) -> None:
         self._rules, self._table = rules, table
-        self._by_outline = _grouped(rules)
+        self._by_skeleton = _grouped(rules)
         self._by_path: dict[str, list[Pattern]] = {}
         for rule in rules:
             self._by_path.setdefault(rule.path, []).append(rule)
 
     def of_route(self, route: AppRoute, method: str) -> list[Pattern]:
-        """The rules that name this route exactly."""
+        """Returns the rules that name a route exactly."""
         by_name = self._by_path.get(route.pattern.path + route.suffix, ())
         exact = (
             r for r in self._naming(route.pattern, method) if r.segments == route.pattern.segments
@@ -32,16 +33,16 @@ class Bindings:
         return [*exact, *(r for r in by_name if r.takes(method))]
 
     def loosely_of_route(self, route: AppRoute, method: str) -> list[Pattern]:
-        """Those too, and any that names it loosely, as "/{id:int}" does the route "/{id}"."""
+        """Returns the rules that name a route exactly or loosely, as "/{id:int}" does "/{id}"."""
         return list(self._naming(route.pattern, method))
 
     def of_aliases(self, route: AppRoute, method: str) -> list[Pattern]:
-        """The rules that name another way to its handler."""
+        """Returns the rules that name another URL of a route's handler."""
         aliases = self._table.aliases(route) if self._rules else ()
         return [rule for alias in aliases for rule in self._naming(alias, method)]
 
     def likely_typos(self) -> list[Pattern]:
-        """The rules that match nothing which the app serves."""
+        """Returns the rules that match nothing that the app serves."""
         table = self._table
         if not (table.routes and self._rules):
             return []
@@ -63,30 +64,30 @@ class Bindings:
         return [r for r in suspects if r.path not in names and not any(map(r.overlaps, translated))]
 
     def _naming(self, route: Pattern, method: str) -> Iterator[Pattern]:
-        outline = _outline(route)
-        for rule in self._by_outline.get(outline, ()):
+        skeleton = _skeleton(route)
+        for rule in self._by_skeleton.get(skeleton, ()):
             if rule.segments == route.segments:
                 fits = True
             else:  # "/{page}" does not name a catch-all
-                alike = sum(each.takes(method) for each in self._routes.get(outline, ()))
-                is_catch_all = route.is_open_ended and not (rule.is_open_ended or any(outline))
+                alike = sum(each.takes(method) for each in self._routes.get(skeleton, ()))
+                is_catch_all = route.is_open_ended and not (rule.is_open_ended or any(skeleton))
                 fits = not is_catch_all and alike <= 1
             if fits and rule.takes(method):
                 yield rule
 
     @cached_property
-    def _routes(self) -> dict[_Outline, list[Pattern]]:
+    def _routes(self) -> dict[_Skeleton, list[Pattern]]:
         return _grouped(route.pattern for route in self._table.routes)
 
 
-def _grouped(patterns: Iterable[Pattern]) -> dict[_Outline, list[Pattern]]:
-    groups: dict[_Outline, list[Pattern]] = {}
+def _grouped(patterns: Iterable[Pattern]) -> dict[_Skeleton, list[Pattern]]:
+    groups: dict[_Skeleton, list[Pattern]] = {}
     for pattern in patterns:
-        groups.setdefault(_outline(pattern), []).append(pattern)
+        groups.setdefault(_skeleton(pattern), []).append(pattern)
     return groups
 
 
-def _outline(pattern: Pattern) -> _Outline:
+def _skeleton(pattern: Pattern) -> _Skeleton:
     return tuple(
         None if segment.takes_any_value else f"{segment.kind}{segment.text}"
         for segment in pattern.segments

@@ -24,7 +24,7 @@ _WEBDAV_METHODS = (
     "REPORT",
     "SEARCH",
 )
-WEBSOCKET = "WEBSOCKET"  # it stands in for a method, and only a pattern that names it matches
+WEBSOCKET = "WEBSOCKET"  # a WebSocket's method; only a pattern that names it matches one
 METHODS = frozenset((*HTTPMethod.__members__, *_WEBDAV_METHODS, "QUERY", "PURGE", WEBSOCKET))
 
 _PARAMETER = re.compile(
@@ -64,7 +64,7 @@ class Segment(NamedTuple):
 
     @property
     def takes_any_value(self) -> bool:
-        """Whether it is one parameter, of any type, and not a choice among given words."""
+        """Whether the segment is one parameter, of any type, and not a choice among words."""
         return Kind.TYPED <= self.kind <= Kind.PATH and not self.text.startswith("(?:")
 
     def includes(self, other: "Segment") -> bool:
@@ -112,18 +112,18 @@ class Pattern:
 
     @property
     def is_open_ended(self) -> bool:
-        """Whether it has a wildcard or a path parameter, and so matches paths of any depth."""
+        """Whether the pattern has a wildcard or a path parameter, and so matches at any depth."""
         return any(segment.kind >= Kind.PATH for segment in self.segments)
 
     def takes(self, method: str) -> bool:
-        """Whether it matches this HTTP method. A pattern for GET also matches HEAD."""
+        """Whether the pattern matches an HTTP method. A pattern for GET also matches HEAD."""
         methods = self.methods
         if not methods:
             return method != WEBSOCKET
         return method in methods or (method == "HEAD" and "GET" in methods)
 
     def includes(self, other: "Pattern") -> bool:
-        """Whether every request that matches `other` is sure to match this too."""
+        """Whether every request that matches `other` is sure to match this pattern too."""
         if self.methods and not (other.methods and all(map(self.takes, other.methods))):
             return False
         ours, theirs = self.segments, other.segments
@@ -135,7 +135,7 @@ class Pattern:
         return len(ours) == len(theirs) and all(map(Segment.includes, ours, theirs))
 
     def overlaps(self, other: "Pattern") -> bool:
-        """Whether some request could match both. Converters are not compared."""
+        """Whether some request could match both patterns. Converters are not compared."""
         if self.methods and not any(other.takes(method) for method in self.methods):
             return False
         for ours, theirs in zip(self.segments, other.segments, strict=False):
@@ -177,7 +177,7 @@ def parse_pattern(text: str, *, from_framework: bool = False) -> Pattern:
 
 
 def route_pattern(path: str, methods: Iterable[str]) -> Pattern:
-    """The pattern of one of the app's own routes. What cannot be read of it matches any text."""
+    """Returns the pattern of one of the app's routes. A part that cannot be parsed matches all."""
     path, own_methods = "/" + path.lstrip("/"), frozenset(method.upper() for method in methods)
     try:
         return replace(parse_pattern(path, from_framework=True), methods=own_methods)
@@ -188,7 +188,7 @@ def route_pattern(path: str, methods: Iterable[str]) -> Pattern:
 
 
 def filled(route: Pattern, values: Mapping[str, object]) -> str:
-    """A route's path for those values of its parameters, as in "/users/1" for "/users/+01"."""
+    """Returns a route's path with its parameters filled in: "/users/1" for "/users/+01"."""
 
     def value(parameter: re.Match[str]) -> str:
         found = values.get(parameter["braced_name"] or parameter["angled_name"])

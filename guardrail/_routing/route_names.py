@@ -11,14 +11,14 @@ _LONGEST_NAME = 200
 
 
 class RouteNames:
-    """Names requests. None leaves a request the name that it would have had anyway."""
+    """Calls the app's `route_name` function, and rejects names that are unusable or too many."""
 
     def __init__(self, function: Callable[[Any], object], reporter: Reporter) -> None:
         self._function, self._reporter = function, reporter
         self._known: set[str] = set()
 
     def of(self, request: Any) -> str | None:
-        """`request` is an ASGI scope or a WSGI environ. It never raises."""
+        """Returns the name for an ASGI scope or WSGI environ, or None for the usual one."""
         try:
             name = self._function(request)
         except Exception as error:

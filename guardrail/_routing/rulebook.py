@@ -28,17 +28,17 @@ _NOTHING_ENFORCED = Rule.model_construct(adaptive=False, mode="off")
 
 @dataclass(frozen=True, slots=True)
 class ResolvedRules:
-    """What is in force for one request, or else what shadow mode tries on it."""
+    """The rules and settings for one route. `shadow` holds those that shadow mode tries on it."""
 
     route: str
     budgets: tuple[BoundRule, ...]  # every matching rule, most specific first; the guard last
-    settings: Rule  # what is inherited; its own budgets are unset. Its mode picks the budgets'
+    settings: Rule  # the inherited settings, without limits; its mode selects the budgets to apply
     shadow: "ResolvedRules | None" = None
     is_health_check: bool = False
-    is_catch_all: bool = False  # its paths may lead to any number of handlers
+    is_catch_all: bool = False  # the route's paths may lead to any number of handlers
     has_handler: bool | None = None  # whether a view will run, if the framework has said
-    takes_any_method: bool = True  # that view does
-    by_alias: tuple[str, ...] = ()  # the rules that are for another route of its handler
+    takes_any_method: bool = True  # the view is not restricted to some methods
+    by_alias: tuple[str, ...] = ()  # rules that apply because they name another URL of the handler
 
     @property
     def is_guarded(self) -> bool:
@@ -55,9 +55,9 @@ class ResolvedRules:
         return cls(route, budgets, settings, shadow, is_health_check)
 
     def forced_by(self, overrides: Sequence[Override]) -> Override | None:
-        """The most specific override that holds its route open or closed.
+        """Returns the most specific override that holds this route open or closed.
 
-        A broad one spares health checks, or the host would be restarted.
+        A broad override spares health checks, since failing them would get the host restarted.
         """
         by_key = {each.key: each for each in overrides if each.action in ("open", "close")}
         for budget in self.budgets:
@@ -72,17 +72,17 @@ class ResolvedRules:
 
 
 class Match(NamedTuple):
-    """All that a request's policy depends on. The rules and the routes bound how many there are."""
+    """Everything that decides a request's rules. The configuration bounds the number of these."""
 
     method: str
-    name: str | None  # the route's, if `route_name` has given one
+    name: str | None  # the name that `route_name` gave, if any
     route: AppRoute | None
     by_path: tuple[MatchState[Pattern], ...]
     by_possible_path: MatchState[Pattern] | None
 
 
 def parse_rules(settings: Settings) -> dict[str, tuple[Pattern, Rule]]:
-    """The rules by their patterns' keys."""
+    """Returns the parsed rules by pattern key, or raises ConfigError with every problem."""
     rules: dict[str, tuple[Pattern, Rule]] = {}
     problems = []
     for text, rule in settings.rules.items():
@@ -100,7 +100,7 @@ def parse_rules(settings: Settings) -> dict[str, tuple[Pattern, Rule]]:
 
 
 def bind_rules(outermost: Limits, rules: Iterable[tuple[Pattern, Rule]]) -> dict[str, BoundRule]:
-    """The budgets of a guard and of its rules, by their keys."""
+    """Returns a `BoundRule`, by key, for the guard, each rule and each named limit."""
     budgets = [
         BoundRule(pattern.name, pattern.key, rule, rule.given().get("mode", outermost.mode))
         for pattern, rule in rules
@@ -115,7 +115,7 @@ def bind_rules(outermost: Limits, rules: Iterable[tuple[Pattern, Rule]]) -> dict
 
 
 class Rulebook:
-    """A guard's rules and an app's routes, which give each request its `ResolvedRules`."""
+    """Gives each request its `ResolvedRules`, from a guard's rules and an app's routes."""
 
     def __init__(
         self,
@@ -127,16 +127,15 @@ class Rulebook:
         self.table = table or RouteTable()
         self._has_routes = bool(self.table.routes)
         self._budgets = bind_rules(outermost, self._rules)
-        self._policies: dict[
-            tuple[object, ...], ResolvedRules
-        ] = {}  # many routes match the same rules
+        # Shared, as many routes match the same rules.
+        self._policies: dict[tuple[object, ...], ResolvedRules] = {}
         patterns = [pattern for pattern, _ in self._rules]
         self.bindings = Bindings(patterns, self.table)
         self.patterns = [*patterns, *_HEALTH_CHECKS]  # all that a path is compared with
         self.matcher = Matcher((each, each) for each in self.patterns)
 
     def with_rules(self, outermost: Limits, rules: Sequence[tuple[Pattern, Rule]]) -> "Rulebook":
-        """The same app's rulebook under those rules: this one, unless they differ."""
+        """Returns a rulebook for the same app and the given rules, or this one if unchanged."""
         is_same = outermost is self._outermost and len(rules) == len(self._rules)
         if is_same and all(
             a is b and r is s for (a, r), (b, s) in zip(rules, self._rules, strict=True)
@@ -162,7 +161,7 @@ class Rulebook:
         check = next((each for each in by_path if _is_health_check(each)), None)
         bound = self.bindings.of_route(route, method) if route else []
         own = _ranked([*bound, *(each for each in by_path if not _is_health_check(each))])
-        # The rules of a possible path, and of other URLs of the handler, count for their budgets.
+        # Rules for the possible path, or for the handler's other URLs, apply if they set limits.
         possible = match.by_possible_path.values if match.by_possible_path else []
         possible = [each for each in possible if each.takes(method) and not _is_health_check(each)]
         loose = self.bindings.loosely_of_route(route, method) if route else []
@@ -181,7 +180,7 @@ class Rulebook:
             budgets = self._with_named([self._budgets[key] for key in keys])
             policy = self._policies[bool(check), *keys] = ResolvedRules.of("", budgets, bool(check))
         pattern = _as_requested(route, method) if route else check
-        # A route of its own would have a breaker of its own, which trying a rule must not bring.
+        # A shadow rule must not rename a route with a breaker, as that would split the breaker.
         naming = [e for e in own or before if not (policy.settings.breaker and self._is_shadow(e))]
         return policy.with_details(
             route=match.name or _route_name(pattern, naming, [*bound, *loose]),
@@ -192,7 +191,10 @@ class Rulebook:
         )
 
     def _with_named(self, budgets: list[BoundRule]) -> tuple[BoundRule, ...]:
-        """In one order for all routes, as a request holds one cap while it waits for the next."""
+        """Returns the budgets with their named limits added.
+
+        All routes take them in one order, since a request holds a cap while it waits for the next.
+        """
         limits, mode = getattr(self._outermost, "limits", None) or {}, self._outermost.mode
         keys = {
             named_rule(name, limits[name], mode, each.mode).key
@@ -203,7 +205,7 @@ class Rulebook:
         return *budgets[:-1], *(self._budgets[key] for key in sorted(keys)), budgets[-1]
 
     def _for_websockets(self, rules: list[Pattern], keys: Sequence[str]) -> ResolvedRules:
-        """Of the guard's own settings, only its mode holds for them."""
+        """Returns a WebSocket's rules. Of the guard's own settings, only the mode applies."""
         mode = self._outermost.mode if rules else "off"
         outermost = BoundRule("", "", Rule.model_construct(adaptive=False, mode=mode), mode)
         budgets = self._with_named([*(self._budgets[key] for key in keys), outermost])
@@ -212,12 +214,12 @@ class Rulebook:
         )
 
     def _decides(self, pattern: Pattern) -> bool:
-        """Whether a rule says how its route is limited, so that those of its aliases do not."""
+        """Whether a rule limits or exempts its route, and so overrides rules for its aliases."""
         limits = self._budgets[pattern.key].limits
         return not self._is_shadow(pattern) and (limits.has_budgets() or "exempt" in limits.given())
 
     def _is_shadow(self, pattern: Pattern) -> bool:
-        """Whether all that a rule limits is in shadow mode, while the guard is not."""
+        """Whether all of a rule's limits are in shadow mode, while the guard is not."""
         budget = self._budgets[pattern.key]
         limits = budget.limits
         modes = {cap.mode or budget.mode for cap in limits.caps}
@@ -239,7 +241,7 @@ def _is_health_check(pattern: Pattern) -> bool:
 
 
 def _as_requested(route: AppRoute, method: str) -> Pattern:
-    """With one method: reading and writing one path are different routes."""
+    """Returns a route's pattern for one method, so that reads and writes are named apart."""
     methods = route.pattern.methods
     method = "GET" if method == "HEAD" and "GET" in methods else method
     methods = frozenset([method]) if methods else methods

@@ -19,13 +19,13 @@ class AppRoute:
 
     pattern: Pattern
     handler: object
-    variant: str = ""  # routes of one handler are different views if the app tells them apart
+    variant: str = ""  # tells apart routes that share a handler but are different views
     aliases: list[Pattern] = field(default_factory=list)  # other patterns that lead to its handler
-    suffix: str = ""  # of its name, if an earlier route has the same pattern
+    suffix: str = ""  # such as " (2)", if an earlier route has the same pattern
     has_automatic_options: bool = False  # the framework answers OPTIONS in the handler's stead
 
     def runs_for(self, method: str) -> bool | None:
-        """Whether a view runs for that method. A mounted app that shows no routes does not say."""
+        """Whether a view runs for a method, or None for a mounted app that shows no routes."""
         if self.variant == _MOUNTED:
             return None
         return not (method == "OPTIONS" and self.has_automatic_options)
@@ -36,26 +36,26 @@ class AppRoute:
         return handler if ismethod(handler) else id(handler), self.variant
 
 
-Found = tuple[AppRoute, Mapping[str, object]]  # with the values of its parameters
-ReadMounted = Callable[[object, str], "RouteTable"]  # from an app, and the path that it lies under
+Found = tuple[AppRoute, Mapping[str, object]]  # a route, and the values of its parameters
+ReadMounted = Callable[[object, str], "RouteTable"]  # takes an app and its mount path
 
 
 class Resolution(NamedTuple):
-    """Where a request leads."""
+    """The route that a request reaches, and the paths that rules are matched against."""
 
     route: AppRoute | None
-    paths: tuple[str, ...]  # the one that the app routes by, and any plainer spelling of it
+    paths: tuple[str, ...]  # the path that the app routes by, and its canonical spelling
     possible_path: str | None = None  # what an unknown framework may route by instead
     error: Exception | None = None
 
 
 class RouteTable:
-    """The table of an app that shows no routes. Subclasses ask a framework."""
+    """An app's routes. This base class has none; each subclass asks one framework."""
 
     def __init__(self, app: Any = None, prefix: str = "", mounted: ReadMounted | None = None):
         self.app, self._prefix, self._mounted = app, prefix, mounted or MountedApp
         self.other_patterns: list[Pattern] = []  # served too, but by no route: WebSockets, files
-        self.apps = [app]  # with those that are mounted in it
+        self.apps = [app]  # the app, and those mounted in it
         self.reads_host = False
 
     @cached_property
@@ -86,7 +86,7 @@ class RouteTable:
         return list(set(map(outline_of_regex, regexes)))
 
     def names(self) -> list[str]:
-        """Those of its routes, with one method each."""
+        """Returns the sorted names of the routes, one for each method."""
         return sorted(
             f"{method} {route.pattern.path}{route.suffix}".lstrip()
             for route in self.routes
@@ -94,7 +94,7 @@ class RouteTable:
         )
 
     def resolve(self, method: str, path: str, root: str = "", host: str = "") -> Resolution:
-        """`root` is ASGI's `root_path`. It never raises."""
+        """Returns where a request leads, and never raises. `root` is ASGI's `root_path`."""
         own_path = path
         try:
             own_path = self.route_path(root, path)
@@ -112,19 +112,19 @@ class RouteTable:
         return route.aliases
 
     def read(self) -> Iterable[AppRoute]:
-        """Reads the routes, once and before `find`."""
+        """Reads the routes from the app. Call it once, before `find`."""
         return ()
 
     def find(self, method: str, path: str, host: str) -> Found | None:
-        """The route whose handler would run. It runs none of the app's code that may do I/O."""
+        """Returns the route whose handler would run, without calling app code that may do I/O."""
         return None
 
     def find_under(self, root: str, method: str, path: str, host: str) -> Found | None:
-        """The same, for a path as ASGI gives it."""
+        """Returns the route for an ASGI path, which may begin with `root`."""
         return self.find(method, self.route_path(root, path), host)
 
     def route_path(self, root: str, path: str) -> str:
-        """The path without `root`, which uvicorn puts in front and other servers do not."""
+        """Returns the path without `root`, which uvicorn puts in front and other servers do not."""
         rest = path.removeprefix(root)
         return rest if rest[:1] in ("", "/") else path
 
@@ -156,7 +156,7 @@ class RouteTable:
         return AppRoute(route_pattern(self._prefix + path, methods or ()), handler, variant)
 
     def _mount(self, app: object, path: str) -> "tuple[RouteTable, list[AppRoute]]":
-        """The table and the routes of an app under that path."""
+        """Reads an app that is mounted at a path, and returns its table and routes."""
         table = self._mounted(app, self._prefix + path.rstrip("/"))
         routes = list(table.read())
         self.other_patterns += table.other_patterns
@@ -166,7 +166,7 @@ class RouteTable:
 
 
 class MountedApp(RouteTable):
-    """A mounted app that shows no routes, and so is one route."""
+    """A mounted app that shows no routes, and so counts as one route."""
 
     def read(self) -> Iterable[AppRoute]:
         self._whole = self._route("/*", None, self.app, _MOUNTED)

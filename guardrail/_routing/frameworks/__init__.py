@@ -23,7 +23,7 @@ class _FalconTable(RouteTable):
         return ()
 
 
-# By the start of a class's full name, and an attribute that only the routing classes have.
+# An app is recognised by a prefix of its class's full name, and an attribute that routers have.
 _TABLES: list[tuple[str, str, type[RouteTable]]] = [
     ("starlette.", "routes", StarletteTable),
     ("quart.", "url_map", QuartTable),
@@ -38,7 +38,7 @@ _TABLES: list[tuple[str, str, type[RouteTable]]] = [
 
 
 def table_of(*apps: object) -> RouteTable:
-    """The table of the first of them that has a known framework inside."""
+    """Returns the route table of the first app that wraps a known framework, or an empty one."""
     found = next(filter(None, map(_framework, apps)), None)
     return found[1](found[0], "", _mounted) if found else RouteTable()
 

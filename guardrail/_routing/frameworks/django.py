@@ -13,7 +13,7 @@ from guardrail._routing.outlines import UNKNOWN
 from guardrail._routing.pattern import Pattern, route_pattern
 from guardrail._routing.tables import AppRoute, Found, RouteTable
 
-_MOST_TEMPLATES = 16  # of one route: each optional part doubles them
+_MOST_TEMPLATES = 16  # for one route; each optional part doubles their number
 _ASGI = "django.core.handlers.asgi"
 
 
@@ -33,7 +33,7 @@ class DjangoTable(RouteTable):
     def read(self) -> Iterable[AppRoute]:
         self._settings = sys.modules["django.conf"].settings
         self._translation = import_module("django.utils.translation")
-        self._in_languages: dict[AppRoute, tuple[Any, ...]] = {}  # with their patterns
+        self._in_languages: dict[AppRoute, tuple[Any, ...]] = {}  # to their URL patterns
         self._is_translated = False
         routes: list[AppRoute] = []
         with self._translation.override(self._settings.LANGUAGE_CODE):
@@ -112,7 +112,7 @@ class DjangoTable(RouteTable):
         return route
 
     def _patterns(self, chain: tuple[Any, ...], language: str) -> list[Pattern]:
-        """The ways to write a route, the fullest first."""
+        """Returns the patterns that a chain of URL patterns can spell, the fullest first."""
         pieces = [
             [language] if _is_language_prefix(each) else _templates(each, each is chain[-1])
             for each in chain
@@ -121,7 +121,7 @@ class DjangoTable(RouteTable):
         return [route_pattern(f"{self._prefix}/{''.join(text)}", ()) for _, text in texts]
 
     def _languages(self, path: str) -> Iterator[AbstractContextManager[object]]:
-        """Those that `LocaleMiddleware` may have chosen, the likeliest first."""
+        """Yields a context for each language that `LocaleMiddleware` may pick, likeliest first."""
         if not self._in_languages:
             yield nullcontext()
             return
@@ -149,7 +149,7 @@ class DjangoTable(RouteTable):
 
 
 class ChannelsTable(DjangoTable):
-    """`URLRouter`, whose patterns lead to consumers, to further routers, or to Django."""
+    """The routes of Channels' `URLRouter`, which lead to consumers, routers or Django."""
 
     def route_path(self, root: str, path: str) -> str:
         return path.removeprefix(root)
@@ -171,7 +171,7 @@ class ChannelsTable(DjangoTable):
 
 
 class ProtocolsTable(RouteTable):
-    """Channels' `ProtocolTypeRouter`."""
+    """The routes of the HTTP app in Channels' `ProtocolTypeRouter`."""
 
     def read(self) -> Iterable[AppRoute]:
         apps = self.app.application_mapping
@@ -223,12 +223,12 @@ def _templates(pattern: Any, is_last: bool) -> list[str]:
 
 
 def _view(callback: object) -> object:
-    """Each call of `as_view` makes a new function."""
+    """Returns a view's class if it has one, since each `as_view` call makes a new function."""
     return getattr(callback, "view_class", callback)
 
 
 def _shown(arguments: Mapping[str, object]) -> str:
-    """Other values go by identity: showing a queryset would query the database."""
+    """Returns a view's arguments as text. Objects go by id, as printing a queryset runs it."""
     return "".join(f"{k}={v if isinstance(v, str | int) else id(v)} " for k, v in arguments.items())
 
 
@@ -237,7 +237,7 @@ def _is_djangos(converter: Any) -> bool:
 
 
 def _match_text(pattern: Any, path: str) -> tuple[str, tuple[()], dict[str, object]] | None:
-    """As `pattern.match`, but only Django's own converters are run."""
+    """Matches like `pattern.match`, but runs only Django's own converters."""
     if not (match := pattern.regex.search(path)):
         return None
     own = {name: each for name, each in pattern.converters.items() if _is_djangos(each)}
@@ -250,5 +250,5 @@ def _is_language_prefix(pattern: Any) -> bool:
 
 
 def _is_translated(pattern: Any) -> bool:
-    """Its text is then a lazy string."""
+    """Whether a URL pattern is translated, which makes its text a lazy string."""
     return not isinstance(getattr(pattern, "_route", getattr(pattern, "_regex", "")), str)

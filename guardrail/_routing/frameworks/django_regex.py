@@ -11,11 +11,11 @@ _CAPTURE = re.compile(rf"\((?:\?P<(\w+)>|(?!\?))((?:{_PLAIN}|\((?:{_PLAIN}|\([^(
 _WORDS = re.compile(r"\(\?:([\w-]+(?:\|[\w-]+)+)\)(?![?*+{])")
 _ANY_CASE = re.compile(r"\(\?i(?::([\w/-]+))?\)")
 _ANCHORS = re.compile(r"^\^|(?:\$|\\Z)$")
-_NO_SLASH = re.compile(r"\\\.|\[\^[^]]*/[^]]*\]|\[(?!\^)[^]/]*\]")  # what cannot match one
+_NO_SLASH = re.compile(r"\\\.|\[\^[^]]*/[^]]*\]|\[(?!\^)[^]/]*\]")  # parts that match no slash
 
 
 def templates_of(regex: str, is_last: bool) -> list[str]:
-    """Such as "tokens/<pk>/", the fullest first. `is_last` is false for an `include`."""
+    """Returns templates such as "tokens/<pk>/", fullest first. An `include` is not `is_last`."""
     is_open = is_last and not regex.endswith(("$", r"\Z"))
     regex = _ANY_CASE.sub(r"\1", regex)
     try:
@@ -30,13 +30,13 @@ def templates_of(regex: str, is_last: bool) -> list[str]:
 
 
 def _variants(regex: str) -> list[str]:
-    """One for each choice among words, as in "(?:login|signin)"."""
+    """Returns one regex for each choice among words, as in "(?:login|signin)"."""
     choices = [each.split("|") if n % 2 else [each] for n, each in enumerate(_WORDS.split(regex))]
     return ["".join(each) for each in islice(product(*choices), _MOST)]
 
 
 def _normalised(regex: str) -> list[str]:
-    """What `reverse` would fill in. Raises ValueError if that would be a mere example."""
+    """Returns the templates that `reverse` uses, or raises ValueError if they miss some paths."""
     outside, count = _ANCHORS.sub("", regex), 1
     while count:
         outside, count = _INNERMOST.subn("", outside)

@@ -16,7 +16,7 @@ _REGEXES = {str: ANY_SEGMENT, int: ANY_SEGMENT, UUID: ANY_SEGMENT, Path: ANY_RES
 
 
 class LitestarTable(RouteTable):
-    """Asks the app's router."""
+    """Finds a Litestar app's routes by asking its router."""
 
     def read(self) -> Iterator[AppRoute]:
         self._by_handler: dict[tuple[int, str], AppRoute] = {}  # a handler can have several paths
@@ -67,7 +67,7 @@ class LitestarTable(RouteTable):
         return len(self.app.routes) == self._route_count
 
     def path_before_routing(self, scope: Mapping[str, Any]) -> str:
-        """Litestar's middleware runs after its router, which has cut off a mount's own path."""
+        """Returns a request's whole path. Litestar cuts off a mount's before middleware runs."""
         mount = self._mounts.get(id(scope.get("route_handler")))
         return f"{mount[0]}/{scope['path'].lstrip('/')}" if mount else str(scope["path"])
 

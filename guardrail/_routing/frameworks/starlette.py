@@ -17,7 +17,7 @@ _MOUNT_END = re.compile(r"/\(\?P<path>\.\*\)(?:\$|\\Z)$")  # how the regex of a 
 
 
 class _Entry(NamedTuple):
-    start: str  # of every path that it matches
+    start: str  # the text that every matching path begins with
     route: Any  # the framework's
     leads_to: AppRoute | RouteTable
 
@@ -101,7 +101,7 @@ class StarletteTable(RouteTable):
 
 
 def mount_path(parent: Any, app: object) -> str | None:
-    """Where a Starlette app is mounted under `parent`, with its parameters not filled in."""
+    """Returns the path template at which an app is mounted under `parent`, or None."""
     for route in getattr(parent, "routes", ()):
         inner = getattr(route, "app", None)
         if (rest := "" if inner is app else mount_path(route, app)) is not None:
@@ -121,7 +121,7 @@ def _regex_of(route: Any) -> str:
 
 
 def _matches(route: Any, scope: dict[str, Any]) -> Any:
-    """An app's own kind of route may look at any part of a request, so it goes by path alone."""
+    """Matches a route by path and method only, as a subclass may read any part of a request."""
     plain = sys.modules["starlette.routing"].Route
     if isinstance(getattr(route, "original_route", route), plain):
         return plain.matches(route, scope)
@@ -129,7 +129,7 @@ def _matches(route: Any, scope: dict[str, Any]) -> Any:
 
 
 def _as_annotated(route: Any, values: Mapping[str, object]) -> Mapping[str, object]:
-    """FastAPI converts after routing, in a handler or a dependency: "+1" and "1.0" are then 1."""
+    """Returns the values as FastAPI may convert them after routing: "+1" and "1.0" become 1."""
     if not (values and (dependant := getattr(route, "dependant", None))):
         return values
     texts = {each.alias for each in dependant.path_params if each.field_info.annotation is str}

@@ -14,7 +14,7 @@ _PARAMETER = re.compile(r"<(?:(\w+):)?(\w+)>")  # one whose converter has no arg
 
 
 class FlaskTable(RouteTable):
-    """Asks the app's URL map."""
+    """Finds a Flask app's routes by asking its URL map."""
 
     def read(self) -> Iterator[AppRoute]:
         app = self.app
@@ -37,7 +37,7 @@ class FlaskTable(RouteTable):
         if self.reads_host and not self._map.host_matching:
             server_name = (self.app.config["SERVER_NAME"] or host).lower()
             subdomain = f".{host}".removesuffix(f".{server_name}").removeprefix(".")
-        # `ProxyFix` inside the guard may yet change the host, so any other's route may be meant.
+        # `ProxyFix` inside the guard may still change the host, so the other hosts are tried too.
         tries = (self._match(method, path, *each) for each in [(host, subdomain), *self._hosts])
         return next(filter(None, tries), None)
 
@@ -83,7 +83,7 @@ class QuartTable(FlaskTable):
 
 
 class DispatcherTable(RouteTable):
-    """`DispatcherMiddleware`: the longest mount that fits, or else the default app."""
+    """The routes of `DispatcherMiddleware`: the longest matching mount's, or the default app's."""
 
     def read(self) -> Iterator[AppRoute]:
         self._tables: dict[str, RouteTable] = {}
@@ -105,7 +105,7 @@ def _longest_first(mount: tuple[str, object]) -> int:
 
 
 def _without_own_conversions(url_map: Any) -> Any:
-    """The map, or a copy whose converters only match. An app's own may query its database."""
+    """Returns the URL map without the app's `to_python` methods, which may query its database."""
     own = {
         name: type(kind.__name__, (kind,), {"to_python": lambda self, value: value})
         for name, kind in url_map.converters.items()
