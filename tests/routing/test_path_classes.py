@@ -137,11 +137,12 @@ def in_litestar(routes, nested, dice):
     async def mounted(scope: dict, receive: object, send: object) -> None: ...
 
     spellings = {"own": "{#:date}", "other": "{#:decimal}"}
-    paths = [spelled(each, spellings, "{#:KIND}") for each in routes + nested]
+    paths = [spelled(each, spellings, "{#:KIND}") for each in routes + [["v1", *n] for n in nested]]
     handlers = [
         litestar.route(each, http_method=dice.choice(["GET", "POST"]))(view) for each in paths
     ]
-    handlers.append(litestar.asgi("/v1", is_mount=True, copy_scope=True)(mounted))
+    mount = dice.choice(["/x", "/x", "/v1"])
+    handlers.append(litestar.asgi(mount, is_mount=True, copy_scope=True)(mounted))
     yield litestar.Litestar(handlers, logging_config=None, openapi_config=None)
 
 
@@ -215,7 +216,7 @@ def requests_near(route, dice):
     segments = [dice.choice(["1", "7", "x", ID]) if "{" in each else each for each in route]
     segments = dice.choice([[], [], [], ["api"]]) + segments + dice.choice([[], [], [""], ["x"]])
     method = dice.choice(["GET"] * 4 + ["POST", "HEAD", "WEBSOCKET"])
-    root, host = dice.choice(["", "", "", "/api", "/api", "/a", "/a/", "/"]), "one.test"
+    root, host = dice.choice([*[""] * 5, "/api", "/api", "/a", "/"]), "one.test"
     position = dice.randrange(len(segments))
     for segments[position] in dice.sample(VALUES, len(VALUES)):
         yield method, "/" + "/".join(segments), None, root, dice.choice([host] * 9 + ["two.test"])
