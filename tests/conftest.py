@@ -46,16 +46,11 @@ def _end_background_threads():
 def _no_polls_after_the_test():
     """A guard polls until it is collected, and its Redis's port may by then be somebody else's."""
 
-    def gone(*arguments):
-        raise OSError("the test is over")
-
     yield
     serving._with_redis = None
     for runtime in list(forks._objects):
         if redis := getattr(runtime, "redis", None):
-            redis.store.connection.pool.primary.connect_again = gone
-            redis.store.connection.pool.primary._ask_each = gone
-            redis.store.connection.pool.close()
+            redis.store.connection.close()
             redis._poll_at, redis.store.announce = time.monotonic() + 86_400, bool
             redis.store.send_what_is_due = bool
 

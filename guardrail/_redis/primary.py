@@ -1,11 +1,16 @@
-"""Finds the Redis that holds a guard's keys, and connects to it. All of it blocks.
+"""Finds the Redis that holds a guard's keys, and connects to it.
 
-The keys of one guard have the same {tag}, so even in a cluster they lie on one node.
+The keys of one guard have the same {tag}, so even in a cluster they lie on one node. One
+command finds it. redis-py's `RedisCluster` and `Sentinel` would need permissions that users have
+not granted: COMMAND and SENTINEL MASTERS.
 """
 
 import re
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
@@ -35,11 +40,14 @@ class Primary:
         except ImportError:
             raise ConfigError("redis: redis-py is missing; add the redis extra") from None
         self._redis: Any = redis
+        self.errors = redis.exceptions
         self._slot = redis.crc.key_slot(tag.encode())
         self._nodes: list[Address] = []  # that can say where the primary is, the likeliest first
-        self._sentinels: dict[Address, Any] = {}
-        self.address: Address | None = None  # where it was last found
-        self.service = ""
+        self._sentinels: dict[Address, Any] = {}  # idle connections to them
+        self._address: Address | None = None  # where it was last found
+        self._service, self._times_found = "", 0
+        self._following: Future[None] | None = None
+        self.has_failed = self.has_moved = self._is_closed = False
         try:
             self._read(url)
         except Exception:  # its message may quote the password
@@ -48,25 +56,54 @@ class Primary:
             raise ConfigError("redis: a cluster has only database 0; leave the number out")
 
     def connect(self) -> Any:
-        """Finds the primary anew, and returns redis-py's connection to it."""
-        if self._nodes and not self.service:
-            self.address, connection = self._ask_each(self._ask_node)
-            return connection or self.connect_again()
-        self.address = self.ask_sentinels() if self.service else None
-        return self.connect_again()
-
-    def connect_again(self) -> Any:
-        """Another connection to where it was last found."""
-        connection = self._connection(self.address)
-        connection.connect()
+        """Finds the primary anew, and returns redis-py's connection to it. It blocks."""
+        try:
+            connection = None
+            if self._service:
+                self._address = self._ask_each(self._ask_sentinel)
+            elif self._nodes:
+                self._address, connection = self._ask_each(self._ask_node)
+            connection = connection or self._connection(self._address)
+            connection.connect()
+            if hasattr(connection, "update_current_socket_timeout"):  # or else `_set_up` does it
+                connection.update_current_socket_timeout(self.timeout)
+        except Exception:
+            self.has_failed = True
+            raise
+        self._times_found += 1
         return connection
 
-    def ask_sentinels(self) -> Address:
-        return self._ask_each(self._ask_sentinel)
+    def listen(self, channel: str, seconds: float) -> Iterator[list[Any] | None]:
+        """Subscribes where the primary was last found. See `RedisConnection.listen`."""
+        times_found, connection = self._times_found, self._connection(self._address)
+        try:
+            connection.send_command("SUBSCRIBE", channel)
+            while self._times_found == times_found and not self._is_closed:
+                yield connection.read_response() if connection.can_read(seconds) else None
+        except Exception as error:
+            raise OSError(self.describe(error)) from None
+        finally:
+            connection.disconnect()
+
+    def follow_sentinels(self) -> None:
+        """Sets `has_moved` soon if the primary was replaced: it takes writes for a while yet."""
+
+        def compare() -> None:
+            self.has_moved = self._ask_each(self._ask_sentinel) != self._address
+
+        if self._service and self._address and (not self._following or self._following.done()):
+            self._following = in_thread(compare)
 
     def close(self) -> None:
+        """Disconnects from the sentinels, and refuses to connect from now on."""
+        self._is_closed = True
         for connection in list(self._sentinels.values()):
             connection.disconnect()
+
+    def describe(self, error: BaseException) -> str:
+        """Returns the error as a message for users."""
+        kind = "" if type(error) is OSError else f"{type(error).__name__}: "
+        return self.without_passwords(f"{kind}{error}")
 
     def without_passwords(self, text: str) -> str:
         for password in filter(None, (self._options.get("password"), self._sign_in["password"])):
@@ -80,7 +117,7 @@ class Primary:
         if kind == "sentinel":
             user, hosts, service, tail = _SENTINEL_URL.fullmatch(rest).groups("")  # type: ignore[union-attr]
             self._nodes = [*map(_sentinel_address, hosts.split(","))]
-            self.service, rest = unquote(service), f"{user}sentinel{tail}"
+            self._service, rest = unquote(service), f"{user}sentinel{tail}"
         _check_form(url := f"{scheme}://{rest}")
         given = self._redis.connection.parse_url(url)
         self._kind = given.pop("connection_class", self._redis.Connection)
@@ -96,6 +133,7 @@ class Primary:
             **given,
             "protocol": 2,
             "decode_responses": True,
+            "redis_connect_func": partial(_set_up, timeout=self.timeout),
         }
         unused = self._connection(None)  # it checks the options
         if not (self._nodes or scheme == "unix"):
@@ -104,11 +142,13 @@ class Primary:
             raise ValueError
 
     def _connection(self, address: Address | None, **changes: object) -> Any:
+        if self._is_closed:
+            raise OSError("the connection is closed")
         where = {"host": address[0], "port": address[1]} if address else {}
         return self._kind(**(self._options | where | changes))
 
     def _ask_each(self, ask: Callable[[Address], T]) -> T:
-        """The first answer. A node that gives none is asked last from then on."""
+        """Returns the first answer. A node that gives none is asked last from then on."""
         for node in list(self._nodes):
             try:
                 return ask(node)
@@ -118,16 +158,17 @@ class Primary:
         raise problem
 
     def _ask_sentinel(self, node: Address) -> Address:
-        if node not in self._sentinels:
-            self._sentinels[node] = self._connection(node, db=0, **self._sign_in)
-        connection = self._sentinels[node]
-        connection.send_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self.service)
-        if not (found := connection.read_response()):
-            raise OSError(f"no sentinel knows the service {self.service!r}")
+        connection = self._sentinels.pop(node, None) or self._connection(
+            node, db=0, **self._sign_in
+        )
+        connection.send_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)
+        found, self._sentinels[node] = connection.read_response(), connection
+        if not found:
+            raise OSError(f"no sentinel knows the service {self._service!r}")
         return found[0], int(found[1])
 
     def _ask_node(self, node: Address) -> tuple[Address, Any]:
-        """The primary and, if that is the node itself, the connection: TLS makes them dear."""
+        """Returns the primary and, if that is the node itself, the connection to reuse."""
         connection, owner = self._connection(node), node
         with ExitStack() as stack:
             stack.callback(connection.disconnect)
@@ -139,7 +180,7 @@ class Primary:
         return owner, connection if owner == node else None
 
     def _owner(self, ranges: list[Any], asked: Address) -> Address:
-        """It also learns the other nodes, since the one in the URL may be the one that fails."""
+        """Returns the node with the keys, and learns the others, as the URL's node may fail."""
         owner, known = None, [asked, *self._nodes]
         for first, last, *servers in ranges:
             addresses = [(host or asked[0], port) for host, port, *_ in servers]
@@ -151,6 +192,30 @@ class Primary:
         return owner
 
 
+def in_thread(function: Callable[[], T]) -> Future[T]:
+    """Calls the function in a new thread. Unlike an executor's, it never holds up the exit."""
+    future = Future[T]()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="guardrail connect", daemon=True).start()
+    return future
+
+
+def _set_up(connection: Any, timeout: float) -> None:
+    """Signs in, and shortens the time-out for a reply or a command that stops half-way.
+
+    redis-py 6 cannot change an open socket's time-out, but `can_read` leaves it at this value.
+    Until then, the generous one for connecting applies.
+    """
+    connection.socket_timeout = timeout
+    connection.on_connect()
+
+
 def _sentinel_address(text: str) -> Address:
     parts = urlsplit(f"//{text.strip()}")
     if not parts.hostname:
@@ -159,7 +224,7 @@ def _sentinel_address(text: str) -> Address:
 
 
 def _check_form(url: str) -> None:
-    """With a bare "/" or "#" in the password, its first part would be taken for the host."""
+    """Raises ValueError if a bare "/" or "#" would make part of the password the host."""
     parts = urlsplit(url)
     has_database = _DATABASE.fullmatch(unquote(parts.path))
     is_tcp = parts.hostname and has_database and "@" not in parts.query + parts.fragment

@@ -55,7 +55,8 @@ class Script:
         self.prefix = f"guardrail:{{{name}}}:{_LAYOUT}:"
         self.use_secret(secret or secrets.token_hex(32), is_own=bool(secret))
 
-    def command(self, batch: Sequence[Operation[Any]], with_source: bool) -> bytes:
+    def command(self, batch: Sequence[Operation[Any]], with_source: bool) -> list[bytes]:
+        """Returns the words of the command that runs the batch."""
         prefix, (proposal, hasher) = self.prefix, self._secret
         keys, has_clients = [f"{prefix}secret"], False
         for operation in batch:
@@ -68,11 +69,10 @@ class Script:
         calls = _encode([[len(each.keys), *each.call] for each in batch])
         secret = proposal if has_clients else ""
         script = ("EVAL", _source()) if with_source else ("EVALSHA", _digest())
-        words = [each.encode() for each in (*script, str(len(keys)), *keys, secret, calls)]
-        return b"*%d\r\n" % len(words) + b"".join(b"$%d\r\n%b\r\n" % (len(w), w) for w in words)
+        return [each.encode() for each in (*script, str(len(keys)), *keys, secret, calls)]
 
     def replies(self, text: bytes) -> list[tuple[bool, Any]] | None:
-        """For each operation: whether it ran, and its reply. None if the batch must go again."""
+        """Returns whether each operation ran, with its reply. None if the batch must go again."""
         reply = json.loads(text.decode())
         if isinstance(reply, str):
             self.use_secret(reply, is_own=False)

@@ -12,7 +12,7 @@ import pytest
 import redis
 
 from guardrail import Cap, RateLimit, Rule
-from guardrail._redis.pool import Link
+from guardrail._redis.script import Script
 from guardrail.events import StoreFailed
 from tests.cli.support import guardrail
 from tests.support.failover import fail_over, with_a_cluster, with_sentinel
@@ -95,9 +95,9 @@ def test_a_busy_worker_does_not_blame_redis(redis_server, host, command, app):
 
 @pytest.mark.parametrize("adapter", ["asyncio", "wsgi"])
 def test_concurrent_requests_share_round_trips_and_stay_exact(host, adapter, monkeypatch):
-    def begin(link, command, seconds, real=Link.begin):
-        batches.append(command.count(b":rate:"))
-        real(link, command, seconds)
+    def command(script, batch, with_source, real=Script.command):
+        batches.append(sum(each.call[0] == "rates.apply" for each in batch))
+        return real(script, batch, with_source)
 
     async def all_at_once():
         async with anyio.create_task_group() as tasks:
@@ -108,7 +108,7 @@ def test_concurrent_requests_share_round_trips_and_stay_exact(host, adapter, mon
     with RedisServer() as server:
         service = host(adapter, redis=server.url, name="shop", rate_limit=limit)
         service.call()
-        monkeypatch.setattr(Link, "begin", begin)
+        monkeypatch.setattr(Script, "command", command)
         requests = [service._request("/", 200) for _ in range(40)]
         for request in requests:
             request.may_answer.set()
@@ -119,7 +119,7 @@ def test_concurrent_requests_share_round_trips_and_stay_exact(host, adapter, mon
             server.pause()
             with ThreadPoolExecutor(40) as pool:
                 pool.map(service._run_wsgi, requests)
-                queue = service.guard._runtime.redis.store.connection._batcher._queue
+                queue = service.guard._runtime.redis.store.connection._batcher()._queue
                 eventually(
                     lambda: (
                         sum(op.call[0] == "rates.apply" for op in list(queue)) + sum(batches) == 40

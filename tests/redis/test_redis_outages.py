@@ -1,14 +1,13 @@
 """Redis's trouble is never the app's: limits go on per host, and Redis returns by itself."""
 
 import itertools
-from collections import Counter
 
 import pytest
 
 from guardrail import RateLimit, Rule
-from guardrail._redis.pool import Link
 from guardrail.events import RequestRefused, StoreFailed, StoreRecovered
 from guardrail.metrics import exposition
+from tests.redis.support import delay_replies
 from tests.support.redis_servers import PATIENT, RedisServer, new_name
 from tests.support.waiting import eventually
 
@@ -97,17 +96,11 @@ def test_the_event_loop_serves_others_while_a_request_waits_for_redis(server, ho
 
 
 def test_a_redis_that_answers_slowly_is_taken_out_of_the_path(redis_server, host, monkeypatch):
-    looks = Counter()
-
-    def after_six_silences(link, receive=Link.receive):
-        looks[link] += 1
-        return receive(link) if looks[link] % 7 == 0 else None
-
     news = News()
     service = host(redis=redis_server.url, name=new_name(), rules=RULES, on_event=news.add)
     service.guard._runtime.redis._poll = bool  # waiting behind one would run out the time-out
     service.call("/a")
-    monkeypatch.setattr(Link, "receive", after_six_silences)
+    delay_replies(monkeypatch, tenths=6)
     eventually(lambda: service.call("/a", client=next(_clients)) and news)
     assert news == [StoreFailed("redis", "it takes more than 10000 ms to answer")]
 
