@@ -45,7 +45,7 @@ class RedisStore:
         self.is_inherited = (
             False  # by a forked child, which must leave its sockets and leases alone
         )
-        self._slow_from = self.connection.pool.primary.timeout / 2
+        self._slow_from = self.connection.timeout / 2
         breaker = Breaker(
             error_count=3,
             slow_call_duration=self._slow_from,

@@ -70,9 +70,9 @@ class RedisClient:
     def wait_for_first_poll(self) -> None:
         """A script may make only one call, which must not go by an empty memory of the fleet."""
         self._first_poll_by = self._first_poll_by or time.monotonic() + _FIRST_POLL_WITHIN
-        pool = self.store.connection.pool
+        connection = self.store.connection
         while (
-            not (self._has_polled or pool.failed_attempts)
+            not (self._has_polled or connection.has_failed)
             and time.monotonic() < self._first_poll_by
         ):
             time.sleep(0.001)
@@ -99,7 +99,7 @@ class RedisClient:
         state, connection, now = self._runtime.state, self.store.connection, time.monotonic()
         if now >= self._ask_sentinels_at:
             self._ask_sentinels_at = now + _ASK_SENTINELS_EVERY
-            connection.pool.follow_sentinels()
+            connection.follow_sentinels()
         log = read_log(self._follower.applied())
         holdoffs = Operation[list[str]](["fleet.holdoffs"], ["holdoffs"])
         others = self._publisher.due(self.store.is_settled())
@@ -142,17 +142,15 @@ def _keep_updating(client: "weakref.ref[RedisClient]") -> None:
 def _keep_listening(client: "weakref.ref[RedisClient]") -> None:
     """Hears which of this worker's waiters have been given a slot."""
     while alive := client():
-        pool, leases = alive.store.connection.pool, weakref.ref(alive.store.leases)
-        channel, generation, connection = alive.store.leases.channel, pool.generation, None
+        leases = weakref.ref(alive.store.leases)
+        messages = alive.store.connection.listen(alive.store.leases.channel, _POLL_EVERY)
         del alive
         with suppress(Exception):  # renewals tell the same, a second later
-            connection = pool.primary.connect_again()
-            connection.send_command("SUBSCRIBE", channel)
-            while leases() and pool.generation == generation:
-                if connection.can_read(_POLL_EVERY):
-                    leases().hear(connection.read_response())  # type: ignore[union-attr]
-        if connection:
-            connection.disconnect()
+            for message in messages:
+                if not leases():
+                    break
+                if message:
+                    leases().hear(message)  # type: ignore[union-attr]
         time.sleep(_POLL_EVERY)
 
 
