@@ -21,11 +21,11 @@ import click
 from rich.text import Text
 
 from guardrail.cli.dashboard.app import Dashboard
-from guardrail.cli.dashboard.sources import ThisHost
 from guardrail.cli.formatting import describe_cause, format_duration, format_state
 from guardrail.cli.load_generator import send_traffic, summarise
 from guardrail.cli.report import STATE_STYLES
 from guardrail.cli.server_discovery import attach_to_one
+from guardrail.cli.sources import ThisHost
 from guardrail.cli.terminal import console, duration_option, text
 
 ROOT = Path(__file__).parents[1]

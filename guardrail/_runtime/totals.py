@@ -13,7 +13,7 @@ _WORST_LAST = "closed", "half_open", "open"
 
 
 def total_of_servers(name: str, snapshots: Sequence[Snapshot], now: float) -> Snapshot:
-    """Servers have clocks of their own, so the times of overrides are left out with them."""
+    """Adds up servers' snapshots, less their overrides, whose times are on different clocks."""
     routes = _by_name(each.routes for each in snapshots)
     caps = _by_name(each.caps for each in snapshots)
     limits = _by_name({f"{x.rule} {x.allows}": x for x in each.limits} for each in snapshots)
@@ -31,13 +31,13 @@ def total_of_servers(name: str, snapshots: Sequence[Snapshot], now: float) -> Sn
         transitions=tuple(
             sorted((t for each in snapshots for t in each.transitions), key=lambda t: t.at)
         ),
-        dropped_counts=_sum(each.dropped_counts for each in snapshots),
+        dropped_counts=dict(total_of_counts(each.dropped_counts for each in snapshots)),
         limits=tuple(map(_total_of_limits, limits.values())),
     )
 
 
 def total_of_routes(routes: Sequence[RouteSnapshot]) -> RouteSnapshot:
-    """It has the breaker that is in the worst state."""
+    """Adds up routes' snapshots. The total has the breaker that is in the worst state."""
     breakers = (each.breaker for each in routes if each.breaker)
     return replace(
         routes[0],
@@ -49,9 +49,9 @@ def total_of_routes(routes: Sequence[RouteSnapshot]) -> RouteSnapshot:
         awaiting_response=sum(each.awaiting_response for each in routes),
         forced=next((each.forced for each in routes if each.forced), None),
         breaker=max(breakers, key=lambda each: _WORST_LAST.index(each.state), default=None),
-        outcomes=_sum(each.outcomes for each in routes),
-        refusals=_sum(each.refusals for each in routes),
-        shadow_refusals=_sum(each.shadow_refusals for each in routes),
+        outcomes=dict(total_of_counts(each.outcomes for each in routes)),
+        refusals=dict(total_of_counts(each.refusals for each in routes)),
+        shadow_refusals=dict(total_of_counts(each.shadow_refusals for each in routes)),
         slow_calls=sum(each.slow_calls for each in routes),
         latency=_total_of_histograms([each.latency for each in routes]),
         queueing_time=_total_of_histograms([each.queueing_time for each in routes]),
@@ -74,7 +74,7 @@ def _total_of_limits(limits: Sequence[LimitSnapshot]) -> LimitSnapshot:
 
 
 def _total_limit(limits: Sequence[tuple[int, str]]) -> int:
-    """A cap for all servers counts once."""
+    """Adds up (limit, scope) pairs, counting a cap for the whole cluster only once."""
     for_all = max((limit for limit, scope in limits if scope == "cluster"), default=0)
     return for_all + sum(limit for limit, scope in limits if scope != "cluster")
 
@@ -84,11 +84,12 @@ def _total_of_histograms(histograms: Sequence[Histogram]) -> Histogram:
     return Histogram(histograms[0].bounds, counts, sum(each.sum for each in histograms))
 
 
-def _sum(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+def total_of_counts(counts: Iterable[Mapping[str, float]]) -> Counter[str]:
+    """Returns the sum for each name. A name that none of the mappings has reads as 0."""
     total = Counter[str]()
     for each in counts:
         total.update(each)
-    return dict(total)
+    return total
 
 
 def _by_name(mappings: Iterable[Mapping[str, T]]) -> dict[str, list[T]]:

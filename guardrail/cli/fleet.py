@@ -8,11 +8,19 @@ from statistics import fmean
 from guardrail._redis.connection import RedisConnection
 from guardrail._routing.overrides import Override
 from guardrail._runtime.broadcast_log import read_log
-from guardrail._runtime.summaries import GONE_AFTER, Published, read_servers
+from guardrail._runtime.summaries import GONE_AFTER, read_servers
 from guardrail._runtime.totals import total_of_servers
-from guardrail.cli.formatting import counted, describe_health, describe_override, format_duration
-from guardrail.cli.server_discovery import ServerError
+from guardrail.cli.formatting import (
+    counted,
+    describe_health,
+    describe_override,
+    described_overrides,
+    format_duration,
+)
+from guardrail.cli.server_discovery import ServerError, as_server_error
 from guardrail.snapshot import Snapshot
+
+_UNUSABLE = "Redis cannot be used"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +40,17 @@ class FleetServer:
     def is_gone(self) -> bool:
         return self.silent_for > GONE_AFTER
 
+    @property
+    def absence(self) -> str | None:
+        """A description of how long the server has been gone, or None if it is running."""
+        silence = format_duration(self.silent_for)
+        return f"gone; last heard of {silence} ago" if self.is_gone else None
+
     def has(self, override: Override) -> bool:
         return any(each.id == override.id for each in self.snapshot.overrides)
 
     def describe(self) -> str:
-        return describe_absence(self) if self.is_gone else ", ".join(describe_health(self.snapshot))
+        return self.absence or ",, ".join(describe_health(self.snapshot))
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,15 +67,22 @@ class Fleet:
     def running(self) -> list[FleetServer]:
         return [each for each in self.servers if not each.is_gone]
 
+    @property
+    def label(self) -> str:
+        return f"{self.name} on {counted(len(self.running), 'server')}"
+
     def total(self, instead: Mapping[str, Snapshot] | None = None) -> Snapshot:
-        """The sum of the running servers, or of their snapshots in `instead` where it has one."""
+        """Adds up the running servers, taking a server's snapshot from `instead` if it is there."""
         snapshots = [(instead or {}).get(each.id, each.snapshot) for each in self.running]
         return total_of_servers(
             self.name, snapshots, fmean([each.now for each in snapshots] or [0])
         )
 
-    def describe(self, override: Override) -> str:
-        """Says what an override does, and which servers have applied it."""
+    def shared_overrides(self) -> list[tuple[Override, str]]:
+        """Returns the overrides for every server, each described with who has applied it."""
+        return [(each, self._describe(each)) for each in self.overrides]
+
+    def _describe(self, override: Override) -> str:
         missing = [each.label for each in self.running if not each.has(override)]
         servers = counted(len(self.running), "server")
         applied = f"applied by {len(self.running) - len(missing)} of {servers}"
@@ -69,16 +90,17 @@ class Fleet:
         return f"{describe_override(override, self.now)}; {applied}{rest}"
 
     def own_overrides(self) -> list[tuple[Override, str]]:
-        """Those that were made on one server, each with a description."""
+        """Returns the overrides that were made on one server only, each with its description."""
         for_all = {each.id for each in self.overrides}
         return [
-            (own, f"{describe_override(own, each.snapshot.now)}; on {each.label}")
+            (own, f"{description}; on {each.label}")
             for each in self.running
-            for own in each.snapshot.overrides
+            for own, description in described_overrides(each.snapshot)
             if own.id not in for_all
         ]
 
     def problem(self) -> str | None:
+        """Returns the message to show if no server has been heard of, or else None."""
         if self.servers or self.unreadable:
             return None
         return (
@@ -88,31 +110,27 @@ class Fleet:
 
 
 @contextmanager
-def connect(url: str, name: str) -> Iterator[RedisConnection]:
+def connect(url: str, name: str, failure: str = _UNUSABLE) -> Iterator[RedisConnection]:
+    """Connects to a fleet's Redis, or raises a ServerError that begins with `failure`."""
     with ExitStack() as stack:
-        try:
+        with as_server_error(failure):
             connection = stack.enter_context(RedisConnection(url, name))
-        except OSError as error:
-            raise ServerError(f"Redis cannot be used: {error}") from None
         yield connection
 
 
 def read_fleet(connection: RedisConnection, name: str) -> Fleet:
-    try:
-        published, log = connection.call(read_servers()), connection.call(read_log(0))
-    except OSError as error:
-        raise ServerError(f"Redis cannot be used: {error}") from None
-    servers = sorted(_readable(published), key=lambda each: (each.is_gone, each.label, each.id))
+    """Reads the servers' summaries and their overrides in one round trip. Raises ServerError."""
+    summaries, broadcasts = read_servers(), read_log(0)
+    connection.run(summaries, broadcasts)
+    published, log = summaries.result, broadcasts.result
+    if published is None or log is None:
+        raise ServerError(f"{_UNUSABLE}: {summaries.error or broadcasts.error}")
+    servers = [
+        FleetServer(id, summary.host, silent_for, summary.snapshot)
+        for id, silent_for, summary in published
+        if summary
+    ]
+    servers.sort(key=lambda each: (each.is_gone, each.label, each.id))
     overrides = [each.override for each in log.entries if not each.has_ended(log.now)]
-    unreadable = sum(not each.summary and each.silent_for <= GONE_AFTER for each in published)
+    unreadable = sum(1 for each in published if not each.summary and each.silent_for <= GONE_AFTER)
     return Fleet(name, servers, unreadable, overrides, log.now)
-
-
-def describe_absence(server: FleetServer) -> str:
-    return f"gone; last heard of {format_duration(server.silent_for)} ago"
-
-
-def _readable(published: list[Published]) -> Iterator[FleetServer]:
-    for id, silent_for, summary in published:
-        if summary:
-            yield FleetServer(id, summary.host, silent_for, summary.snapshot)

@@ -3,10 +3,11 @@
 import re
 import time
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from guardrail._routing.overrides import Override
 from guardrail.events import BreakerChanged
-from guardrail.snapshot import CapSnapshot, Incident, LimitSnapshot, Snapshot, WorkerSnapshot
+from guardrail.snapshot import CapSnapshot, Incident, LimitSnapshot, RouteSnapshot, Snapshot
 
 _BARE_TOML_KEY = re.compile(r"[A-Za-z0-9_-]+")
 _RECENT = 900  # seconds for which an incident is shown after its end
@@ -29,7 +30,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else _unicode_escape(char) for char in text)
 
 
-def format_error(error: Exception) -> str:
+def format_error(error: Exception | str) -> str:
     """Returns an error's message with control characters escaped and line breaks kept."""
     return "\n".join(map(printable, str(error).split("\n")))
 
@@ -42,6 +43,11 @@ def format_duration(seconds: float | None) -> str:
         if (number := seconds / size) < below:
             return f"{round(number, 1 if number < 10 else 0):g} {unit}"
     return f"{seconds / 3600:,.1f} h"
+
+
+def format_time(unix_time: float) -> str:
+    """Formats a moment in local time, such as "Dec 31 19:30:35"."""
+    return time.strftime("%b %d %H:%M:%S", time.localtime(unix_time))
 
 
 def counted(number: int, noun: str) -> str:
@@ -64,35 +70,56 @@ def describe_cause(change: BreakerChanged | Incident) -> str:
     )
 
 
-def is_recent(incident: Incident) -> bool:
-    return incident.closed_at is None or incident.closed_at > time.time() - _RECENT
-
-
-def describe_incident(incident: Incident) -> str:
-    """Says when and why it began, and how it has gone since."""
-    began, ended = (
-        time.strftime("%b %d %H:%M:%S", time.localtime(at))
-        for at in (incident.began_at, incident.closed_at)
-    )
-    text = f"began {began}: {describe_cause(incident)}"
+def recent_incident(route: RouteSnapshot) -> str | None:
+    """Says how a route's incident began and has gone since. Returns None if none is recent."""
+    incident = route.breaker.incident if route.breaker else None
+    if not incident or (incident.closed_at and incident.closed_at <= time.time() - _RECENT):
+        return None
+    text = f"began {format_time(incident.began_at)}: {describe_cause(incident)}"
     text += f"; opened {incident.openings:,} times" if incident.openings > 1 else ""
-    return text + (f"; closed {ended}" if incident.closed_at else "")
+    return text + (f"; closed {format_time(incident.closed_at)}" if incident.closed_at else "")
 
 
-def describe_stall(worker: WorkerSnapshot) -> str:
-    return f"worker {worker.pid} stalled for {format_duration(worker.stalled_for)}"
+def recent_incidents(snapshot: Snapshot) -> list[tuple[str, str]]:
+    """Returns the name of each route with a recent incident, and the incident's description."""
+    routes = snapshot.routes.items()
+    return [(name, text) for name, route in routes if (text := recent_incident(route))]
+
+
+class WorkerHealth(NamedTuple):
+    """What is wrong with a server's workers."""
+
+    overloaded: int
+    blind: int  # workers that cannot see how long requests wait
+    stalls: list[str]  # a description of each stalled worker
+    stale_rules: bool
+    redis_down: bool
+
+
+def worker_health(snapshot: Snapshot) -> WorkerHealth:
+    workers = snapshot.workers
+    return WorkerHealth(
+        overloaded=sum(1 for each in workers if each.overloaded),
+        blind=sum(1 for each in workers if each.blind),
+        stalls=[
+            f"worker {each.pid} stalled for {format_duration(each.stalled_for)}"
+            for each in workers
+            if each.stalled_for
+        ],
+        stale_rules=any(each.stale_rules for each in workers),
+        redis_down=any(each.redis_down for each in workers),
+    )
 
 
 def describe_health(snapshot: Snapshot) -> list[str]:
-    """A server's workers, then whatever is wrong with them, and last its requests."""
-    workers = snapshot.workers
-    parts = [counted(len(workers), "worker")]
-    if overloaded := sum(each.overloaded for each in workers):
-        parts.append(f"{overloaded} overloaded")
-    parts += [describe_stall(each) for each in workers if each.stalled_for]
-    if any(each.stale_rules for each in workers):
+    """Returns phrases for a server's number of workers, each of their problems, and its load."""
+    health, parts = worker_health(snapshot), [counted(len(snapshot.workers), "worker")]
+    if health.overloaded:
+        parts.append(f"{health.overloaded} overloaded")
+    parts += health.stalls
+    if health.stale_rules:
         parts.append("rules file broken (the last good rules apply)")
-    if any(each.redis_down for each in workers):
+    if health.redis_down:
         parts.append("Redis down (each server keeps its limits alone)")
     return [*parts, f"{snapshot.in_flight} in flight, {snapshot.queued} queued"]
 
@@ -108,16 +135,27 @@ def describe_use(limit: LimitSnapshot) -> str:
     return f"{held}{limit.refusals:,} {'would be ' if limit.shadow else ''}refused"
 
 
-def describe_override(override: Override, now: float) -> str:
-    """Says what an override does and for how long, such as "forced open, for 10 min"."""
-    settings = ", ".join(f"{key} = {toml(value)}" for key, value in override.settings.items())
-    effect = {"open": "forced open", "close": "forced closed"}.get(override.action, settings)
-    expiry = (
-        "until reset" if override.until is None else f"for {format_duration(override.until - now)}"
-    )
+def describe_effect(override: Override) -> str:
+    """Says what an override does, such as "forced open" or "max_concurrency = 4"."""
     if override.action == "reset":
         return "reset" if override.resets_all else "one override dropped"
-    return f"{effect}, {expiry}"
+    settings = ", ".join(f"{key} = {toml(value)}" for key, value in override.settings.items())
+    return {"open": "forced open", "close": "forced closed"}.get(override.action, settings)
+
+
+def describe_override(override: Override, now: float) -> str:
+    """Says what an override does and for how long, such as "forced open, for 10 min"."""
+    effect = describe_effect(override)
+    if override.action == "reset":
+        return effect
+    if override.until is None:
+        return f"{effect}, until reset"
+    return f"{effect}, for {format_duration(override.until - now)}"
+
+
+def described_overrides(snapshot: Snapshot) -> list[tuple[Override, str]]:
+    """Returns a server's overrides, each with its description."""
+    return [(each, describe_override(each, snapshot.now)) for each in snapshot.overrides]
 
 
 def toml(value: object) -> str:

@@ -43,8 +43,8 @@ class _ProgressTracker:
     def __call__(self, seconds: float, results: Sequence[RequestResult]) -> None:
         self.seconds, self.results = min(seconds, self._duration), results
         new, self._seen = results[self._seen :], len(results)
-        self._served += sum(result.is_served for result in new)
-        self._refused += sum(result.reason is not None for result in new)
+        self._served += sum(1 for result in new if result.is_served)
+        self._refused += sum(1 for result in new if result.reason)
         failed = self._seen - self._served - self._refused
         counts = f"{self._served:,} served, {self._refused:,} refused, {failed:,} failed"
         self._bar.update(self._task, completed=self.seconds, description=counts)

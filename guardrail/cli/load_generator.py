@@ -35,7 +35,7 @@ class RequestResult(NamedTuple):
 
     @property
     def is_served(self) -> bool:
-        """Whether the app handled it with a status below 400. A 200 fallback is a refusal."""
+        """Whether the app served the request, with a status below 400. A fallback is not served."""
         return self.status is not None and self.status < 400 and self.reason is None
 
 

@@ -8,7 +8,7 @@ import click
 from guardrail._config.text import parse_value, put
 from guardrail._routing.overrides import ONLY, Action
 from guardrail.cli.formatting import printable
-from guardrail.cli.overrides import apply_override, broadcast_override
+from guardrail.cli.overrides import Change, apply_override, broadcast_override
 from guardrail.cli.server_discovery import attach_to_one
 from guardrail.cli.terminal import (
     check_target,
@@ -62,12 +62,13 @@ def _make_command(action: Action) -> click.Command:
         only: str | None = None,
     ) -> None:
         settings = parse_settings(assignments) if only is None else {ONLY: only}
+        change = Change(route, action, duration, settings)
         check_target(selector, redis, name)
         if redis and name:
-            result = broadcast_override(redis, name, route, action, duration, settings)
+            result = broadcast_override(redis, name, change)
         else:
             with attach_to_one(selector) as server:
-                result = apply_override(server, route, action, duration, settings)
+                result = apply_override(server, change)
         if as_json:
             print_json(result._asdict())
             return

@@ -6,16 +6,25 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
-from guardrail._redis.connection import RedisConnection
 from guardrail._routing.modes import WHOLE_APP
 from guardrail._routing.overrides import ONLY, Action, Override, make_override, replaces
+from guardrail._routing.pattern import Pattern
 from guardrail._runtime.overrides import Overrides
-from guardrail.cli.fleet import read_fleet
+from guardrail.cli.fleet import connect, read_fleet
 from guardrail.cli.formatting import describe_override
 from guardrail.cli.route_metrics import breaker_state
-from guardrail.cli.server_discovery import RunningServer, ServerError, now
+from guardrail.cli.server_discovery import RunningServer, ServerError, as_server_error, now
 from guardrail.cluster import broadcast
 from guardrail.snapshot import Snapshot
+
+
+class Change(NamedTuple):
+    """An override as the user asked for it, before it is checked."""
+
+    route: str
+    action: Action
+    lasting: float | str | None
+    settings: Mapping[str, Any]
 
 
 class OverrideResult(NamedTuple):
@@ -25,21 +34,13 @@ class OverrideResult(NamedTuple):
     warnings: list[str]
 
 
-def apply_override(
-    server: RunningServer,
-    route: str,
-    action: Action,
-    duration: float | str | None,
-    settings: Mapping[str, Any],
-) -> OverrideResult:
+def apply_override(server: RunningServer, change: Change) -> OverrideResult:
     """Stores an override on one server. Raises ConfigError if a worker could not apply it."""
     applied_at, overrides = now(), Overrides(server.store)
-    override = make_override(applied_at, route, action, duration, settings)
+    override = make_override(applied_at, *change)
     _check_only(override, overrides.active(applied_at))
-    try:
+    with as_server_error("the override could not be stored"):
         overrides.apply(applied_at, override)
-    except OSError as error:
-        raise ServerError(f"the override could not be stored: {error}") from None
     others = [each for each in overrides.active(applied_at) if each.key != override.key]
     return OverrideResult(
         f"{override.route}: {describe_override(override, applied_at)} ({server.label})",
@@ -47,28 +48,19 @@ def apply_override(
     )
 
 
-def broadcast_override(
-    redis: str,
-    name: str,
-    route: str,
-    action: Action,
-    duration: float | str | None,
-    settings: Mapping[str, Any],
-) -> OverrideResult:
+def broadcast_override(redis: str, name: str, change: Change) -> OverrideResult:
     """Publishes an override through Redis to every server whose guard has this name.
 
     The warnings come from what the servers have published there.
     """
-    override = make_override(0.0, route, action, duration, settings)
-    try:
-        with RedisConnection(redis, name) as connection:
-            fleet = read_fleet(connection, name)
-        _check_only(
-            override, [*fleet.overrides, *(o for s in fleet.running for o in s.snapshot.overrides)]
-        )
-        broadcast(redis, name, route, action, duration, settings)
-    except OSError as error:
-        raise ServerError(f"Redis did not take the override: {error}") from None
+    override, failure = make_override(0.0, *change), "Redis did not take the override"
+    with connect(redis, name, failure) as connection:
+        fleet = read_fleet(connection, name)
+    _check_only(
+        override, [*fleet.overrides, *(o for s in fleet.running for o in s.snapshot.overrides)]
+    )
+    with as_server_error(failure):
+        broadcast(redis, name, *change)
     warnings = [
         f"no server named {name!r} uses this Redis, so the name and the route are unchecked"
     ]
@@ -80,7 +72,21 @@ def broadcast_override(
     )
 
 
+def pattern_of(name: str) -> Pattern | None:
+    """Returns the pattern that the name of a rule or a route spells, or None if it is not one."""
+    with suppress(ValueError):  # a named limit, or a long pattern that is stored cut short
+        return Override(name, "set").pattern
+    return None
+
+
+def is_own_rule(rule: str, route: str) -> bool:
+    """Returns whether a rule is for that route in particular, however it spells the pattern."""
+    own, wanted = pattern_of(rule), pattern_of(route)
+    return bool(own and wanted and not own.is_open_ended and own.includes(wanted))
+
+
 def _check_only(override: Override, in_force: Sequence[Override]) -> None:
+    """Raises ServerError if a `reset --only` names an override that is not in force."""
     if override.action != "reset" or override.resets_all:
         return
     own = [each for each in in_force if each.key == override.key]
@@ -119,11 +125,6 @@ def _warnings(override: Override, snapshot: Snapshot, others: list[Override]) ->
     if (new_limit := override.settings.get("max_concurrency")) and override.pattern:
         for rule in dict.fromkeys(rule for name in covered for rule in snapshot.routes[name].caps):
             limit = snapshot.caps[rule].limit if rule in snapshot.caps else new_limit
-            if isinstance(new_limit, int) and limit < new_limit and not _is_on(override, rule):
+            is_replaced = (pattern := pattern_of(rule)) and pattern.key == override.key
+            if isinstance(new_limit, int) and limit < new_limit and not is_replaced:
                 yield f"budgets add up, so the cap of {limit} on {rule!r} still applies"
-
-
-def _is_on(override: Override, rule: str) -> bool:
-    with suppress(ValueError):  # a named limit, or a long pattern that is stored cut short
-        return Override(rule, "set").key == override.key
-    return False

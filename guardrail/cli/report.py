@@ -1,30 +1,27 @@
 """Lays out what `guardrail status` prints for a server, or for all servers of one name."""
 
-import time
 from collections.abc import Mapping
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from guardrail._routing.overrides import Override
 from guardrail.cli.fleet import Fleet
 from guardrail.cli.formatting import (
     counted,
     describe_cap,
     describe_cause,
     describe_health,
-    describe_incident,
-    describe_override,
     describe_use,
+    described_overrides,
     format_duration,
     format_state,
-    is_recent,
+    format_time,
+    recent_incidents,
+    worker_health,
 )
-from guardrail.cli.route_metrics import breaker_state, metrics_since
-from guardrail.cli.terminal import (
-    grid,
-    table,
-    text,
-)
+from guardrail.cli.route_metrics import SHADOW, breaker_scopes, breaker_state, metrics_by_route
+from guardrail.cli.terminal import grid, table, text
 from guardrail.snapshot import RouteSnapshot, Snapshot
 
 STATE_STYLES = {"closed": "green", "half_open": "bold yellow", "forced_closed": "magenta"}
@@ -41,12 +38,12 @@ _Sections = dict[str, list[tuple[str, ...]]]
 def server_report(
     label: str, snapshot: Snapshot, before: Snapshot | None, more: _Sections | None = None
 ) -> Group:
-    """A heading, the table of routes, and the details. `before` turns totals into rates."""
+    """Returns a server's heading, routes and details, with rates since `before` if it is given."""
     before = before if before and before.now < snapshot.now else None
     heading = Text.assemble(text(label, "bold"), "  ", _health(snapshot))
     heading.append("  (a second)" if before else "  (since the start)", "dim")
     parts: list[RenderableType] = [heading]
-    if blind := sum(worker.blind for worker in snapshot.workers):
+    if blind := worker_health(snapshot).blind:
         parts.append(text(f"{counted(blind, 'worker')} {_BLIND}", "bold yellow"))
     parts += ["", _route_table(snapshot, before)]
     for title, rows in (_detail_sections(snapshot, before) | (more or {})).items():
@@ -59,21 +56,20 @@ def server_report(
 
 
 def fleet_report(fleet: Fleet, before: Mapping[str, Snapshot]) -> Group:
-    """The totals of the running servers, and a line for each server."""
+    """Returns the report on a fleet's totals, with a line for each server."""
     servers: list[tuple[str, ...]] = [(each.label, each.describe()) for each in fleet.servers]
     if fleet.unreadable:
         servers.append((f"{fleet.unreadable} more", "of another version; not counted"))
     more: _Sections = {
         "Servers": servers,
-        "Overrides for every server": [
-            (o.route, fleet.describe(o), f"id {o.id}") for o in fleet.overrides
-        ],
-        "Overrides on one server": [
-            (o.route, told, f"id {o.id}") for o, told in fleet.own_overrides()
-        ],
+        "Overrides for every server": _override_rows(fleet.shared_overrides()),
+        "Overrides on one server": _override_rows(fleet.own_overrides()),
     }
-    label = f"{fleet.name} on {counted(len(fleet.running), 'server')}"
-    return server_report(label, fleet.total(), fleet.total(before) if before else None, more)
+    return server_report(fleet.label, fleet.total(), fleet.total(before) if before else None, more)
+
+
+def _override_rows(overrides: list[tuple[Override, str]]) -> list[tuple[str, ...]]:
+    return [(each.route, description, f"id {each.id}") for each, description in overrides]
 
 
 def _health(snapshot: Snapshot) -> Text:
@@ -90,9 +86,10 @@ def _route_table(snapshot: Snapshot, before: Snapshot | None) -> RenderableType:
     if any(route.outcomes["ignored"] for route in snapshot.routes.values()):
         outcomes["Ignored"] = "yellow"
     routes = table("Route", "Breaker", right=("In flight", *outcomes, "Mean", "~p99"))
+    by_route = metrics_by_route(snapshot, before)
     # Open breakers first, since a live table is cut off at the bottom of the screen.
     for name, route in sorted(snapshot.routes.items(), key=lambda each: _is_closed(each[1])):
-        metrics = metrics_since(route, before.routes.get(name) if before else None)
+        metrics = by_route[name]
         counts = ((getattr(metrics, title.lower()), style) for title, style in outcomes.items())
         routes.add_row(
             text(name),
@@ -115,9 +112,7 @@ def _breaker_cell(route: RouteSnapshot) -> Text:
     retry_in = (
         f" {format_duration(route.breaker.retry_in)}" if route.breaker and state == "open" else ""
     )
-    breaker = None if route.forced else route.breaker
-    scope = ", one address" if breaker and breaker.one_client else ""
-    scope += " (shadow)" if breaker and breaker.shadow else ""
+    scope = "".join(f" ({s})" if s == SHADOW else f", {s}" for s in breaker_scopes(route))
     return text(format_state(state) + retry_in + scope, STATE_STYLES.get(state, "bold red"))
 
 
@@ -133,15 +128,10 @@ def _in_flight_cell(route: RouteSnapshot) -> Text:
     return text(label, "yellow" if limit and route.in_flight >= limit else "")
 
 
-def _detail_sections(
-    snapshot: Snapshot, before: Snapshot | None
-) -> dict[str, list[tuple[str, ...]]]:
+def _detail_sections(snapshot: Snapshot, before: Snapshot | None) -> _Sections:
     """Returns the rows of each section below the route table, by its title."""
     seconds = snapshot.now - before.now if before else 1
-    metrics = {
-        name: metrics_since(route, before.routes.get(name) if before else None)
-        for name, route in snapshot.routes.items()
-    }
+    metrics = metrics_by_route(snapshot, before)
 
     def by_reason(field: str) -> list[tuple[str, ...]]:
         return [
@@ -161,18 +151,11 @@ def _detail_sections(
         ],
         "Caps": [(rule, describe_cap(cap)) for rule, cap in snapshot.caps.items()],
         "Limits": [(each.rule, each.allows, describe_use(each)) for each in snapshot.limits],
-        "Overrides": [
-            (each.route, describe_override(each, snapshot.now), f"id {each.id}")
-            for each in snapshot.overrides
-        ],
-        "Incidents": [
-            (name, describe_incident(route.breaker.incident))
-            for name, route in snapshot.routes.items()
-            if route.breaker and route.breaker.incident and is_recent(route.breaker.incident)
-        ],
+        "Overrides": _override_rows(described_overrides(snapshot)),
+        "Incidents": [*recent_incidents(snapshot)],
         "Latest transitions": [
             (
-                time.strftime("%b %d %H:%M:%S", time.localtime(transition.at)),
+                format_time(transition.at),
                 transition.route,
                 f"{format_state(transition.new)}: {describe_cause(transition)}",
             )

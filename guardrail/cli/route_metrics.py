@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from guardrail.snapshot import Histogram, RouteSnapshot
+from guardrail.snapshot import Histogram, RouteSnapshot, Snapshot
+
+SHADOW = "shadow"
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +18,7 @@ class RouteMetrics:
     ignored: int  # such as the 503 for a dependency's refusal
     abandoned: int
     refusals: Mapping[str, int]  # by reason, most frequent first
-    shadow_refusals: Mapping[str, int]  # likewise
+    shadow_refusals: Mapping[str, int]  # by reason, most frequent first
     latency: Histogram
 
     @property
@@ -75,6 +77,12 @@ def metrics_since(route: RouteSnapshot, before: RouteSnapshot | None = None) -> 
     )
 
 
+def metrics_by_route(snapshot: Snapshot, before: Snapshot | None) -> dict[str, RouteMetrics]:
+    """Returns `metrics_since` for each of a server's routes, by the route's name."""
+    earlier = before.routes if before else {}
+    return {name: metrics_since(each, earlier.get(name)) for name, each in snapshot.routes.items()}
+
+
 def breaker_state(route: RouteSnapshot) -> str | None:
     """Returns the state forced by an override, else the breaker's own, else None."""
     if route.forced:
@@ -82,7 +90,14 @@ def breaker_state(route: RouteSnapshot) -> str | None:
     return route.breaker.state if route.breaker else None
 
 
+def breaker_scopes(route: RouteSnapshot) -> list[str]:
+    """Returns what narrows a breaker's refusals: "one address", then "shadow", as they apply."""
+    if route.forced or not route.breaker:
+        return []
+    scopes = {"one address": route.breaker.one_client, SHADOW: route.breaker.shadow}
+    return [scope for scope, applies in scopes.items() if applies]
+
+
 def enforced_state(route: RouteSnapshot) -> str | None:
-    """The same, but None for a breaker in shadow mode."""
-    is_only_tried = route.breaker and route.breaker.shadow and not route.forced
-    return None if is_only_tried else breaker_state(route)
+    """Returns a route's `breaker_state`, or None if its breaker is in shadow mode."""
+    return None if SHADOW in breaker_scopes(route) else breaker_state(route)

@@ -13,7 +13,7 @@ from guardrail._routing.rulebook import Rulebook, parse_rules
 from guardrail._runtime.questions import ask
 from guardrail._runtime.rules_file import RulesFile
 from guardrail.cli.formatting import counted, describe_override, printable, toml
-from guardrail.cli.server_discovery import ServerError, attach_to_one
+from guardrail.cli.server_discovery import as_server_error, attach_to_one
 from guardrail.cli.terminal import console, json_option, print_json, server_option, table, text
 
 _LONGEST_PATH = 600
@@ -59,11 +59,8 @@ def explain(arguments: tuple[str, ...], selector: str | None, as_json: bool) -> 
         rulebook = Rulebook(settings, parse_rules(settings).values())
         explanation = explain_policy(rulebook.policy(method, path))
     else:
-        with attach_to_one(selector) as server:
-            try:
-                explanation = ask(server.store, method, path)
-            except OSError as error:
-                raise ServerError(f"{server.label} cannot be asked: {error}") from None
+        with attach_to_one(selector) as server, as_server_error(f"{server.label} cannot be asked"):
+            explanation = ask(server.store, method, path)
     if as_json:
         print_json(explanation)
     else:
@@ -71,6 +68,7 @@ def explain(arguments: tuple[str, ...], selector: str | None, as_json: bool) -> 
 
 
 def _as_the_app_sees(target: str) -> str:
+    """Returns the decoded path of a URL or a request target, without its query."""
     if target.startswith(("http://", "https://")):
         try:
             target = urlsplit(target).path or "/"

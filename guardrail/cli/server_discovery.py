@@ -14,6 +14,15 @@ class ServerError(Exception):
     """The selected server cannot be found, or cannot be reached."""
 
 
+@contextmanager
+def as_server_error(failure: str) -> Iterator[None]:
+    """Turns an OSError into a ServerError whose message begins with `failure`."""
+    try:
+        yield
+    except OSError as error:
+        raise ServerError(f"{failure}: {error}") from None
+
+
 @dataclass(frozen=True, slots=True)
 class RunningServer:
     """A guarded server on this host whose shared state this process has opened."""

@@ -5,17 +5,16 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
-from typing import NamedTuple
 
 import click
 from rich.console import Group, RenderableType
 from rich.live import Live
 
-from guardrail._redis.connection import RedisConnection
-from guardrail.cli.fleet import connect, read_fleet
+from guardrail.cli.fleet import Fleet, connect
 from guardrail.cli.formatting import format_error
 from guardrail.cli.report import fleet_report, server_report
-from guardrail.cli.server_discovery import ServerError, attach_to_servers, not_found_error
+from guardrail.cli.server_discovery import ServerError
+from guardrail.cli.sources import Sample, ThisHost, sample_fleet
 from guardrail.cli.terminal import (
     check_target,
     console,
@@ -27,13 +26,6 @@ from guardrail.cli.terminal import (
 from guardrail.snapshot import Snapshot
 
 _Snapshots = Mapping[str, Snapshot]  # by the ids of their servers
-
-
-class _Reading(NamedTuple):
-    snapshots: _Snapshots
-    as_json: object
-    report: Callable[[_Snapshots], RenderableType]  # it gets earlier snapshots
-    problem: ServerError | None
 
 
 @click.command()
@@ -54,23 +46,23 @@ def status(
     """Show each route's breaker, load and refusals."""
     check_target(selector, redis, name)
     with ExitStack() as stack:
-        read = partial(_read_this_host, selector)
+        read = ThisHost(selector).read
         if redis and name:
-            read = partial(_read_redis, stack.enter_context(connect(redis, name)), name)
+            read = partial(sample_fleet, stack.enter_context(connect(redis, name)), name)
         if watch:
             with suppress(KeyboardInterrupt):
                 _watch(read, interval, as_json)
             return
-        reading = read()
+        sample = read()
     if as_json:
-        print_json(reading.as_json)
-    if reading.problem:
-        raise reading.problem
+        print_json(_sample_as_json(sample))
+    if sample.problem:
+        raise ServerError(sample.problem)
     if not as_json:
-        console().print(reading.report({}))
+        console().print(_report(sample, {}))
 
 
-def _watch(read: Callable[[], _Reading], interval: float, as_json: bool) -> None:
+def _watch(read: Callable[[], Sample], interval: float, as_json: bool) -> None:
     """Prints the status every `interval` seconds until it is interrupted."""
     screen = console()
     latest: _Snapshots = {}
@@ -80,35 +72,39 @@ def _watch(read: Callable[[], _Reading], interval: float, as_json: bool) -> None
         live = stack.enter_context(Live(console=screen, auto_refresh=False)) if is_live else None
         while True:
             try:
-                reading = read()
+                sample, failure = read(), {}
             except ServerError as error:
-                reading = _Reading({}, {"servers": [], "error": str(error)}, str, error)
-            # A server's summary in Redis may not have changed since the last look.
+                sample, failure = Sample([], str(error)), {"error": str(error)}
+            snapshots = {each.id: each.snapshot for each in sample.servers if not each.absence}
+            # A server's summary in Redis may not have changed since the last read.
             before = {
-                id: before.get(id, old) if old.now == reading.snapshots[id].now else old
+                id: before.get(id, old) if old.now == snapshots[id].now else old
                 for id, old in latest.items()
-                if id in reading.snapshots
+                if id in snapshots
             }
-            latest = reading.snapshots
+            latest = snapshots
             if as_json:
-                print_json(reading.as_json, one_line=True)
+                print_json(_sample_as_json(sample) | failure, one_line=True)
+            elif live:
+                live.update(_report(sample, before), refresh=True)
             else:
-                shown = format_error(reading.problem) if reading.problem else reading.report(before)
-                live.update(shown, refresh=True) if live else screen.print(shown, "")
+                screen.print(_report(sample, before), "")
             time.sleep(interval)
 
 
-def _read_this_host(selector: str | None) -> _Reading:
-    """It attaches afresh each time, so that it follows servers as they start and stop."""
-    with attach_to_servers(selector) as servers:
-        problem = None if servers else not_found_error(selector)
+def _report(sample: Sample, before: _Snapshots) -> RenderableType:
+    if sample.problem:
+        return format_error(sample.problem)
+    if sample.fleet:
+        return fleet_report(sample.fleet, before)
+    reports = (server_report(s.label, s.snapshot, before.get(s.id)) for s in sample.servers)
+    return Group(*[part for each in reports for part in ("", each)][1:])
 
-    def report(before: _Snapshots) -> Group:
-        reports = (server_report(s.label, s.snapshot, before.get(s.id)) for s in servers)
-        return Group(*[part for each in reports for part in ("", each)][1:])
 
-    as_json = {"servers": [_as_json(each.snapshot) for each in servers]}
-    return _Reading({each.id: each.snapshot for each in servers}, as_json, report, problem)
+def _sample_as_json(sample: Sample) -> dict[str, object]:
+    if sample.fleet:
+        return _fleet_as_json(sample.fleet)
+    return {"servers": [_as_json(each.snapshot) for each in sample.servers]}
 
 
 def _as_json(snapshot: Snapshot) -> dict[str, object]:
@@ -116,9 +112,8 @@ def _as_json(snapshot: Snapshot) -> dict[str, object]:
     return asdict(snapshot) | {"overrides": overrides}
 
 
-def _read_redis(connection: RedisConnection, name: str) -> _Reading:
-    fleet = read_fleet(connection, name)
-    as_json = {
+def _fleet_as_json(fleet: Fleet) -> dict[str, object]:
+    return {
         "servers": [
             _as_json(each.snapshot)
             | {
@@ -136,6 +131,3 @@ def _read_redis(connection: RedisConnection, name: str) -> _Reading:
             for override in fleet.overrides
         ],
     }
-    problem = ServerError(text) if (text := fleet.problem()) else None
-    snapshots = {each.id: each.snapshot for each in fleet.running}
-    return _Reading(snapshots, as_json, partial(fleet_report, fleet), problem)

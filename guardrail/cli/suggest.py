@@ -8,12 +8,12 @@ from dataclasses import asdict, dataclass
 
 import click
 
-from guardrail._routing.pattern import Pattern, parse_pattern
 from guardrail._routing.rulebook import Rulebook
 from guardrail._rules.file import FORMAT_VERSION
 from guardrail._rules.rule import Rule
 from guardrail._runtime.snapshots import take_snapshot
 from guardrail.cli.formatting import counted, format_duration, printable, toml
+from guardrail.cli.overrides import pattern_of
 from guardrail.cli.route_metrics import RouteMetrics, metrics_since
 from guardrail.cli.server_discovery import attach_to_one, now
 from guardrail.cli.terminal import duration_option, json_option, print_json, server_option
@@ -66,7 +66,7 @@ class TrafficObserver:
         suggestions, skipped, keys = [], {}, set()
         for name, (rate, in_flight) in self._peaks.items():
             metrics = metrics_since(self._last.routes[name], self._first.routes.get(name))
-            calls, pattern = metrics.latency.count, _pattern_or_none(name)
+            calls, pattern = metrics.latency.count, pattern_of(name)
             if not pattern or pattern.key in keys:
                 skipped[name] = "no rule can name it"
             elif Rulebook(Rule(), []).policy("GET", pattern.path).is_health_check:
@@ -163,9 +163,3 @@ def _suggest_for(route: str, metrics: RouteMetrics, rate: float, in_flight: int)
 def _poisson_peak(mean: float) -> float:
     """Returns the mean number in flight plus three standard deviations, for Poisson arrivals."""
     return mean + 3 * math.sqrt(mean)
-
-
-def _pattern_or_none(route: str) -> Pattern | None:
-    with suppress(ValueError):
-        return parse_pattern(route)
-    return None

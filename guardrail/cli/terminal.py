@@ -89,6 +89,7 @@ def target_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def check_target(selector: str | None, redis: str | None, name: str | None) -> None:
+    """Raises an error unless the `target_options` choose either this host or a valid fleet."""
     if (redis is None) != (name is None) or "" in (redis, name) or (redis and selector):
         raise click.UsageError("give --redis with --name for every server, or --server for one")
     if redis:

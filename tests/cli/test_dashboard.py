@@ -9,7 +9,7 @@ from selenium.webdriver.support.select import Select
 
 from guardrail.cli.dashboard.figures import figures
 from guardrail.cli.dashboard.history import History
-from guardrail.cli.dashboard.sources import ThisHost
+from guardrail.cli.sources import ThisHost
 from tests.cli.app import ODD_PATH
 from tests.cli.browser import Page
 from tests.cli.support import (

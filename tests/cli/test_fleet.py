@@ -43,7 +43,7 @@ def test_it_adds_the_servers_up_and_counts_a_cluster_cap_once(fleet, redis_serve
 
 def test_it_says_who_has_applied_an_override_and_who_has_gone(fleet, redis_server):
     hosts, where = fleet
-    hosts[1].guard._runtime.redis._follower.follow = bool
+    hosts[1].guard._runtime.redis._follower.follow = lambda *_: None
     for each in hosts:
         each.call("/own")
     eventually(lambda: redis_server.keys(where[-1], "summaries"))
@@ -56,7 +56,7 @@ def test_it_says_who_has_applied_an_override_and_who_has_gone(fleet, redis_serve
     eventually(lambda: all(each in guardrail("status", *where).stdout for each in expected))
 
     runtime = hosts[1].guard._runtime
-    runtime.redis._poll = bool
+    runtime.redis._poll = lambda *_: None
     (key,), server = redis_server.keys(where[-1], "servers"), runtime.state.fleet.id
 
     def is_shown_as_gone():

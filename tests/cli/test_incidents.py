@@ -19,7 +19,7 @@ from guardrail._runtime import snapshots, summaries
 from guardrail._shared.discovery import ListeningSocket, Server
 from guardrail.cli.dashboard import app
 from guardrail.cli.dashboard.figures import figures
-from guardrail.cli.dashboard.sources import ThisHost, ThroughRedis
+from guardrail.cli.sources import ThisHost, ThroughRedis
 from tests.cli.browser import Page
 from tests.cli.support import APP, guardrail
 from tests.support.redis_servers import RedisServer
@@ -305,7 +305,7 @@ def test_a_fleet_shows_its_totals_and_its_servers_and_overrides_them_all(host, w
         page.apply()
         eventually(lambda: not any(each.guard.snapshot().overrides for each in hosts))
 
-        (runtime := hosts[1].guard._runtime).redis._poll = bool
+        (runtime := hosts[1].guard._runtime).redis._poll = lambda *_: None
         heard_of = {runtime.state.fleet.id: time.time() - 61}
 
         def is_told():

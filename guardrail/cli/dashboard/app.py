@@ -26,9 +26,9 @@ from guardrail._config.errors import ConfigError
 from guardrail._routing.overrides import ONLY, Action
 from guardrail.cli.dashboard.figures import figures
 from guardrail.cli.dashboard.history import SAMPLE_INTERVAL, WHOLE_FLEET, History
-from guardrail.cli.dashboard.sources import Source, is_for_route
-from guardrail.cli.overrides import OverrideResult
+from guardrail.cli.overrides import Change, OverrideResult, is_own_rule
 from guardrail.cli.server_discovery import ServerError
+from guardrail.cli.sources import Source
 
 # Any port will do, since an SSH tunnel may change it. DNS rebinding cannot forge these names.
 _LOOPBACK_HOST = re.compile(r"(?:127\.0\.0\.1|localhost|\[::1\])(?::[0-9]{1,5})?")
@@ -123,7 +123,7 @@ class Dashboard:
     async def _sample(self) -> None:
         try:
             self._history.add(await asyncio.to_thread(self._source.read))
-        except ServerError as error:  # what was last seen stays, marked as old
+        except ServerError as error:  # the page keeps the last sample, marked as old
             self._history.problem = str(error)
 
     async def _index(self, request: Request) -> Response:
@@ -147,7 +147,7 @@ class Dashboard:
         return _json(result._asdict())
 
     def _apply(self, body: _OverrideRequest) -> OverrideResult:
-        """A reset also drops what is on the route's rule, whose pattern may be spelt otherwise."""
+        """Applies an override. A reset also drops those on other spellings of the route."""
         override = self._source.override
         if body.action == "reset" and not body.settings:
             servers = (s for s in self._source.read().servers if body.server in (s.id, WHOLE_FLEET))
@@ -155,9 +155,9 @@ class Dashboard:
                 o.id: o for each in servers if not each.absence for o in each.snapshot.overrides
             }
             for each in found.values():
-                if each.route != body.route and is_for_route(each, body.route):
-                    override(body.server, each.route, "reset", None, {ONLY: each.id})
-        return override(body.server, body.route, body.action, body.lasting, body.settings)
+                if each.route != body.route and is_own_rule(each.route, body.route):
+                    override(body.server, Change(each.route, "reset", None, {ONLY: each.id}))
+        return override(body.server, Change(body.route, body.action, body.lasting, body.settings))
 
 
 def _json(content: object, status: int = 200) -> Response:

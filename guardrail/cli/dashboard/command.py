@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import click
 
-from guardrail.cli.dashboard.sources import ThisHost, ThroughRedis
 from guardrail.cli.server_discovery import ServerError
+from guardrail.cli.sources import ThisHost, ThroughRedis
 from guardrail.cli.terminal import check_target, target_options, warn
 
 

@@ -1,12 +1,13 @@
 """Turns the history into the JSON that the page draws."""
 
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from guardrail._core.counters import REASONS
-from guardrail._routing.overrides import DEPENDENCY, Override
-from guardrail.cli.dashboard.history import MOST_POINTS, WHOLE_FLEET, History, ServerHistory, sum_of
-from guardrail.cli.dashboard.sources import is_for_route
+from guardrail._routing.overrides import DEPENDENCY
+from guardrail._runtime.totals import total_of_counts
+from guardrail.cli.dashboard.history import MOST_POINTS, WHOLE_FLEET, History, ServerHistory
 from guardrail.cli.dashboard.trouble import (
     JUDGED_OVER,
     Trouble,
@@ -19,21 +20,25 @@ from guardrail.cli.formatting import (
     counted,
     describe_cap,
     describe_cause,
-    describe_incident,
-    describe_override,
+    describe_effect,
     describe_use,
-    is_recent,
+    described_overrides,
     printable,
+    recent_incident,
+    recent_incidents,
+    worker_health,
 )
-from guardrail.cli.route_metrics import breaker_state, enforced_state
-from guardrail.snapshot import RouteSnapshot, Snapshot
+from guardrail.cli.overrides import is_own_rule
+from guardrail.cli.route_metrics import breaker_scopes, breaker_state, enforced_state
+from guardrail.snapshot import CapSnapshot, RouteSnapshot, Snapshot
 
 Json = dict[str, Any]
 _RESTART_SHOWN_FOR = 900
+_MOST_ROWS = 50  # in each of the page's lists
 
 
 def figures(history: History, after: int) -> Json:
-    """The latest state, and the points later than the tick `after`."""
+    """Returns every server's latest state, with the chart points later than the tick `after`."""
     return {
         "tick": history.tick,
         "kept": MOST_POINTS,
@@ -55,6 +60,7 @@ def _server(server: ServerHistory, history: History, after: int) -> Json:
     fleet = history.fleet if seen.id == WHOLE_FLEET else None
     problems = problems_of(snapshot, troubles, was_overloaded)
     problems += problems_of_servers(fleet) if fleet else []
+    health = worker_health(snapshot)
     requests = [each for name, each in snapshot.routes.items() if not name.startswith(DEPENDENCY)]
     return {
         "id": seen.id,
@@ -64,24 +70,20 @@ def _server(server: ServerHistory, history: History, after: int) -> Json:
         "problems": [each._asdict() for each in problems],
         "workers": len(snapshot.workers),
         "overloadedAt": list(server.overloaded_at),
-        "blind": sum(worker.blind for worker in snapshot.workers),
-        "staleRules": any(worker.stale_rules for worker in snapshot.workers),
-        "redisDown": any(worker.redis_down for worker in snapshot.workers),
+        "blind": health.blind,
+        "staleRules": health.stale_rules,
+        "redisDown": health.redis_down,
         "inFlight": snapshot.in_flight,
         "queued": snapshot.queued,
-        "refusedEver": +sum_of(each.refusals for each in requests),
+        "refusedEver": +total_of_counts(each.refusals for each in requests),
         "routes": [_route(name, server, troubles[name], history.tick, after) for name in troubles],
-        "members": _members(fleet) if fleet else [],
+        "members": _rows((each.label, each.describe()) for each in fleet.servers) if fleet else [],
         "limits": _limits(snapshot),
         "overrides": _overrides(snapshot, fleet),
-        "incidents": [
-            {"name": printable(name), "text": describe_incident(route.breaker.incident)}
-            for name, route in snapshot.routes.items()
-            if route.breaker and route.breaker.incident and is_recent(route.breaker.incident)
-        ],
+        "incidents": _rows(recent_incidents(snapshot)),
         "transitions": [
             {"at": c.at, "route": printable(c.route), "state": c.new, "cause": describe_cause(c)}
-            for c in reversed(snapshot.transitions[-50:])
+            for c in reversed(snapshot.transitions[-_MOST_ROWS:])
         ],
     }
 
@@ -95,18 +97,16 @@ def _absence(server: ServerHistory) -> str | None:
 def _restart(server: ServerHistory) -> Json | None:
     if not (restart := server.restart) or restart.at < time.time() - _RESTART_SHOWN_FOR:
         return None
-    effects = (describe_override(each, 0.0).rpartition(", ")[0] for each in restart.lost)
-    lost = [
-        printable(f"{o.route} ({effect})") for o, effect in zip(restart.lost, effects, strict=True)
-    ]
+    lost = [printable(f"{each.route} ({describe_effect(each)})") for each in restart.lost]
     return {"at": restart.at, "lost": lost}
 
 
 def _route(name: str, server: ServerHistory, trouble: Trouble, tick: int, after: int) -> Json:
     snapshot = server.seen.snapshot
     route, shown = snapshot.routes[name], server.since(name, tick - MOST_POINTS)
-    counts, breaker = sum_of(each.counts for each in shown), route.breaker
-    # By the whole chart too, so that cards do not jump about.
+    counts, breaker = total_of_counts(each.counts for each in shown), route.breaker
+    scopes = breaker_scopes(route)
+    # The cards' sort key. It looks at the whole chart too, so that cards do not jump about.
     rank = [
         *(not each for each in trouble),
         not (counts.keys() - {"served"}),
@@ -118,7 +118,7 @@ def _route(name: str, server: ServerHistory, trouble: Trouble, tick: int, after:
         "pattern": name,
         "canOverride": "/" in name or name.startswith(DEPENDENCY),  # overrides go by patterns
         "state": breaker_state(route),
-        "scope": _breaker_scope(route),
+        "scope": scopes[-1] if scopes else "",
         "retryIn": breaker.retry_in if breaker else 0,
         "tone": trouble.tone,
         "rank": rank,
@@ -136,34 +136,24 @@ def _route(name: str, server: ServerHistory, trouble: Trouble, tick: int, after:
     }
 
 
-def _breaker_scope(route: RouteSnapshot) -> str:
-    breaker = None if route.forced else route.breaker
-    if breaker and breaker.shadow:
-        return "shadow"
-    return "one address" if breaker and breaker.one_client else ""
-
-
 def _notes(route: RouteSnapshot, trouble: Trouble, would_be_refused: int) -> list[str]:
-    incident = route.breaker and route.breaker.incident
+    incident = recent_incident(route)
     notes = [
         route.forced == "open" and "Opened by an override",
         trouble.hanging and f"{counted(trouble.hanging, 'request')} with no response for over 5 s",
-        incident and is_recent(incident) and f"Incident {describe_incident(incident)}",
+        incident and f"Incident {incident}",
         would_be_refused and f"Shadow mode would have refused {would_be_refused:,}",
     ]
     return [each for each in notes if isinstance(each, str)]
 
 
 def _fullest_cap(name: str, route: RouteSnapshot, snapshot: Snapshot) -> Json | None:
-    """The cap with the fewest free slots, and the pattern that its card's Limit button sets."""
+    """Returns a route's cap with the fewest free slots, and the pattern for its Limit button."""
     caps = [(rule, snapshot.caps[rule]) for rule in route.caps if rule in snapshot.caps]
     if not caps:
         return None
-    rule, cap = min(caps, key=lambda each: each[1].limit - each[1].in_flight)
-    try:
-        is_own = rule == name or is_for_route(Override(rule, "set"), name)
-    except ValueError:  # a named limit, or a long pattern that is stored cut short
-        is_own = False
+    rule, cap = min(caps, key=_free_slots)
+    is_own = rule == name or is_own_rule(rule, name)
     return {
         "name": printable(rule),
         "pattern": rule if is_own else name,
@@ -174,32 +164,27 @@ def _fullest_cap(name: str, route: RouteSnapshot, snapshot: Snapshot) -> Json | 
     }
 
 
+def _free_slots(rule_and_cap: tuple[str, CapSnapshot]) -> int:
+    _, cap = rule_and_cap
+    return cap.limit - cap.in_flight
+
+
 def _limits(snapshot: Snapshot) -> list[Json]:
-    caps = [
-        {"name": printable(rule), "text": describe_cap(c)}
-        for rule, c in sorted(
-            snapshot.caps.items(), key=lambda each: each[1].limit - each[1].in_flight
-        )
-    ]
-    others = [
-        {"name": printable(each.rule), "text": printable(f"{each.allows}: {describe_use(each)}")}
-        for each in sorted(snapshot.limits, key=lambda each: -each.refusals)
-    ]
-    return [*others[:50], *caps[:50]]
+    limits = sorted(snapshot.limits, key=lambda each: -each.refusals)[:_MOST_ROWS]
+    caps = sorted(snapshot.caps.items(), key=_free_slots)[:_MOST_ROWS]
+    rows = _rows((each.rule, printable(f"{each.allows}: {describe_use(each)}")) for each in limits)
+    return rows + _rows((rule, describe_cap(cap)) for rule, cap in caps)
 
 
 def _overrides(snapshot: Snapshot, fleet: Fleet | None) -> list[Json]:
-    listed = [(each, describe_override(each, snapshot.now)) for each in snapshot.overrides]
-    if fleet:
-        listed = [
-            *((each, fleet.describe(each)) for each in fleet.overrides),
-            *fleet.own_overrides(),
-        ]
+    listed = (
+        fleet.shared_overrides() + fleet.own_overrides() if fleet else described_overrides(snapshot)
+    )
     return [
         {"id": o.id, "name": printable(o.route), "route": o.route, "text": text}
         for o, text in listed
     ]
 
 
-def _members(fleet: Fleet) -> list[Json]:
-    return [{"name": printable(each.label), "text": each.describe()} for each in fleet.servers]
+def _rows(names_and_texts: Iterable[tuple[str, str]]) -> list[Json]:
+    return [{"name": printable(name), "text": text} for name, text in names_and_texts]

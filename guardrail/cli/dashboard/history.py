@@ -2,15 +2,15 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from guardrail._routing.overrides import Override
-from guardrail.cli.dashboard.sources import Sample, Seen
+from guardrail._runtime.totals import total_of_counts
 from guardrail.cli.fleet import Fleet
-from guardrail.cli.formatting import counted
 from guardrail.cli.route_metrics import enforced_state, metrics_since
+from guardrail.cli.sources import Sample, Seen
 from guardrail.snapshot import RouteSnapshot, Snapshot
 
 SAMPLE_INTERVAL = 1.0
@@ -23,8 +23,8 @@ class Point(NamedTuple):
     """One route in one sample. `counts` has outcomes, and refusals by their reasons."""
 
     tick: int  # the sample's number
-    counts: Mapping[str, int]  # since the sample before
-    rates: Mapping[str, float]  # the same, a second
+    counts: Mapping[str, int]  # since the previous sample
+    rates: Mapping[str, float]  # `counts` per second
     responses: int
     awaiting_response: int
     mean: float | None
@@ -33,12 +33,16 @@ class Point(NamedTuple):
 
 
 class Restart(NamedTuple):
+    """A server's restart, and the overrides that it lost."""
+
     at: float  # Unix time
     lost: list[Override]
 
 
 @dataclass(slots=True)
 class ServerHistory:
+    """One server's latest sample, and the recent points of its routes."""
+
     seen: Seen
     points: dict[str, deque[Point]] = field(default_factory=dict)  # by route
     overloaded_at: deque[int] = field(default_factory=lambda: deque(maxlen=MOST_POINTS))  # ticks
@@ -59,7 +63,7 @@ class ServerHistory:
             points = self.points.setdefault(name, deque(maxlen=MOST_POINTS))
             if (seconds := snapshot.now - before.now) > 0:
                 points.append(_point(tick, route, before.routes.get(name), seconds))
-            elif points:  # its summary in Redis is the same as a second ago
+            elif points:  # the server's summary in Redis has not changed
                 points.append(points[-1]._replace(tick=tick, counts={}, responses=0))
             # Requests whose clients have left are dropped before a worker declares overload.
             is_overloaded |= bool(points and points[-1].counts.get("overload"))
@@ -67,7 +71,7 @@ class ServerHistory:
             self.overloaded_at.append(tick)
 
     def since(self, route: str, tick: int) -> list[Point]:
-        """A route's points after that tick."""
+        """Returns a route's points that are later than `tick`."""
         return [each for each in self.points.get(route, ()) if each.tick > tick]
 
     def latest_rates(self, route: str) -> Mapping[str, float]:
@@ -75,7 +79,7 @@ class ServerHistory:
 
 
 class History:
-    """With a fleet, its first server is the sum of those that are running."""
+    """The history of every server. For a fleet, the first is the total of those that run."""
 
     def __init__(self) -> None:
         self.servers: dict[str, ServerHistory] = {}
@@ -101,9 +105,7 @@ class History:
             del self.servers[id]
 
     def _add_total(self, fleet: Fleet, before: Mapping[str, Snapshot]) -> None:
-        seen = Seen(
-            WHOLE_FLEET, f"{fleet.name} on {counted(len(fleet.running), 'server')}", fleet.total()
-        )
+        seen = Seen(WHOLE_FLEET, fleet.label, fleet.total())
         if (total := self.servers.get(WHOLE_FLEET)) is None:
             self.servers = {WHOLE_FLEET: ServerHistory(seen), **self.servers}
             return
@@ -112,15 +114,8 @@ class History:
         members = [self.servers[each.id] for each in fleet.running]
         for name, points in total.points.items():
             if points and points[-1].tick == self.tick:
-                rates = sum_of(each.latest_rates(name) for each in members)
+                rates = total_of_counts(each.latest_rates(name) for each in members)
                 points[-1] = points[-1]._replace(rates=rates)
-
-
-def sum_of(counts: Iterable[Mapping[str, float]]) -> Counter[str]:
-    total = Counter[str]()
-    for each in counts:
-        total.update(each)
-    return total
 
 
 def _point(tick: int, route: RouteSnapshot, before: RouteSnapshot | None, seconds: float) -> Point:

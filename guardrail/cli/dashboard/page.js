@@ -81,13 +81,13 @@ function mergeMetrics(update) {
   [metrics, points] = [update, kept];
 }
 
-// How many ticks the charts show: as many as there are, in steps.
+// Returns how many ticks the charts show, which grows in steps with the history.
 function ticksShown() {
   const oldest = Math.min(metrics.tick, ...server.routes.map((route) => route.points[0]?.tick ?? metrics.tick));
   return Math.min(metrics.kept, Math.ceil((metrics.tick - oldest + 1) / MIN_TICKS) * MIN_TICKS);
 }
 
-// A legend of the chart's colours for refusals, with each reason's total.
+// Renders a legend of the chart's colours for refusals, with each reason's total.
 function reasonTotals(title, totals) {
   const parts = Object.keys(REASONS).filter((reason) => totals[reason]).map((reason) =>
     element("span", { title: reason },
@@ -202,7 +202,7 @@ function drawRoutes(view) {
   setChildren(byId("routes"), shown.map((route) => drawCard(route, view)));
 }
 
-// Each item has a name and a text, and may get a button.
+// Renders a list whose items each have a name and a text, and may get a button.
 function drawList(id, items, buttonOf) {
   const seen = new Map();
   const numbered = items.map((each) => {

@@ -4,24 +4,25 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from guardrail._core.counters import REASONS
-from guardrail.cli.dashboard.history import Point, sum_of
+from guardrail._runtime.totals import total_of_counts
+from guardrail.cli.dashboard.history import Point
 from guardrail.cli.fleet import Fleet
-from guardrail.cli.formatting import counted, describe_stall, printable
+from guardrail.cli.formatting import counted, printable, worker_health
 from guardrail.snapshot import Snapshot
 
 JUDGED_OVER = 30  # samples, of a second each
-_HANGS_AFTER = 5
+_HANGS_AFTER = 5  # samples
 _GONE_LATELY = 120  # seconds; a server may have been stopped on purpose
-_SERIOUS_SHARE = 0.05  # of a route's requests, that fail
+_SERIOUS_SHARE = 0.05  # a route is failing once this share of its requests fails
 
 
 class Trouble(NamedTuple):
-    """A route's. Each field is a kind of trouble, and they are in the order of their ranks."""
+    """What is wrong with one route. The fields are in order of severity, the worst first."""
 
     hanging: int  # requests
     is_open: bool
     is_failing: bool
-    has_failures: bool  # a few
+    has_failures: bool  # too few for `is_failing`
     is_refusing: bool
     is_losing_clients: bool
     serves_nothing: bool
@@ -32,20 +33,22 @@ class Trouble(NamedTuple):
 
 
 class Problem(NamedTuple):
+    """One part of the dashboard's headline, such as "2 breakers open"."""
+
     tone: str
     text: str
     names: list[str]  # of the routes or the workers
 
 
 def trouble_of(points: Sequence[Point], state: str | None) -> Trouble:
-    """`points` are the route's in the period that is judged.
+    """Returns what is wrong with a route, from its recent points and its breaker's state.
 
     A breaker stays half-open for as long as its route is idle, which is no trouble.
     """
-    counts = sum_of(each.counts for each in points)
+    counts = total_of_counts(each.counts for each in points)
     ended = sum(counts[each] for each in ("served", "failed", "ignored", "abandoned"))
     is_failing = counts["failed"] > 0 and counts["failed"] >= _SERIOUS_SHARE * ended
-    # Of those that were waiting some seconds ago, at least so many have had no response since.
+    # A lower bound: the requests that were waiting some seconds ago, less all responses since.
     hanging = 0
     if len(points) > _HANGS_AFTER:
         first, *later = points[-_HANGS_AFTER - 1 :]
@@ -65,14 +68,14 @@ def trouble_of(points: Sequence[Point], state: str | None) -> Trouble:
 def problems_of(
     snapshot: Snapshot, troubles: Mapping[str, Trouble], was_overloaded: bool
 ) -> list[Problem]:
-    """All of them, the worst first."""
+    """Returns the problems of a server and of its routes, the worst first."""
 
     def on_routes(kind: str, tone: str, noun: str, text: str) -> Problem:
         names = [printable(name) for name, each in troubles.items() if getattr(each, kind)]
         return Problem(tone, f"{counted(len(names), noun)} {text}" if names else "", names)
 
-    stalled = [describe_stall(each) for each in snapshot.workers if each.stalled_for]
-    overloaded = sum(each.overloaded for each in snapshot.workers)
+    health = worker_health(snapshot)
+    stalled, overloaded = health.stalls, health.overloaded
     hanging = sum(each.hanging for each in troubles.values())
     found = [
         Problem("bad", "" if snapshot.workers else "no worker is alive", []),
@@ -91,6 +94,6 @@ def problems_of(
 
 
 def problems_of_servers(fleet: Fleet) -> list[Problem]:
-    """What a fleet's totals do not show."""
+    """Returns a problem that names the fleet's servers that have gone lately, if any have."""
     gone = [s.label for s in fleet.servers if s.is_gone and s.silent_for < _GONE_LATELY]
     return [Problem("warn", f"{counted(len(gone), 'server')} gone", gone)] if gone else []
