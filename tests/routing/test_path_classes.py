@@ -252,6 +252,36 @@ def test_the_cached_answer_is_the_uncached_one(framework):
     assert counts["asked"] < 0.9 * counts["requests"], counts
 
 
+def with_its_own_root():
+    outer, inner = FastAPI(), FastAPI()
+    inner.root_path = "/api"
+    inner.get("/{a}/b")(lambda: None)
+    outer.mount("/v1", inner)
+    return outer
+
+
+@pytest.mark.parametrize(
+    ("app", "rules", "first", "second"),
+    [
+        (flask_app([["a", "{other}"]]), [], "/a/5", "/a/6"),
+        (flask_app([["a", "{own}"]]), [], "/a/x/1", "/a/x/8"),
+        (flask_app([["a", "{int}"]]), [], "/a/6", "/a/7"),
+        (flask_app([["a", "{int}.json"]]), [], "/a/1.json", "/a/x.json"),
+        (flask_app([["{int}", "{str}"]]), ["/01/a", "/1/b"], "/01/c", "/01/b"),
+        (Starlette(routes=starlette_routes([["{own}"]])), [], "/2", "/3"),
+        (with_its_own_root(), [], "/v1/c", "/v1/b"),
+        (None, ["/{name}.json"], "/a.xml", "/a.json"),
+        (None, ["/{rest:path}/a"], "/x/y/b", "/x/y/a"),
+    ],
+)
+def test_paths_that_only_look_alike_get_their_own_answers(app, rules, first, second):
+    for paths in ((first, second), (second, first)):
+        router = router_for(app, rules)
+        answers = [router.find("GET", path) for path in paths]
+        assert answers == [router.rulebook.policy("GET", path) for path in paths]
+        assert answers[0] != answers[1]
+
+
 def converts(convert, text):
     try:
         return convert(text) is not None
