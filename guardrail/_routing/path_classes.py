@@ -94,6 +94,11 @@ class PathClasses(Generic[T]):
                 return None
             elif not node.reads_form:
                 child = node.by_form.get(None) or self._add_form(node, None)
+            elif (
+                segment.isdigit() and segment.isascii() and segment[0] != "0" and len(segment) < 32
+            ):
+                # The commonest form, spared the regex, which costs a request over a microsecond.
+                child = node.by_form.get("number") or self._add_form(node, "number")
             elif form := _FORM(segment):
                 child = node.by_form.get(form.lastgroup) or self._add_form(node, form.lastgroup)
             else:

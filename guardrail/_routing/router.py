@@ -16,6 +16,7 @@ R = TypeVar("R")
 
 _OTHER_METHOD = "OTHER"
 _MAX_TARGETS, _MAX_TARGET_LENGTH = 4096, 256  # of each cache by exact path
+_MAX_MISSES = 65_536  # a full cache is emptied only after so many, so a flood seldom evicts
 
 Target = tuple[str, str, str | None, str, str]  # the arguments of `find`
 
@@ -32,6 +33,7 @@ class Router(Generic[R]):
         self._routes: dict[Match, R] = {}
         self._classes: PathClasses[R] = PathClasses(rulebook.table, rulebook.patterns)
         self._latest: dict[Target, R] = {}
+        self._misses = 0  # since `_latest` became full
         self._classless: dict[Target, R] = {}  # kept apart, so that new ids never evict them
 
     def find(
@@ -47,9 +49,11 @@ class Router(Generic[R]):
         route = path_class.answers.get((method, name, host)) if path_class else None
         if route is None and (route := self._look_up(target, path_class)) is None:
             return None
-        if length + len(path) <= _MAX_TARGET_LENGTH:
-            if len(self._latest) >= _MAX_TARGETS:
-                self._latest.clear()
+        if len(self._latest) >= _MAX_TARGETS:
+            self._misses += 1
+            if self._misses >= _MAX_MISSES:
+                self._latest, self._misses = {}, 0
+        elif length + len(path) <= _MAX_TARGET_LENGTH:
             self._latest[target] = route
         return route
 

@@ -379,7 +379,7 @@ def test_a_flood_of_new_ids_sends_no_known_path_to_the_framework_again():
     router = router_for(flask_app([["a", "{int}"], ["b", "{str}"], ["c", "{own}"]]))
     known = ["/b/1", "/b/+1", "/c/a/1"]
     before = [router.find("GET", path) for path in known]
-    for number in range(10_000):
+    for number in range(80_000):
         router.find("GET", f"/b/{number}")
     assert [router.find("GET", path) for path in known] == before
     assert router.rulebook.table.resolve.call_count == len(known)
