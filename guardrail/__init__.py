@@ -1,6 +1,6 @@
 """Middleware that lets a service refuse, at once and cheaply, what it cannot serve in time."""
 
-from guardrail._adapter.marks import client_address, mark_failure, mark_ignored
+from guardrail._adapter.handlers import client_address, mark_failure, mark_ignored
 from guardrail._breaker.settings import Breaker
 from guardrail._cap.settings import Cap
 from guardrail._config.errors import ConfigError

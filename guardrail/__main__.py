@@ -3,7 +3,7 @@
 import sys
 from importlib.util import find_spec
 
-_CLI_EXTRA = ("click", "h11", "rich", "starlette", "uvicorn")
+_CLI_EXTRA = ("click", "aiohttp", "rich", "starlette", "uvicorn")
 
 
 def main() -> None:

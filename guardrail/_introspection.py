@@ -14,6 +14,9 @@ from itertools import islice
 from types import FrameType, FunctionType
 from typing import Any
 
+# Django marks a plain function as async. Before 3.12, only asyncio's own test sees the mark.
+_is_coroutine_function = (inspect if sys.version_info >= (3, 12) else asyncio).iscoroutinefunction
+
 
 def calling_functions(depth: int) -> list[str]:
     """The names of the nearest `depth` functions outside guardrail that led to this call."""
@@ -32,6 +35,22 @@ def calling_instance(kind: type) -> Any:
         if is_method and issubclass(type(found := frame.f_locals.get("self")), kind):
             return found
     return None
+
+
+def is_called_by_a_generator() -> bool:
+    """Returns whether the calling `with` block is in a generator, other than a context manager."""
+    for frame in _outside_frames():
+        if not (_is_contextlib(frame) or (_is_contextlib(frame.f_back) and _is_generator(frame))):
+            return _is_generator(frame)
+    return False
+
+
+def _is_contextlib(frame: FrameType | None) -> bool:
+    return frame is not None and frame.f_globals.get("__name__") == "contextlib"
+
+
+def _is_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR))
 
 
 def closure_variables(function: object) -> dict[str, Any]:
@@ -61,3 +80,15 @@ def is_on_an_event_loop() -> bool:
             continue
         return True
     return False
+
+
+def is_in_gevent() -> bool:
+    """Returns whether this runs in one of gevent's greenlets, with or without its patches."""
+    gevent = sys.modules.get("gevent")
+    return gevent is not None and isinstance(gevent.getcurrent(), gevent.Greenlet)
+
+
+def is_async(function: object) -> bool:
+    """Returns whether calling it gives a coroutine."""
+    candidates = (function, type(function).__call__) if callable(function) else ()
+    return any(map(_is_coroutine_function, candidates))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Protocol
 
-from guardrail._rules.settings import Listener
+from guardrail._config.values import Listener
 from guardrail.events import (
     BreakerChanged,
     CountsDropped,

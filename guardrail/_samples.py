@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
+from guardrail._config.owner import DEPENDENCY
 from guardrail._pacing import paced
-from guardrail._routing.overrides import DEPENDENCY
 from guardrail._runtime.totals import REMAINING_ROUTES, total_of_routes
 from guardrail.snapshot import Histogram, RouteSnapshot, Snapshot
 

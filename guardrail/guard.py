@@ -63,9 +63,8 @@ class Guard:
         """The live counts and states of the whole server."""
         runtime = self._runtime
         runtime.follow_overrides()
-        runtime.state.catch_up()
-        runtime.state.publish_limits()
-        return take_snapshot(runtime.state.store, runtime.clock())
+        runtime.binder.before_snapshot()
+        return take_snapshot(runtime.store, runtime.clock())
 
     def open(
         self, route: str, *, for_: DurationLike | None = None, everywhere: bool = False

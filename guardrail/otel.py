@@ -142,7 +142,7 @@ class _ServerState:
         """A process that has had no request, such as gunicorn's master, knows nothing."""
         if not runtime.apps():
             return False
-        store = runtime.state.store
+        store = runtime.store
         record, table = store.record(_Exporter, ""), store.workers.table
         own_id = table.changed_at[store.workers.index]
         with store.lock:

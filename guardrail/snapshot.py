@@ -3,8 +3,22 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from guardrail._breaker.figures import BreakerSnapshot, Incident
+from guardrail._cap.figures import CapSnapshot
+from guardrail._clients.figures import LimitSnapshot
 from guardrail._routing.overrides import Override
 from guardrail.events import BreakerChanged
+
+__all__ = [
+    "BreakerSnapshot",
+    "CapSnapshot",
+    "Histogram",
+    "Incident",
+    "LimitSnapshot",
+    "RouteSnapshot",
+    "Snapshot",
+    "WorkerSnapshot",
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,34 +32,6 @@ class Histogram:
     @property
     def count(self) -> int:
         return sum(self.counts)
-
-
-@dataclass(frozen=True, slots=True)
-class Incident:
-    """A breaker's latest run of openings, with what first opened it. A closed minute ends one."""
-
-    began_at: float  # Unix time, like the next
-    closed_at: float | None
-    openings: int
-    cause: str
-    calls: int
-    failures: int
-    slow_calls: int
-
-
-@dataclass(frozen=True, slots=True)
-class BreakerSnapshot:
-    """A breaker's state, and what its window holds."""
-
-    state: str  # "closed", "open" or "half_open"
-    retry_in: float  # seconds of cool-down left
-    calls: int  # in the window, with those that hang now
-    failures: int
-    slow_calls: int
-    transitions: Mapping[str, int]  # how often each state was entered
-    shadow: bool = False  # it is in shadow mode, and refuses nothing
-    one_client: bool = False  # it refuses only the one client whose calls failed
-    incident: Incident | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,28 +56,6 @@ class RouteSnapshot:
     caps: tuple[str, ...] = ()  # the rules whose caps apply to it
     awaiting_response: int = 0  # of `in_flight`, those whose response has not started
     order: int = 0  # among the routes, by their first requests
-
-
-@dataclass(frozen=True, slots=True)
-class LimitSnapshot:
-    """A rate limit, or a cap for each key, that has had a request."""
-
-    rule: str  # its pattern, or "limit:NAME" for a named limit
-    allows: str  # such as "5/minute for each client"
-    shadow: bool
-    refusals: int
-    in_flight: int | None  # a cap's, over all keys
-
-
-@dataclass(frozen=True, slots=True)
-class CapSnapshot:
-    """One rule's cap, over all the routes that share it."""
-
-    limit: int
-    in_flight: int  # on this server, like the next
-    queued: int
-    scope: str = "server"  # or "cluster", if the limit is for all servers together
-    shadow: bool = False  # its counts are a prediction
 
 
 @dataclass(frozen=True, slots=True)

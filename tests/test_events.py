@@ -74,8 +74,8 @@ def test_overload_is_told_once_as_it_starts_and_once_as_it_ends():
     guard = Guard(on_event=events.append, clock=clock)
     overloaded = []
     for cause in "queue", "concurrency", None, None:
-        guard._runtime.state.overloads["enforce"].cause = lambda now, cause=cause: cause
-        guard._runtime.state.note_overload()
+        guard._runtime.binder.overload.controllers["enforce"].cause = lambda now, cause=cause: cause
+        guard._runtime.binder.overload.report()
         overloaded.append(guard.snapshot().workers[0].overloaded)
         clock.advance(2)
     assert events == [OverloadStarted("queue"), OverloadEnded(4)]

@@ -2,9 +2,9 @@ import pytest
 
 from guardrail import Breaker, Rule, mark_ignored
 from guardrail._core.counters import claim_counters
+from guardrail._runtime.route_status import RouteStatus
 from guardrail._runtime.snapshots import take_snapshot
 from guardrail._shared.shared import SharedStore
-from guardrail._shared.status import RouteStatus
 from guardrail.snapshot import CapSnapshot
 from tests.support.waiting import eventually
 

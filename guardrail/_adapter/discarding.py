@@ -3,13 +3,13 @@
 Closing a connection with unread data resets it, and a proxy then loses the refusal and sends a 502.
 """
 
-from guardrail._core.waits import Request
+from guardrail._core.request import Request
 
 MOST_BYTES, MOST_SECONDS = 64 << 20, 2.0
 
 
 def has_a_body_to_discard(request: Request) -> bool:
-    """A client that sent `Expect` waits to be asked for its body, and reading would ask for it."""
+    """Returns False also after `Expect`, as reading would ask the client for its body."""
     length = request.header("content-length")
     return bool((length != "0" and length) or request.header("transfer-encoding")) and not (
         request.header("expect")

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from guardrail._adapter.escaped import RefusedMiddleware, response_to
-from guardrail._core.current import current
+from guardrail._adapter.exchange import current
 from guardrail._core.refusal import Refused, refused_in
 
 

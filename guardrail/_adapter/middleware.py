@@ -3,7 +3,7 @@
 import importlib.util
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self, cast
 
 from guardrail._adapter.error_handlers import add_refusal_handlers
 from guardrail._config.errors import ConfigError, shown
@@ -12,7 +12,8 @@ from guardrail._introspection import calling_functions
 from guardrail._routing.frameworks import table_of
 from guardrail._routing.tables import RouteTable
 from guardrail._rules.settings import Settings
-from guardrail._runtime.runtime import GuardedApp, Runtime
+from guardrail._runtime.live_rules import GuardedApp
+from guardrail._runtime.runtime import Runtime
 from guardrail._runtime.serving import serving
 from guardrail._shared.discovery import Server, find_server
 from guardrail.guard import Guard
@@ -22,16 +23,51 @@ _STARLETTE, _LITESTAR = "build_middleware_stack", "build_route_middleware_stack"
 _CALLERS_SEARCHED = 4
 _WRAPPERS_SEARCHED = 32
 
+_UNSEEN = object()
+_NOT_ASGI = (
+    "Guardrail guards ASGI apps, and this is not one; for Flask or Django's WSGI handler use "
+    "WSGIGuardrail"
+)
+_NOT_WSGI = (
+    "WSGIGuardrail guards WSGI apps, and this is not one; for FastAPI, Starlette or Django's ASGI "
+    "handler use Guardrail"
+)
+
 Address = tuple[object, object, bool]  # the arguments of `find_server`
+
+
+class FailedStartup:
+    """Stands in for a middleware with bad settings, and stops the server through lifespan.
+
+    Starlette builds its middleware inside the first call. uvicorn takes an exception there for a
+    lack of lifespan support, and starts anyway.
+    """
+
+    def __init__(self, error: ConfigError) -> None:
+        self._error = error
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] == "lifespan":
+            await receive()
+            await send({"type": "lifespan.startup.failed", "message": f"guardrail: {self._error}"})
+        raise ConfigError(*self._error.problems)
 
 
 class Middleware:
     """An app, and the guard that it is mounted under."""
 
+    is_asgi: bool
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        if not cls.is_asgi and _STARLETTE in calling_functions(_CALLERS_SEARCHED):
+            return cast(Self, FailedStartup(ConfigError(_NOT_WSGI)))
+        return super().__new__(cls)
+
     def __init__(self, app: Any, guard: Guard | None, options: Mapping[str, Any]) -> None:
         self.app, self._options = app, options
         self._guarded: GuardedApp | None = None
-        self._not_a_server: Address | None = None
+        self._failed: FailedStartup | None = None
+        self._not_a_server: object = _UNSEEN  # what the last request without one said of it
         callers = calling_functions(_CALLERS_SEARCHED)
         self._is_per_handler = _LITESTAR in callers  # and so called after routing
         self._owns_guard = guard is None
@@ -41,13 +77,14 @@ class Middleware:
         except ConfigError as error:
             if _STARLETTE not in callers:
                 raise
-            # Starlette builds its middleware inside the first call, and uvicorn takes an
-            # exception there for a lack of lifespan support, and starts anyway.
-            self.error, self.__class__ = error, _FailedStartup
+            self._failed = FailedStartup(error)
 
     def _check_app(self, app: Any) -> None:
         """Raises ConfigError for an app of the other protocol."""
-        raise NotImplementedError
+        if self.is_asgi and not _takes_arguments(app, 3):
+            raise ConfigError(_NOT_ASGI)
+        if not self.is_asgi and (not _takes_arguments(app, 2) or inspect.iscoroutinefunction(app)):
+            raise ConfigError(_NOT_WSGI)
 
     def _check_settings(self, settings: Settings) -> None:
         """Raises ConfigError for what this adapter cannot do. It runs on every reload too."""
@@ -64,28 +101,41 @@ class Middleware:
         self._check_settings(self._runtime.settings)
         self._runtime.checks[type(self)] = self._check_settings
 
-    def _get_ready(self, request: Any, address: Address, *apps: object) -> GuardedApp:
-        """Runs for each request until a server is joined, and so always under a test client."""
-        runtime = self._runtime
-        if self._guarded is None:
-            self._check_for_a_loop()
-            self._guarded = self._read_routes(apps)
-        try:
-            if not runtime.sharing.server and address != self._not_a_server:
-                if server := find_server(*address):
-                    self._join(server, request)
-                else:
-                    self._not_a_server = address
-        except Exception as error:
-            runtime.reporter.once("the guard could not join its server; serving goes on", error)
-            self._not_a_server = address
-        runtime.background.attempt(runtime.follow_overrides)  # there may be no thread to do so
-        serving.note_request(runtime)
-        runtime.background.start()
-        return self._guarded
+    def _address(self, request: Any) -> Address:
+        raise NotImplementedError
 
-    def _read_routes(self, apps: tuple[object, ...]) -> GuardedApp:
-        """It is done this late, since routes are added after the middleware."""
+    def _first_request(self, request: Any) -> GuardedApp:
+        """Reads the app's routes. That is done this late, since routes follow the middleware."""
+        raise NotImplementedError
+
+    def _get_ready(self, request: Any, where: object) -> GuardedApp:
+        """Runs for each request until a server is joined, and so always under a test client.
+
+        `where` is what the request says of its server.
+        """
+        if (guarded := self._guarded) is None:
+            self._check_for_a_loop()
+            self._guarded = guarded = self._first_request(request)
+        runtime = self._runtime
+        if where != self._not_a_server and not runtime.server:
+            self._look_for_a_server(request, where)
+        if not runtime.is_resting:
+            runtime.keep_up()
+        serving.note_request(runtime)
+        return guarded
+
+    def _look_for_a_server(self, request: Any, where: object) -> None:
+        try:
+            if server := find_server(*self._address(request)):
+                self._join(server, request)
+                return
+        except Exception as error:
+            self._runtime.reporter.once(
+                "the guard could not join its server; serving goes on", error
+            )
+        self._not_a_server = where
+
+    def _read_routes(self, *apps: object) -> GuardedApp:
         try:
             guarded = self._runtime.app(table_of(*apps))
             add_refusal_handlers(guarded.table.apps)
@@ -96,7 +146,7 @@ class Middleware:
             return self._runtime.app(RouteTable())
 
     def _check_for_a_loop(self) -> None:
-        """Flask and Quart call these attributes, which are assigned after the guard is made."""
+        """Raises ConfigError if Flask or Quart would call the guard, and the guard them."""
         for name in "wsgi_app", "asgi_app":
             inner = getattr(self.app, name, None)
             for _ in range(_WRAPPERS_SEARCHED):
@@ -113,25 +163,15 @@ class Middleware:
         return Response(200, exposition(self.guard), CONTENT_TYPE)
 
 
-class _FailedStartup(Middleware):
-    """Stands in for a middleware with bad settings, and stops the server through lifespan."""
-
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if scope["type"] == "lifespan":
-            await receive()
-            await send({"type": "lifespan.startup.failed", "message": f"guardrail: {self.error}"})
-        raise ConfigError(*self.error.problems)
-
-
 def is_same_path(path: str, wanted: str) -> bool:
-    """Whether two paths differ at most in slashes, which make no difference to a rule either."""
+    """Returns whether two paths differ at most in slashes, which rules ignore too."""
     if wanted.rstrip("/").rpartition("/")[2] not in path:  # spares most requests the rest
         return False
     return [*filter(None, path.split("/"))] == [*filter(None, wanted.split("/"))]
 
 
-def takes_arguments(app: Any, count: int) -> bool:
-    """Whether the app can be called with that many arguments, as far as can be told."""
+def _takes_arguments(app: Any, count: int) -> bool:
+    """Returns whether the app can be called with that many arguments, as far as can be told."""
     try:
         inspect.signature(app, follow_wrapped=False).bind(*[None] * count)
     except TypeError:

@@ -3,8 +3,8 @@
 import time
 from typing import Generic, TypeVar
 
+from guardrail._core.request import QueueWait
 from guardrail._overload.signals.header import wait_from_stamp
-from guardrail._overload.signals.wait import QueueWait
 from guardrail._runtime.runtime import Runtime
 
 Raw = TypeVar("Raw")
@@ -17,11 +17,11 @@ class WaitReader(Generic[Raw]):
     """Prefers the proxy's header, and otherwise asks the server in its protocol's way."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+        self.runtime = runtime
 
     def read(self, request: Raw) -> Reading:
-        """Never raises: a signal that fails is left out, and every limit still holds."""
-        runtime = self._runtime
+        """Returns the signal and the wait. One that fails is left out, and limits still hold."""
+        runtime = self.runtime
         signal, wait = "none", None
         try:
             name = runtime.settings.request_start_header
@@ -37,11 +37,11 @@ class WaitReader(Generic[Raw]):
         return signal, wait
 
     def has_left(self, request: Raw) -> bool:
-        """Whether the client has surely gone. It never raises, and may be asked repeatedly."""
+        """Returns whether the client has surely gone. It never raises, and may be asked repeatedly."""
         try:
             return self._has_left(request)
         except Exception as error:
-            self._runtime.reporter.once(_FAILED, error)
+            self.runtime.reporter.once(_FAILED, error)
             return False
 
     def _header(self, request: Raw, name: str) -> str | None:

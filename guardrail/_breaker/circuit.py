@@ -16,12 +16,12 @@
 from collections.abc import Callable, Set
 from ctypes import Structure, c_double, c_int64, c_uint8, c_uint32
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from guardrail._breaker.settings import MOST_PROBES, Breaker
 from guardrail._breaker.slow_calls import SlowCallTracker, Tracked
 from guardrail._breaker.window import FAILED, SLOW, Window
-from guardrail._core.counters import FAILURE, IGNORED, SUCCESS
+from guardrail._core.counters import FAILURE, IGNORED, REFUSED_INSIDE, SUCCESS
 from guardrail._shared.workers import Workers
 
 CLOSED, OPEN, HALF_OPEN = range(3)
@@ -33,7 +33,6 @@ _MOST_DOUBLINGS = 60
 _ROUNDING = 1e-9  # 0.7 + 0.1 < 0.8, yet a call that takes exactly the limit is not slow
 
 Ticket = tuple[int, int]  # the generation that admitted a call, and its number as a probe
-Client = Callable[[], int]  # a number for whoever makes the call, or 0. It is asked only if needed
 
 
 class CircuitRecord(Structure):
@@ -87,12 +86,15 @@ class Circuit:
         cap: int | None = None,
     ) -> None:
         """`cap` is the most calls that can run at once."""
+        # Gives a number for the client of a `caller`, or 0. It is asked only when needed.
+        self.client_of: Callable[[Any], int] = lambda caller: 0
+        self._slow_from = (config.slow_call_duration or inf) + _ROUNDING
         self.config, self.record, self._window = config, record, window
         self._on_transition, self.slow_calls = on_transition, slow_calls
         self._workers, self._cap = workers, cap
 
     def admit(
-        self, now: float, earlier: Ticket | None = None, client: Client = int
+        self, now: float, earlier: Ticket | None = None, caller: object = None
     ) -> Ticket | None:
         """Returns None to refuse. `earlier` is the ticket of a call that has had to wait."""
         record = self.record
@@ -103,19 +105,18 @@ class Circuit:
             if record.state != CLOSED:
                 if record.state == HALF_OPEN and (probe := self._probe(now)):
                     return probe
-                is_bystander = record.culprit and record.culprit != client()
+                is_bystander = record.culprit and record.culprit != self.client_of(caller)
                 return (record.generation, BYSTANDER) if is_bystander else None
         return record.generation, NOT_A_PROBE
 
-    def track(self, now: float, ticket: Ticket, started: float, client: int) -> Tracked | None:
+    def track(self, now: float, ticket: Ticket, started: float, caller: object) -> Tracked | None:
         """Counts the call as slow for as long as it runs too long, until `pause` or `report`."""
         if self.slow_calls and ticket[0] == self.record.generation:
-            allowed = self.config.slow_call_duration or inf
-            return self.slow_calls.add(now, started + allowed + _ROUNDING, client)
+            return self.slow_calls.add(now, started + self._slow_from, self.client_of(caller))
         return None
 
     def pause(self, since: float, ticket: Ticket, call: Tracked | None) -> None:
-        """Takes in that a call waits for its client. `since` is now, less its earlier waits."""
+        """Records that a call waits for its client. `since` is now, less its earlier waits."""
         generation, probe = ticket
         if generation == self.record.generation:
             if call and self.slow_calls:
@@ -124,7 +125,7 @@ class Circuit:
                 self.record.probe_due[probe] = _paused(since)
 
     def resume(self, now: float, ticket: Ticket, since: float) -> Ticket | None:
-        """The ticket to go on with: none for a probe that lost its place, if no other is free."""
+        """Returns the ticket to go on with: None for a probe whose place has been taken."""
         record, (generation, probe) = self.record, ticket
         if probe < 0 or generation != record.generation:
             return ticket
@@ -140,40 +141,38 @@ class Circuit:
         outcome: int,
         latency: float,
         call: Tracked | None = None,
-        client: Client = int,
+        caller: object = None,
     ) -> bool:
-        """Takes in how a call ended, and says whether it was slow."""
+        """Records how a call ended, and returns whether it was slow."""
         is_current = ticket[0] == self.record.generation
         if call and self.slow_calls and is_current:
             self.slow_calls.remove(call)
         # A call that was slow by the time that its client left was still slow.
-        is_slow = (
-            latency > (self.config.slow_call_duration or inf) + _ROUNDING and outcome != IGNORED
-        )
+        is_slow = latency > self._slow_from and outcome not in (IGNORED, REFUSED_INSIDE)
         verdict = (FAILED if outcome == FAILURE else 0) | (SLOW if is_slow else 0)
         if not verdict and outcome != SUCCESS:
             self.withdraw(ticket)
         elif ticket[1] != NOT_A_PROBE:
-            self._report_probe(now, ticket, verdict, client)
+            self._report_probe(now, ticket, verdict, caller)
         elif is_current:
             self._window.add(now, verdict)
             if verdict:
-                self._blame(client())
+                self._blame(self.client_of(caller))
             totals = self._window.record
             if totals.failures or totals.slow:  # calls that hang are judged as others arrive
                 self._judge(now)
         return is_slow
 
-    def report_broken_off(self, now: float, ticket: Ticket, outcome: int, client: Client) -> None:
-        """Takes in that a call which had responded well did not complete its response."""
+    def report_broken_off(self, now: float, ticket: Ticket, outcome: int, caller: object) -> None:
+        """Records that a call which had responded well did not complete its response."""
         if ticket[0] != self.record.generation:
             return
         if ticket[1] != NOT_A_PROBE:
             if outcome == FAILURE:
-                self._report_probe(now, ticket, FAILED, client)
+                self._report_probe(now, ticket, FAILED, caller)
         elif outcome == FAILURE:
             self._window.turn_to_failure(now)
-            self._blame(client())
+            self._blame(self.client_of(caller))
             self._judge(now)
         else:
             self._window.drop_a_success(now)
@@ -210,7 +209,7 @@ class Circuit:
         return max(0.0, self.record.open_until - now) if self.record.state == OPEN else 0.0
 
     def totals(self, now: float) -> tuple[int, int, int, int]:
-        """Calls, failures and slow calls, with those that hang now; and those that hang."""
+        """Returns calls, failures and slow calls, with those that hang; and those that hang."""
         calls, failures, slow = self._window.totals(now)
         hung = self.slow_calls.overdue(now) if self.slow_calls else 0
         return calls + hung, failures, slow + hung, hung
@@ -236,14 +235,14 @@ class Circuit:
         record.probe_due[probe] = _after(now, self.config.probe_timeout)
         return record.generation, probe
 
-    def _report_probe(self, now: float, ticket: Ticket, verdict: int, client: Client) -> None:
+    def _report_probe(self, now: float, ticket: Ticket, verdict: int, caller: object) -> None:
         record, (generation, probe) = self.record, ticket
         self.review(now)
         if generation != record.generation:
             return
         if verdict:
             cause = "probe_failed" if verdict & FAILED else "probe_slow"
-            self._blame(client())
+            self._blame(self.client_of(caller))
             # Or one client could keep it open for all, by failing every probe.
             is_culprit = record.last_client == record.culprit or record.in_a_row >= _ROUNDS_TO_BLAME
             self._open(now, cause, record.last_client if is_culprit else 0)
@@ -259,7 +258,7 @@ class Circuit:
         record.last_client = client
 
     def _sole_culprit(self, failures: int, slow: int, hung: int) -> int:
-        """The client that all the bad calls in the window came from, or 0."""
+        """Returns the client that all the bad calls in the window came from, or 0."""
         record, ended = self.record, max(failures, slow - hung)
         clients = {record.last_client if record.in_a_row >= ended else 0} if ended else set[int]()
         if hung and self.slow_calls:
@@ -305,7 +304,8 @@ class Circuit:
         if self.slow_calls:
             self.slow_calls.clear()
         record.state = state
-        record.entered[state] += state != old
+        if state != old:
+            record.entered[state] += 1
         if state != old or state == OPEN:  # it may have been open for one client until now
             names = STATE_NAMES[old], STATE_NAMES[state]
             left = self.cool_down_left(now)
@@ -319,5 +319,5 @@ def _paused(since: float) -> float:
 
 
 def _after(now: float, seconds: float) -> float:
-    """A time in whole nanoseconds, like the clock's: 0.1 + 0.2 would end a hair after 0.3."""
+    """Returns a time in whole nanoseconds, as the clock has: 0.1 + 0.2 is a hair above 0.3."""
     return round(now + seconds, 9)

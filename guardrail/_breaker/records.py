@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from ctypes import Structure, c_bool, c_char, c_double, c_int32, c_int64
 from dataclasses import asdict
 
 from guardrail._breaker.circuit import Circuit, CircuitRecord, Transition
 from guardrail._breaker.settings import Breaker
 from guardrail._breaker.slow_calls import SlowCallRecord, SlowCallTracker
 from guardrail._breaker.window import CountWindow, TimeWindow, Window, WindowRecord
-from guardrail._shared.status import IncidentRecord, RouteStatus, transition_log
+from guardrail._shared.shared_json import SharedJson
 from guardrail._shared.store import R, Store
 from guardrail.events import BreakerChanged
 
@@ -18,33 +19,69 @@ _SAME_INCIDENT_WITHIN = 60.0  # seconds for which the breaker was closed
 _ANY_BREAKER = Breaker.model_construct()
 
 
+class BreakerShape(Structure):
+    """The settings by which any process finds a route's breaker among the records."""
+
+    _fields_ = [
+        ("window", c_double),  # 0: the route has no breaker
+        ("window_calls", c_int32),
+        ("tracks_slow_calls", c_bool),
+        ("is_shadow", c_bool),
+    ]
+
+    @classmethod
+    def of(cls, config: Breaker, is_shadow: bool) -> "BreakerShape":
+        return cls(
+            config.window, config.window_calls or 0, bool(config.slow_call_duration), is_shadow
+        )
+
+
+class IncidentRecord(Structure):
+    """Since when a route's breaker has been opening, and why it first did."""
+
+    _fields_ = [
+        ("began_at", c_double),  # Unix time, like the next
+        ("closed_at", c_double),  # 0 while it is not closed
+        ("openings", c_int64),
+        ("cause", c_char * 24),
+        ("calls", c_int64),
+        ("failures", c_int64),
+        ("slow_calls", c_int64),
+    ]
+
+
+def transition_log(store: Store) -> SharedJson:
+    """Returns the breakers' latest changes of state, oldest first."""
+    return SharedJson(store, "transitions")
+
+
 def open_circuit(
     store: Store,
     route: str,
-    status: RouteStatus,
+    shape: BreakerShape,
     config: Breaker = _ANY_BREAKER,
     on_transition: Callable[[Transition], None] = lambda transition: None,
+    cap: int | None = None,
     as_a_copy: bool = False,
 ) -> Circuit:
-    """A route's breaker. Whoever only closes or reads it needs no `config`."""
+    """Returns a route's breaker. Whoever only closes or reads it needs no `config` or `cap`."""
 
     def record(kind: type[R], name: str) -> R:
         live = store.record(kind, name)
         with store.lock:
             return kind.from_buffer_copy(live) if as_a_copy else live
 
-    route = f"shadow {route}" if status.breaker_is_shadow else route
+    route = f"shadow {route}" if shape.is_shadow else route
     # A window of another shape is another record, so a reload never misreads the old one.
     window: Window
-    if calls := status.window_calls:
+    if calls := shape.window_calls:
         name = f"{calls}calls {route}"
         window = CountWindow(record(WindowRecord, name), store.buffer("WindowRing", name, calls))
     else:
-        window = TimeWindow(record(WindowRecord, f"{status.window!r}s {route}"), status.window)
+        window = TimeWindow(record(WindowRecord, f"{shape.window!r}s {route}"), shape.window)
     workers, slow_calls = store.workers, None
-    if status.tracks_slow_calls:
+    if shape.tracks_slow_calls:
         slow_calls = SlowCallTracker(record(SlowCallRecord, route), workers.index)
-    cap = status.max_concurrency or None
     circuit = Circuit(
         config, record(CircuitRecord, route), window, on_transition, workers, slow_calls, cap
     )
@@ -56,7 +93,7 @@ def open_circuit(
 def log_transition(
     store: Store, route: str, is_shadow: bool, transition: Transition
 ) -> BreakerChanged:
-    """Adds it to the recent transitions that snapshots show, and returns its event."""
+    """Adds a change to the recent transitions that snapshots show, and returns its event."""
     event = BreakerChanged(route, at=time.time(), shadow=is_shadow, **transition._asdict())
     log, incident = transition_log(store), store.record(IncidentRecord, route)
     with store.lock, suppress(ValueError):  # an entry that does not fit is left out
@@ -65,8 +102,19 @@ def log_transition(
     return event
 
 
+def close_circuit(
+    store: Store, route: str, shape: BreakerShape, now: float
+) -> list[BreakerChanged]:
+    """Closes a route's breaker by hand, and returns the event if it was not closed."""
+    transitions: list[Transition] = []
+    circuit = open_circuit(store, route, shape, on_transition=transitions.append)
+    with store.lock:
+        circuit.close(now, "manual")
+    return [log_transition(store, route, shape.is_shadow, each) for each in transitions]
+
+
 def _note(incident: IncidentRecord, change: BreakerChanged) -> None:
-    """The log of transitions is short, and a breaker that flaps soon fills it."""
+    """Records how an incident began, as a breaker that flaps soon fills the log of transitions."""
     is_over = not incident.began_at or 0 < incident.closed_at < change.at - _SAME_INCIDENT_WITHIN
     if change.new == "open" and is_over:
         incident.began_at, incident.cause, incident.openings = change.at, change.cause.encode(), 0

@@ -1,14 +1,14 @@
 """When a circuit breaker opens, and how it closes again."""
 
-import re
 from collections.abc import Iterable
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import model_validator
 
 from guardrail._config.model import Model
 from guardrail._config.signatures import Converted, default
 from guardrail._config.values import (
+    SERVER_ERRORS,
     Choice,
     Count,
     Mode,
@@ -16,23 +16,11 @@ from guardrail._config.values import (
     OrOff,
     PositiveDuration,
     Ratio,
+    Statuses,
     between,
-    listed,
 )
 
 MOST_PROBES = 100
-SERVER_ERRORS = frozenset(range(500, 600))
-
-
-def _statuses(value: object) -> object:
-    if isinstance(value, str) and (run := re.fullmatch("([0-9]{3}) to ([0-9]{3})", value)):
-        first, last = sorted(map(int, run.groups()))
-        return range(first, last + 1)
-    return SERVER_ERRORS if value is None else listed(value)
-
-
-_Status = Annotated[int, between(100, 599)]
-Statuses = Annotated[frozenset[_Status], Field(fail_fast=True), BeforeValidator(_statuses)]
 
 
 class Breaker(Model):

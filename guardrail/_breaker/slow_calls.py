@@ -9,6 +9,7 @@ from collections.abc import Set
 from ctypes import Structure, c_double, c_int32, c_uint8, c_uint32
 from math import inf
 
+from guardrail._shared.store import view_of
 from guardrail._shared.workers import MOST_WORKERS
 
 _ENTRIES = 256
@@ -24,7 +25,6 @@ class SlowCallRecord(Structure):
     _fields_ = [
         ("workers_version", c_uint32),
         ("overdue_total", c_int32),
-        ("cursor", c_uint32),
         ("next_due", c_double),  # no entry is due before this
         ("latest_due", c_double),  # when the newest overdue call became so
         ("overdue_client", c_uint32),  # of all the overdue calls; 0 if they have several
@@ -47,8 +47,10 @@ class SlowCallTracker:
     """One worker's use of a `SlowCallRecord`."""
 
     def __init__(self, record: SlowCallRecord, worker: int) -> None:
-        self.record, self._worker = record, worker
-        self._due, self._owner, self._client = record.due, record.owner, record.client
+        self.record, self._worker, self._likely_free = record, worker, 0
+        self._due, self._owner, self._client = map(
+            view_of, (record.due, record.owner, record.client)
+        )
 
     def add(self, now: float, due: float, client: int) -> Tracked | None:
         """Tracks a call that is slow from `due` on. Returns None if there is no free entry."""
@@ -57,13 +59,13 @@ class SlowCallTracker:
             record.latest_due = now
             self._count_overdue(self._worker, client)
             return _OVERDUE, due
-        entry = record.cursor
+        entry = self._likely_free
         if self._due[entry]:
             try:
-                entry = self._due[:].index(0)
+                entry = self._due.tolist().index(0)
             except ValueError:
                 return None
-        record.cursor = (entry + 1) % _ENTRIES
+        self._likely_free = (entry + 1) % _ENTRIES
         self._owner[entry], self._client[entry] = self._worker, client
         if due < record.next_due:
             record.next_due = due
@@ -73,16 +75,16 @@ class SlowCallTracker:
     def remove(self, call: Tracked) -> None:
         entry, due = call
         if entry != _OVERDUE and self._due[entry] == due:
-            self._due[entry] = 0
+            self._due[entry], self._likely_free = 0.0, entry
         else:
             self._count(self._worker, -1)
 
     def overdue(self, now: float) -> int:
-        """How many running calls are slow by now, in all workers."""
+        """Returns how many running calls are slow by now, in all workers."""
         record = self.record
         if now > record.next_due:
             next_due = inf
-            for entry, due in enumerate(self._due[:]):
+            for entry, due in enumerate(self._due.tolist()):
                 if due >= now:
                     next_due = min(next_due, due or inf)
                 elif due:
@@ -93,7 +95,7 @@ class SlowCallTracker:
         return record.overdue_total
 
     def clear(self) -> None:
-        self._due[:] = [0.0] * _ENTRIES
+        self.record.due[:] = [0.0] * _ENTRIES
         self.record.overdue[:] = [0] * MOST_WORKERS
         self.record.overdue_total = 0
 

@@ -32,8 +32,8 @@ class TimeWindow:
             self._slide(now)
         record.calls += 1
         if verdict:
-            record.failures += bool(verdict & FAILED)
-            record.slow += bool(verdict & SLOW)
+            record.failures += 1 if verdict & FAILED else 0
+            record.slow += 1 if verdict & SLOW else 0
 
     def turn_to_failure(self, now: float) -> None:
         """Counts a call that was added as a success as a failure instead."""
@@ -43,7 +43,7 @@ class TimeWindow:
             self.record.calls -= 1
 
     def drop_a_success(self, now: float) -> None:
-        """Only from the newest bucket: one that has ended stays as it is."""
+        """Forgets a success of the newest bucket. A bucket that has ended stays as it is."""
         calls, failures, slow = self.totals(now)
         ended = self._sums()
         if calls - ended[0] > max(failures - ended[1], slow - ended[2]):
@@ -118,12 +118,12 @@ class CountWindow:
         record, old = self.record, self._ring[entry]
         if old != new:
             self._ring[entry] = new
-            record.calls += bool(new) - bool(old)
-            record.failures += bool(new & FAILED) - bool(old & FAILED)
-            record.slow += bool(new & SLOW) - bool(old & SLOW)
+            record.calls += ((new & _CALL) - (old & _CALL)) // _CALL
+            record.failures += ((new & FAILED) - (old & FAILED)) // FAILED
+            record.slow += ((new & SLOW) - (old & SLOW)) // SLOW
 
     def _recount(self) -> None:
-        """Runs once a lap, so that a worker killed in mid-update leaves no lasting error."""
+        """Counts the ring anew, once a lap, so that a killed worker leaves no lasting error."""
         record, ring = self.record, self._ring.tobytes()
         both = ring.count(_CALL | FAILED | SLOW)
         record.calls = len(ring) - ring.count(0)

@@ -1,134 +1,175 @@
-"""A slot of a cap that all servers share. A request takes one on its own server, and then this one.
+"""The gate of a cap that all servers share. A request takes a slot here, and then a lease in Redis.
 
 The server's own cap holds nobody back while Redis counts. While Redis is away it is the server's
-share of the whole, and this slot is taken without asking.
+share of the whole, and leases are taken without asking.
 """
 
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
-from guardrail._admission.state import GuardState
-from guardrail._cap.keyed import KeyedSlot
-from guardrail._cap.leases import Lease
+from guardrail._cap.gate import CapGate, TotalGate
+from guardrail._cap.keyed import KeyedLimiter
+from guardrail._cap.leases import Lease, Leases
 from guardrail._cap.limiter import CapLimiter
 from guardrail._cap.settings import Cap
-from guardrail._core.counters import (
-    CLIENT_CONCURRENCY,
-    CONCURRENCY,
-    QUEUE_FULL,
-    QUEUE_TIMEOUT,
-    Counters,
-)
+from guardrail._cap.stalls import StalledClients
+from guardrail._core.context import GuardContext, Redis
+from guardrail._core.counters import CONCURRENCY, QUEUE_FULL, QUEUE_TIMEOUT
+from guardrail._core.gate import Passage, Verdict
+from guardrail._core.refusal import Cause, Refusal
 from guardrail._core.waits import AskRedis, Pause
-from guardrail._redis.script import Operation
+from guardrail._shared.status import FleetRecord
 
 # A client can have its response, and ask again, a moment before Redis hears that its slot is free.
 # So a request that may not queue still waits this long.
 _HANDOVER = 0.05
 _TRIES = 3  # of a Redis that is well, but forgets the lease, as in a flush
+_NO_CAP = 2**30
 
 
-class ClusterSlot:
-    """Use it under the store's lock."""
+class FleetShare:
+    """Sets the limit that this server keeps of each cap. Use it under the store's lock."""
+
+    def __init__(self, context: GuardContext) -> None:
+        self._redis, self._fleet = context.redis, context.store.record(FleetRecord, "")
+        self._cluster_caps = WeakKeyDictionary[CapLimiter | KeyedLimiter, Cap]()
+        self._servers = 0
+
+    def follow(self) -> int:
+        """Returns how many servers the cluster caps are divided between: 0 while Redis counts."""
+        servers = 0 if not self._redis or self._redis.is_settled() else max(1, self._fleet.servers)
+        if servers != self._servers:
+            self._servers = servers
+            for limiter, config in list(self._cluster_caps.items()):
+                self.set_limit(limiter, config)
+        return servers
+
+    def set_limit(self, limiter: CapLimiter | KeyedLimiter, config: Cap | None) -> bool:
+        """Returns whether all servers share the cap. With no `config`, it limits nothing."""
+        limiter.limit = config.limit if config else _NO_CAP
+        if not (config and config.scope == "cluster" and self._redis):
+            self._cluster_caps.pop(limiter, None)
+            return False
+        self._cluster_caps[limiter] = config
+        if self._servers:
+            limiter.limit = max(1, config.limit // self._servers)
+        elif isinstance(limiter, CapLimiter):
+            limiter.limit = _NO_CAP  # the queue is in Redis
+        return True
+
+
+@dataclass(slots=True)
+class _Claim:
+    """One request's progress through the gate."""
+
+    servers: int  # what `FleetShare.follow` gave before it took its own server's slot
+    losses: int = 0  # of leases, on earlier tries
+    has_own_slot: bool = False
+    awaits_redis: bool = False
+    leases: dict[bytes, Lease] = field(default_factory=dict)  # by key
+    waited_for: Lease | None = None
+
+
+class ClusterGate(CapGate):
+    """Wraps the gate of the same cap on this server."""
 
     def __init__(
-        self, state: GuardState, config: Cap, name: str, own: CapLimiter | KeyedSlot, client: bytes
-    ) -> None:
-        """`own` is the server's slot, which comes before it."""
-        assert state.redis
-        self.config, self.own, self._state, self._redis = config, own, state, state.redis
-        self._total = own if isinstance(own, CapLimiter) else None
-        self._cap, self._client = state.redis.leases.cap(name, config.limit), client
-        self.lease: Lease | None = None
-        self._losses, self._has_waited, self._sharers = 0, False, state.sharers
-        self._counted_in: list[Counters] | None = None  # while it shows as queued
-        if self._total:
-            self._total.is_full_elsewhere = self._cap.is_full
-
-    def acquire(self, now: float, level: int) -> bool:
-        redis = self._redis
-        tries = _TRIES if redis.is_settled() else int(redis.is_usable())
-        if self.lease is None and self._cap.is_removed:
-            return True
-        if self.lease is None and self._losses >= tries and not self._share_has_changed():
-            self.lease = redis.leases.new(self._cap, self._client)
-            redis.leases.assume(self.lease)
-        if is_held := self.lease is not None and self.lease.state == "held":
-            self._stop_waiting()
-        return is_held
-
-    def release(self, now: float) -> None:
-        """Gives back its slot, or its place in the queue."""
-        self._stop_waiting()
-        if lease := self.lease:
-            self.lease, self._has_waited = None, False
-            self._losses += lease.state == "lost"
-            self._redis.leases.release(lease)
-            self._state.send_unless_serving()
-
-    def count(self) -> Operation[int]:
-        """The operation that says how many slots are held, on all servers."""
-        return self._redis.leases.count(self._cap, self._client)
-
-    def is_lost(self) -> bool:
-        """If so, the request must free its slots and start over, under the server's share."""
-        has_changed, self._sharers = self._share_has_changed(), self._state.sharers
-        return self.lease.state == "lost" if self.lease else has_changed
-
-    def next_step(
         self,
-        level: int,
-        seconds: float | None = None,
-        room: int = 0,
-        counters: Counters | None = None,
-    ) -> AskRedis | Pause | int:
-        """For a slot that is not held: the next step towards it, or the reason for a refusal.
+        context: GuardContext,
+        stalls: StalledClients,
+        own: CapGate,
+        redis: Redis,
+        leases: Leases,
+        share: FleetShare,
+    ) -> None:
+        super().__init__(context, own.cap, own.use, stalls)
+        self.own, self._redis, self._leases, self._share = own, redis, leases, share
+        self.in_redis = leases.cap(own.cap.cluster_name, own.cap.config.limit)
+        self._total = own.limiter if isinstance(own, TotalGate) else None
 
-        It may queue for `seconds`, if they are given, in a queue with that much `room`.
-        """
-        lease, leases = self.lease, self._redis.leases
-        if lease is None:
-            self.lease = lease = leases.new(self._cap, self._client)
-            self._count_as_waiting(+1, [])
-            room = self.config.limit if seconds is None else room * (seconds > 0)
-            return AskRedis(self._redis.connection, leases.ask(lease, level, room))
-        if lease.state != "refused" and not self._has_waited:
-            self._has_waited = True
-            if counters and seconds is not None and self._counted_in is not None:
-                self._counted_in.append(counters)
-                counters.queued += 1
-            return Pause(_HANDOVER if seconds is None else seconds, lease.waiter)
-        if isinstance(self.own, KeyedSlot):
-            self.own.cap.status.refusals += 1
-            return CLIENT_CONCURRENCY
-        if seconds is None:
-            return CONCURRENCY
-        return QUEUE_FULL if lease.state == "refused" and seconds > 0 else QUEUE_TIMEOUT
+    def prepare(self, permit: Passage, now: float) -> Verdict:
+        return self.own.prepare(permit, now)
 
-    def _share_has_changed(self) -> bool:
-        """Whether the server's own slot was taken under another limit than holds now."""
-        self._state.follow_fleet()
-        return self._sharers != self._state.sharers
+    def enter(self, permit: Passage, now: float) -> Verdict:
+        claim = permit.tokens.get(self) or permit.tokens.setdefault(
+            self, _Claim(self._share.follow())
+        )
+        if not claim.has_own_slot:
+            if verdict := self.own.enter(permit, now):
+                return verdict
+            claim.has_own_slot = True
+        for key in self.own.keys(permit):
+            lease = claim.leases.get(key)
+            if lease is None and self.in_redis.is_removed:
+                continue
+            if lease.state == "lost" if lease else claim.servers != self._share.follow():
+                return self._start_over(permit, now, claim.losses + (1 if lease else 0))
+            if lease is None:
+                lease = claim.leases[key] = self._leases.new(self.in_redis, key)
+                if claim.losses < self._tries():
+                    return self._ask(permit, now, claim, lease)
+                self._leases.assume(lease)
+            if lease.state != "held":
+                return self._wait_or_refuse(permit, now, claim, lease)
+        self._set_awaiting(claim, False)
+        if self._holders is not None and (transfer := permit.request.watch_transfer()):
+            self._holders[self, permit] = transfer
+        return None
 
-    def _stop_waiting(self) -> None:
-        if self._counted_in is not None:
-            for counters in self._counted_in:
-                counters.queued -= 1
-            self._count_as_waiting(-1, None)
+    def left(self, permit: Passage, now: float) -> None:
+        if claim := permit.tokens.pop(self, None):
+            if self._holders:
+                self._holders.pop((self, permit), None)
+            self._set_awaiting(claim, False)
+            for lease in claim.leases.values():
+                self._leases.release(lease)
+            self._context.flush_redis_unless_serving()
+        self.own.left(permit, now)
 
-    def _count_as_waiting(self, change: int, counted_in: list[Counters] | None) -> None:
-        self._counted_in = counted_in
-        if self._total:
-            self._total.record.awaiting_redis[self._state.store.workers.index] += change
+    def peek(self, permit: Passage, now: float) -> Refusal | None:
+        self._share.follow()
+        return self.own.peek(permit, now)
 
+    def cause(self, permit: Passage) -> Cause:
+        return self.own.cause(permit)
 
-Slot: TypeAlias = CapLimiter | KeyedSlot | ClusterSlot
+    def is_full(self, permit: Passage) -> bool:
+        return any(lease.cap_is_full for lease in permit.tokens[self].leases.values())
 
+    def _tries(self) -> int:
+        return _TRIES if self._redis.is_settled() else 1 if self._redis.is_usable() else 0
 
-def slots_of(
-    state: GuardState, config: Cap, name: str, own: CapLimiter | KeyedSlot, client: bytes = b""
-) -> list[Slot]:
-    """What a request takes of one cap, in order. `name` is the same on every server."""
-    if config.scope == "server" or not state.redis:
-        return [own]
-    state.follow_fleet()
-    return [own, ClusterSlot(state, config, name, own, client)]
+    def _start_over(self, permit: Passage, now: float, losses: int) -> Verdict:
+        """Takes the server's slot anew, as its limit may have changed along with Redis's health."""
+        self.left(permit, now)
+        permit.tokens[self] = _Claim(self._share.follow(), losses)
+        return self.enter(permit, now)
+
+    def _ask(self, permit: Passage, now: float, claim: _Claim, lease: Lease) -> AskRedis:
+        request, room = permit.request, self.cap.config.limit
+        if self._total and self.use.queueing_time:
+            may_wait = self.queueing_time_left(permit, now) > 0 and request.may_wait()
+            room = self._total.queue_room(request.blocks_a_thread, room) if may_wait else 0
+        self._set_awaiting(claim, True)
+        return AskRedis(self._redis.connection, self._leases.ask(lease, self.use.level, room))
+
+    def _wait_or_refuse(self, permit: Passage, now: float, claim: _Claim, lease: Lease) -> Verdict:
+        if first := self.before_waiting(permit, now):
+            return first
+        has_a_queue = bool(self.use.queueing_time)
+        seconds = self.queueing_time_left(permit, now) if has_a_queue else _HANDOVER
+        if lease.state != "refused" and claim.waited_for is not lease and seconds > 0:
+            claim.waited_for = lease
+            return Pause(self._context.store, seconds, lease.waiter, is_queued=has_a_queue)
+        if not has_a_queue:
+            return self.own.refuse(CONCURRENCY)
+        return self.own.refuse(
+            QUEUE_FULL if lease.state == "refused" and seconds > 0 else QUEUE_TIMEOUT
+        )
+
+    def _set_awaiting(self, claim: _Claim, awaits_redis: bool) -> None:
+        """Keeps the count by which snapshots tell a total's waiters from those that run."""
+        if self._total and claim.awaits_redis != awaits_redis:
+            index = self._context.store.workers.index
+            self._total.record.awaiting_redis[index] += 1 if awaits_redis else -1
+        claim.awaits_redis = awaits_redis

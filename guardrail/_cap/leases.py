@@ -32,12 +32,7 @@ class ClusterCap:
 
     name: str
     limit: int
-    full_until: float = 0.0
     is_removed: bool = False  # from the rules, so it holds nobody back
-
-    def is_full(self) -> bool:
-        """Whether Redis has lately said that no slot is free."""
-        return monotonic() < self.full_until
 
 
 @dataclass(slots=True, eq=False)
@@ -48,11 +43,12 @@ class Lease:
     client: bytes  # empty for a cap on everybody together
     id: str
     state: State = "new"
+    cap_is_full: bool = False  # for its key, when it was last renewed
     waiter: Waiter = field(default_factory=lambda: Waiter(0, 0, 0.0, 0))
 
 
 class Leases:
-    """Any thread may use it. `wake` asks for `due` to be called soon."""
+    """One worker's leases, for any thread. `wake` asks for `due` to be called soon."""
 
     def __init__(self, prefix: str, wake: Callable[[], None]) -> None:
         self._worker, self._numbers, self._wake = secrets.token_hex(8), count(), wake
@@ -71,7 +67,7 @@ class Leases:
         return cap
 
     def resize(self, limits: Mapping[str, int], keep: str) -> None:
-        """Takes in the caps of new rules. Those whose names start with `keep` are not in rules."""
+        """Adopts the caps of new rules. Those whose names start with `keep` are not in rules."""
         for name, cap in list(self._caps.items()):
             if not name.startswith(keep):
                 cap.limit, cap.is_removed = limits.get(name, cap.limit), name not in limits
@@ -85,7 +81,7 @@ class Leases:
         return Lease(cap, client, f"{self._worker}:{next(self._numbers)}")
 
     def ask(self, lease: Lease, level: int, room: int) -> Operation[Any]:
-        """The operation that takes a slot, or a place in a queue with that much room."""
+        """Returns the operation that takes a slot, or a place in a queue with that much room."""
         lease.state, self._live[lease.id] = "asking", lease
         operation = self._operation("acquire", lease, lease.id, level, room)
         operation.on_done.append(partial(self._answered, lease, operation))
@@ -111,7 +107,7 @@ class Leases:
         self._renew_at = 0.0
 
     def hear(self, message: Sequence[object]) -> None:
-        """Takes in what comes from its channel."""
+        """Acts on a message from this worker's channel."""
         if message[0] == "subscribe":  # what was said before then is lost
             self._renew_waiters_at = 0.0
             self._wake()
@@ -125,7 +121,7 @@ class Leases:
                 self._move(lease, "lost")
 
     def due(self) -> list[Operation[Any]]:
-        """The renewals, and then the releases: one that frees a slot must know of all the rest."""
+        """Returns the renewals and then the releases, as freeing a slot must know of the rest."""
         now, operations = monotonic(), []
         if now >= min(self._renew_at, self._renew_waiters_at):
             are_all_due, self._renew_waiters_at = now >= self._renew_at, now + _RENEW_WAITERS_EVERY
@@ -149,7 +145,8 @@ class Leases:
 
         def renewed() -> None:
             is_full, *states = operation.result or [False, *["waiting"] * len(waiting)]
-            leases[0].cap.full_until = monotonic() + _RENEW_EVERY + 1 if is_full else 0.0
+            for lease in leases:
+                lease.cap_is_full = is_full
             for lease, state in zip(waiting, states, strict=True):
                 self._move(lease, state)
 
@@ -166,8 +163,6 @@ class Leases:
     def _answered(self, lease: Lease, operation: Operation[Any]) -> None:
         if lease.state == "released":  # its release may have overtaken it
             self.release(lease)
-        if operation.result in ("waiting", "refused"):
-            lease.cap.full_until = monotonic() + _RENEW_WAITERS_EVERY
         if operation.result == "waiting" and not self.has_waited:
             self.has_waited = True
             self._wake()
@@ -178,7 +173,7 @@ class Leases:
             self._released[lease] = expires_at
 
     def _move(self, lease: Lease, state: State) -> None:
-        """A message can overtake the reply that says "waiting", so the first decision stands."""
+        """Changes a state, unless it is decided: a message can overtake the reply "waiting"."""
         with self._lock:
             if lease.state not in ("asking", "waiting"):
                 return

@@ -11,13 +11,13 @@ Every method needs the store's lock. That includes `release`: without it, a work
 slot and one that starts to wait could each miss what the other has just written.
 """
 
-from collections.abc import Callable, Set
+from collections.abc import Set
 from ctypes import Structure, c_bool, c_char, c_double, c_int32, c_int64, c_uint32, c_uint64
 
-from guardrail._core.queue import Defer, Waiter, WaitQueue
+from guardrail._core.queue import LEVELS, Defer, Waiter, WaitQueue
+from guardrail._shared.store import view_of
 from guardrail._shared.workers import MOST_WORKERS, Workers
 
-LEVELS = {"high": 0, "normal": 1, "low": 2}
 _LEVEL_STEP = 1e15  # above any turn, so that priority comes first
 _CLIENTS = 64  # whose turns are kept. One that is forgotten had the earliest, and gains little
 _REACTS_WITHIN = 0.05  # a worker that was notified this long ago is stopped, and loses its turn
@@ -57,18 +57,16 @@ class CapLimiter:
 
     def __init__(self, record: CapRecord, workers: Workers, defer: Defer) -> None:
         self.record, self._workers = record, workers
-        self._held = record.held
+        self._held = view_of(record.held)
         self._queue = WaitQueue(len(LEVELS), defer)
         self.limit = 0
         self.queue_size: int | None = None
-        self.is_full_elsewhere: Callable[[], bool] = bool  # for a cap that other servers share
 
     def acquire(self, now: float, level: int) -> bool:
         """Takes a slot, if one is free beyond those that earlier waiters will have."""
         record = self.record
-        if self.take(
-            self._ahead(now, _rank(level, _LEVEL_STEP - 1, now)) if record.contended else 0
-        ):
+        ahead = self._ahead(now, _rank(level, _LEVEL_STEP - 1, now)) if record.contended else 0
+        if self.take(ahead):
             return True
         if record.workers_version == self._workers.table.version:
             return False
@@ -91,7 +89,7 @@ class CapLimiter:
             self.refresh(now)
 
     def queue_room(self, blocks_a_thread: bool, limit: int) -> int:
-        """How many may wait. A WSGI waiter occupies the very thing that a cap protects."""
+        """Returns how many may wait: fewer where a waiter holds a thread, which caps protect."""
         if self.queue_size is not None:
             return self.queue_size
         return limit if blocks_a_thread else 10 * limit
@@ -124,16 +122,16 @@ class CapLimiter:
         self.dispatch(now)
 
     def looks_full(self) -> bool:
-        """A guess, which needs no lock, at whether a request would have to wait."""
+        """Guesses, with no lock, whether a request would have to wait."""
         is_full = sum(self._held[: self._workers.table.size]) >= self.limit
-        return bool(self.record.contended or is_full or self.is_full_elsewhere())
+        return bool(self.record.contended or is_full)
 
     def held(self, now: float) -> int:
         self.refresh(now)
         return int(sum(self._held[: self._workers.table.size]))
 
     def has_waiters(self) -> bool:
-        """Whether any wait in this worker."""
+        """Returns whether any request waits in this worker."""
         return bool(self._queue)
 
     def refresh(self, now: float) -> None:
@@ -171,7 +169,7 @@ class CapLimiter:
         return bool(record.waiting[index]) and not is_stopped
 
     def _ahead(self, now: float, rank: list[float], own: int = MOST_WORKERS) -> int:
-        """How many wait in the workers whose first waiter comes before that rank."""
+        """Returns how many wait in the workers whose first waiter comes before that rank."""
         record = self.record
         return sum(
             waiting
@@ -212,5 +210,5 @@ class CapLimiter:
 
 
 def _rank(level: int, turn: float, now: float) -> list[float]:
-    """A waiter's place in line among all workers' waiters, lowest first."""
+    """Returns a waiter's place in line among all workers' waiters, lowest first."""
     return [level * _LEVEL_STEP + turn, now]

@@ -1,12 +1,14 @@
 """How many requests at once, and for whom."""
 
-from typing import TYPE_CHECKING, Literal, Self
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from guardrail._config.counted import Exempt, Per, describe_per
+from guardrail._config.counted import Exempt, Per, describe_per, is_a_function
 from guardrail._config.fallback import Fallback
 from guardrail._config.model import Model
+from guardrail._config.owner import NAMED, Owner
 from guardrail._config.signatures import default
 from guardrail._config.values import Choice, Count, Mode, OrOff
 
@@ -43,3 +45,37 @@ class Cap(Model):
         if self.is_total and self.exempt:
             raise ValueError('nobody is exempt from a cap on everybody; add per="client"')
         return self
+
+
+class OwnedCap(NamedTuple):
+    """A cap, with the rule that it is written on and the names under which it is counted."""
+
+    owner: Owner
+    config: Cap
+    queue_size: int | None
+    name: str  # on a server
+    cluster_name: str  # keys in Redis are made from it
+
+    @property
+    def mode(self) -> Mode:
+        return self.config.mode or self.owner.mode
+
+    def for_each_key(self) -> "OwnedCap":
+        """Returns a named cap that has no `per`, as it counts the keys that the app passes."""
+        return self._replace(config=self.config.model_copy(update={"per": None}))
+
+
+def own_caps(owner: Owner, caps: Sequence[Cap], queue_size: int | None) -> Iterator[OwnedCap]:
+    """Yields one rule's caps. Those that count by different functions get different names."""
+    functions = [cap.per for cap in caps if is_a_function(cap.per)]
+    unnamed = [each for each in functions if callable(each)]  # no reload can change these
+    for cap in caps:
+        cap = cap.model_copy(update={"per": "all"}) if cap.per is None else cap
+        per = f"function {unnamed.index(cap.per)}" if callable(cap.per) else str(cap.per)
+        in_redis = "function" if functions == [cap.per] else per
+        if owner.key.startswith(NAMED):
+            per = in_redis = ""
+        mode = cap.mode or owner.mode
+        yield OwnedCap(
+            owner, cap, queue_size, f"{per} {owner.key}", f"{owner.key} {in_redis} {mode}"
+        )

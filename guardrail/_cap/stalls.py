@@ -1,16 +1,15 @@
-"""Takes the slots of a client that stalls its upload or its download, once others need them."""
+"""Cuts off a client that stalls its upload or its download, once others need its slots."""
 
 import socket
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 from guardrail._clients import connections
-
-if TYPE_CHECKING:
-    from guardrail._core.permit import Permit
+from guardrail._core.context import GuardContext
+from guardrail._core.gate import Passage
+from guardrail._core.request import Transfer
 
 _REVIEW_EVERY = 0.1
 _SLOWEST = 1000  # bytes a second: each one makes up for that much waiting, so a trickle is a stall
@@ -18,95 +17,89 @@ _SLOWEST = 1000  # bytes a second: each one makes up for that much waiting, so a
 _SLOWEST_UNSEEN, _LONGEST_UNSEEN = 100_000, 50.0
 
 
-class CutOff(ConnectionAbortedError):
-    """What the app gets when it goes on reading from a stalled client, or writing to one."""
+class SlotHolder(Protocol):
+    """A cap's gate, as far as stalls go. Call its methods under the store's lock."""
 
-    def __init__(self) -> None:
-        super().__init__("the client stalled, and guardrail has cut it off")
+    rule: str
+
+    def is_full(self, permit: Passage) -> bool:
+        """Returns whether another request could use the slot that this one holds."""
+
+    def left(self, permit: Passage, now: float) -> None: ...
 
 
-@dataclass(slots=True, eq=False)
-class Transfer:
-    """One request's waits for its client. The adapter writes the first part."""
+@dataclass(slots=True)
+class _Progress:
+    """What one transfer had done at its last review."""
 
-    find_descriptor: Callable[[Any], int | None]  # of its connection, while that is open
-    connection: object  # the argument for that
-    sending_since: float | None = None
-    receiving_since: float | None = None
-    pending: float = 0  # the size of that read or write, if it is known
-    waited: float = 0.0  # in reads that have ended
+    waited: float = 0.0
     moved: float = 0
-    is_cut: bool = False  # the adapter then treats the client as gone
+    kernel_count: int | None = None
+    reviewed_at: float = -inf
+    stalled: float = 0.0
 
-    _waited_before: float = 0.0
-    _moved_before: float = 0
-    _kernel_count: int | None = None
-    _reviewed_at: float = -inf
-    _stalled: float = 0.0
-
-    def descriptor(self) -> int | None:
-        return self.find_descriptor(self.connection)
-
-    def begin_read(self, now: float, size: int = 0) -> None:
-        self.pending, self.receiving_since = size, now
-
-    def end_read(self, clock: Callable[[], float], size: int) -> None:
-        since, self.receiving_since = self.receiving_since, None
-        self.waited += 0.0 if since is None else clock() - since
-        self.moved += size
-
-    def stalled_for(self, now: float) -> float:
-        """How much of its waiting no bytes have made up for. 0 while it is not waiting."""
-        waits = [since for since in (self.sending_since, self.receiving_since) if since is not None]
+    def stalled_for(self, transfer: Transfer, now: float) -> float:
+        """Returns the waiting that no bytes have made up for, or 0 while it is not waiting."""
+        waits = [x for x in (transfer.sending_since, transfer.receiving_since) if x is not None]
         if not waits:
             return 0.0
-        count, before = connections.bytes_moved(self.descriptor()), self._kernel_count
-        moved = (
-            self.moved - self._moved_before if count is None or before is None else count - before
-        )
-        waited = self.waited - self._waited_before + now - max(min(waits), self._reviewed_at)
-        waited = min(waited, now - self._reviewed_at)  # a read may span two reviews
+        count, before = connections.bytes_moved(transfer.descriptor()), self.kernel_count
+        moved = transfer.moved - self.moved if count is None or before is None else count - before
+        waiting = now - max(min(waits), self.reviewed_at)
+        # A read may span two reviews.
+        waited = min(transfer.waited - self.waited + waiting, now - self.reviewed_at)
         # Bytes that came before the present wait began do not make up for it.
-        present = now - max(min(waits), self._reviewed_at) if count is None else 0.0
+        present = waiting if count is None else 0.0
         # TCP shows a slow reader's progress in large steps, so a step makes up for later waits too.
-        least = -_LONGEST_UNSEEN if count and (self._stalled > 1 or self._stalled < 0) else present
-        self._stalled = max(least, self._stalled + waited - moved / _SLOWEST)
-        self._kernel_count, self._reviewed_at = count, now
-        self._waited_before, self._moved_before = self.waited, self.moved
-        unseen = min(_LONGEST_UNSEEN, self.pending / _SLOWEST_UNSEEN) if count is None else 0.0
-        return self._stalled - unseen
+        least = -_LONGEST_UNSEEN if count and (self.stalled > 1 or self.stalled < 0) else present
+        self.stalled = max(least, self.stalled + waited - moved / _SLOWEST)
+        self.kernel_count, self.reviewed_at = count, now
+        self.waited, self.moved = transfer.waited, transfer.moved
+        unseen = min(_LONGEST_UNSEEN, transfer.pending / _SLOWEST_UNSEEN) if count is None else 0.0
+        return self.stalled - unseen
 
 
 class StalledClients:
-    """One worker's requests that hold slots, and the refused uploads that it is discarding."""
+    """Watches the requests that hold slots in one worker, under any cap."""
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
-        self.holders: dict[Permit, Transfer] = {}
-        self.discarding: dict[Transfer, float] = {}  # until when
-        self.next_review, self._warn = -inf, warn
+    def __init__(self, context: GuardContext) -> None:
+        self.holders: dict[tuple[SlotHolder, Passage], Transfer] = {}  # change it under the lock
+        self._context, self._next_review = context, -inf
+        self._progress: dict[Transfer, _Progress] = {}
         self._reviewing = threading.Lock()
 
-    def review(self, now: float) -> None:
-        """Call it with no lock held."""
+    def is_review_due(self, now: float) -> bool:
+        return now >= self._next_review and bool(self.holders or self._progress)
+
+    def put_off_review(self, now: float) -> None:
+        """Records that the caller is about to review, so that others need not."""
+        self._next_review = now + _REVIEW_EVERY
+
+    def review(self) -> None:
+        """Cuts off the stalled clients whose slots are needed. Call it with no lock held."""
         if not self._reviewing.acquire(blocking=False):
             return
         try:
-            self.next_review = now + _REVIEW_EVERY
-            for transfer, until in self.discarding.copy().items():
-                if now >= until and transfer in self.discarding:
-                    connections.shut_down(transfer.descriptor(), socket.SHUT_RD)
-            for permit, transfer in self.holders.copy().items():
-                is_stalled = transfer.stalled_for(now) >= (
-                    permit.route.settings.stall_timeout or inf
-                )
-                if is_stalled and any(cap.looks_full() for cap in permit.route.caps):
-                    self._cut(permit, transfer)
+            now, holders = self._context.clock(), self.holders.copy()
+            self._progress = {x: self._progress.get(x) or _Progress() for x in holders.values()}
+            for transfer, progress in self._progress.items():
+                if progress.stalled_for(transfer, now) >= (transfer.stall_timeout() or inf):
+                    self._cut_if_needed(transfer, [k for k, v in holders.items() if v is transfer])
         finally:
             self._reviewing.release()
 
-    def _cut(self, permit: "Permit", transfer: Transfer) -> None:
+    def _cut_if_needed(self, transfer: Transfer, slots: list[tuple[SlotHolder, Passage]]) -> None:
+        store = self._context.store
+        with store.lock:
+            full = [g for g, permit in slots if (g, permit) in self.holders and g.is_full(permit)]
+        if not full:
+            return
         # It must never go on without its slots, or stalling would be a way past the cap.
-        transfer.is_cut = permit.client_left = True
+        transfer.cut()
         connections.shut_down(transfer.descriptor(), socket.SHUT_RDWR)
-        permit.lose_slots()
-        self._warn(f"a client that stalled on {permit.route.name!r} was cut off, to free its slot")
+        with store.lock:
+            for gate, permit in slots:
+                gate.left(permit, self._context.clock())
+        store.run_deferred()
+        message = f"a client that stalled was cut off, to free its slot of {full[0].rule!r}"
+        self._context.reporter.once(message)

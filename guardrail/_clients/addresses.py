@@ -1,11 +1,13 @@
 """Who a request's client is, behind proxies that are trusted and those that are not."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
+from hashlib import blake2b
 from ipaddress import ip_address, ip_network
 from socket import AF_INET, AF_INET6, inet_pton
 
-from guardrail._core.waits import Request
-from guardrail._rules.settings import Proxy
+from guardrail._config.counted import Proxy
+from guardrail._core.request import Request
 
 # IPv4 addresses as a dual-stack socket and a NAT64 gateway show them: they are not one /64.
 _IPV4_INSIDE = (bytes(10) + b"\xff\xff", b"\x00\x64\xff\x9b" + bytes(8))
@@ -22,12 +24,13 @@ _PRIVATE = (
     "::1",
     "fc00::/7",
 )
+_RECENT_PEERS = 1024  # a connection brings many requests
 _WARN_AFTER = 5
 _WATCH_FOR = 1000  # requests
 
 
 def packed(text: str | None) -> bytes | None:
-    """4 or 16 bytes from an address, with or without a port, brackets, quotes or a zone."""
+    """Returns 4 or 16 bytes for an address, which may have a port, brackets, quotes or a zone."""
     if not text:
         return None
     try:
@@ -43,8 +46,15 @@ def packed(text: str | None) -> bytes | None:
 
 
 def key_of_address(address: bytes) -> bytes:
-    """An IPv4 address, or the /64 of an IPv6 one, since one household has all of that."""
+    """Returns an IPv4 address, or the /64 of an IPv6 one, since one household has all of that."""
     return address[:8]
+
+
+@lru_cache(maxsize=_RECENT_PEERS)
+def _key_of_peer(peer: str | None) -> bytes:
+    # A test client's name is no address, but still tells one client from another.
+    address = packed(peer)
+    return key_of_address(address) if address else _UNKNOWN + (peer or "").encode(errors="replace")
 
 
 class Networks:
@@ -90,16 +100,16 @@ class Clients:
         return str(ip_address(address)) if address else peer or None
 
     def identify(self, request: Request, is_for_a_limit: bool = True) -> bytes:
+        """Returns the key that tells a request's client from others."""
+        if not self._trusted and not (is_for_a_limit and self._watching):
+            return _key_of_peer(request.peer())
         address, peer = self.address(request, is_for_a_limit)
-        # A test client's name is no address, but still tells one client from another.
-        return (
-            key_of_address(address) if address else _UNKNOWN + (peer or "").encode(errors="replace")
-        )
+        return key_of_address(address) if address else _key_of_peer(peer)
 
     def address(
         self, request: Request, is_for_a_limit: bool = True
     ) -> tuple[bytes | None, str | None]:
-        """The client's address, and the peer's as text."""
+        """Returns the client's address, and the peer's as text."""
         peer = request.peer()
         forwarded = self._trusted and request.header("x-forwarded-for")
         if forwarded and peer and peer in forwarded:  # the server may have believed the header
@@ -116,7 +126,7 @@ class Clients:
 
     @staticmethod
     def _forwarded_for(header: str, trusted: Networks) -> bytes | None:
-        """The last forwarded address that is not a proxy's. The client wrote any before that.
+        """Returns the last forwarded address that is not a proxy's. The client wrote any before.
 
         Only X-Forwarded-For counts. A proxy that sets one header passes a forged other one on.
         """
@@ -130,7 +140,7 @@ class Clients:
         return client
 
     def _watch_for_a_proxy(self, request: Request, peer: bytes | None) -> None:
-        self._watching -= 1
+        self._watching = max(0, self._watching - 1)
         if not (forwarded := request.header("x-forwarded-for")):
             return
         suspect, count = self._suspect
@@ -145,3 +155,16 @@ class Clients:
                 f"rate limit; if that peer is your proxy, add {example} to trusted_proxies"
             )
         self._suspect = peer, count + 1
+
+
+def client_numbers(clients: Clients, secret: bytes) -> Callable[[Request], int]:
+    """Returns a function from a request to a number for its client, or to 0 if it has none.
+
+    The number is a keyed hash, so that workers agree on it and share no address.
+    """
+
+    @lru_cache(maxsize=_RECENT_PEERS)
+    def hashed(key: bytes) -> int:
+        return int.from_bytes(blake2b(key, key=secret, digest_size=4).digest()) or 1
+
+    return lambda request: hashed(clients.identify(request, False)) if request.has_client else 0

@@ -1,13 +1,11 @@
 """Finds a request's socket. No specification offers it, so every step is checked and may fail."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import FunctionType
 from typing import Any
 
-from guardrail._clients import libc
 from guardrail._introspection import closure_variables
-from guardrail._overload.signals import tcp
 
 _DEEPEST = 24
 
@@ -21,13 +19,6 @@ def of_wsgi(environ: Mapping[str, Any]) -> int | None:
         ask = getattr(sys.modules.get("uwsgi"), "connection_fd", None)
         return ask() if ask else None
     return _fileno(found)
-
-
-def finder_for_wsgi(environ: Mapping[str, Any]) -> tuple[Callable[[Any], int | None], object]:
-    """A function and its argument, with which any thread can find that descriptor later."""
-    if "uwsgi.version" in environ:  # it tells only the request's own thread
-        return (lambda descriptor: descriptor), of_wsgi(environ)
-    return of_wsgi, environ
 
 
 def of_asgi(receive: object) -> int | None:
@@ -64,12 +55,6 @@ def transport_of(receive: object) -> Any:
 
 def of_transport(transport: Any) -> int | None:
     return _fileno(transport.get_extra_info("socket")) if transport else None
-
-
-def has_left(descriptor: int) -> bool:
-    """Whether the client of a TCP or Unix connection has surely gone."""
-    wait = tcp.wait_of_descriptor(descriptor)
-    return wait.left_after is not None if wait else libc.is_hung_up(descriptor)
 
 
 def _fileno(found: Any) -> int | None:

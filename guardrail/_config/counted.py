@@ -3,7 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from ipaddress import IPv4Network, IPv6Network, ip_network
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PlainValidator
 
@@ -16,6 +16,7 @@ Function = Callable[[Any], object | Awaitable[object]]
 FUNCTION = "function:"
 PER = '"client", "all", "header:NAME" or a function'
 Network = IPv4Network | IPv6Network
+Proxy = Network | Literal["unix"]
 
 
 def function_or_its_name(value: object) -> object:

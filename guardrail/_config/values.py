@@ -1,9 +1,9 @@
 """The types that several settings share: durations, ratios, counts, choices and names."""
 
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from datetime import timedelta
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -13,9 +13,12 @@ from guardrail._config.wording import refused_as
 
 T = TypeVar("T")
 DurationLike = float | str | timedelta
+Clock = Callable[[], float]
+Listener = Callable[[Any], object]
 Mode = Literal["enforce", "shadow", "off"]
 
 LARGEST_COUNT = 10**9
+SERVER_ERRORS = frozenset(range(500, 600))
 _DAY = 86_400.0
 _LONGEST_DURATION = 366 * _DAY
 _UNITS = {
@@ -95,6 +98,13 @@ def matching(pattern: str, error_type: str) -> object:
     return refused_as(error_type, whole, STRIPPED)
 
 
+def _statuses(value: object) -> object:
+    if isinstance(value, str) and (run := re.fullmatch("([0-9]{3}) to ([0-9]{3})", value)):
+        first, last = sorted(map(int, run.groups()))
+        return range(first, last + 1)
+    return SERVER_ERRORS if value is None else listed(value)
+
+
 # TOML has no null, so False turns a setting off as None does.
 OrOff = Annotated[T | None, BeforeValidator(lambda value: None if value is False else value)]
 Several = Annotated[tuple[T, ...], Field(fail_fast=True), BeforeValidator(listed)]
@@ -104,6 +114,8 @@ Choice = Annotated[T, refused_as("choice", BeforeValidator(lowercase))]
 _REAL = BeforeValidator(lambda value: value if isinstance(value, int | float) else None)
 Ratio = Annotated[float, refused_as("ratio", Field(strict=True, gt=0, le=1), _REAL)]
 Count = Annotated[int, between(1)]
+_Status = Annotated[int, between(100, 599)]
+Statuses = Annotated[frozenset[_Status], Field(fail_fast=True), BeforeValidator(_statuses)]
 Name = Annotated[str, matching("[A-Za-z0-9][A-Za-z0-9._-]{0,63}", "name")]
 HeaderName = Annotated[str, matching(TOKEN, "header_name")]
 

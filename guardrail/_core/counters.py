@@ -45,10 +45,6 @@ class Counters(Structure):
         ("queueing", c_int64 * (len(BUCKETS) + 1)),  # only requests whose wait was measured
     ]
 
-    def add_latency(self, seconds: float) -> None:
-        self.latency[bisect_left(BUCKETS, seconds)] += 1
-        self.latency_sum += seconds
-
     def add_queueing_time(self, seconds: float) -> None:
         self.queueing[bisect_left(BUCKETS, seconds)] += 1
         self.queueing_sum += seconds

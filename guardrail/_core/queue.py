@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import count
 from operator import attrgetter
 
+LEVELS = {"high": 0, "normal": 1, "low": 2}  # by priority
 Defer = Callable[[Callable[[], object]], None]  # runs a function once the lock is released
 _place = attrgetter("place")
 
@@ -50,9 +51,9 @@ class WaitQueue:
         self._defer(waiter.notify)
 
     def first(self, newest: bool = False) -> Waiter | None:
-        """The next to be served: the first of the lowest level, or else its `newest`."""
+        """Returns the next to be served: the first of the lowest level, or else its `newest`."""
         return next((each[-1 if newest else 0] for each in self.by_level if each), None)
 
     def longest_wait(self, now: float) -> float:
-        """Among waiters that have no turns."""
+        """Returns the longest that any waiter has waited, in a queue without turns."""
         return max((now - each[0].since for each in self.by_level if each), default=0.0)

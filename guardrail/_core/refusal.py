@@ -52,7 +52,7 @@ class LimitRefused(Refused):
         retry_after: int,
         limit: str,
         fallback: Fallback | None = None,
-        values: RateValues | None = None,
+        values: tuple[int, ...] = (),
     ) -> None:
         super().__init__(REASONS[code], retry_after)
         self.key: object = None
@@ -66,7 +66,7 @@ class LimitRefused(Refused):
 
     def refusal(self, method: str) -> "Refusal":
         response = responses_for(method, self._fallback)[self.code]
-        return refusal_of(self.code, response, self.retry_after, self._values or ())
+        return refusal_of(self.code, response, self.retry_after, self._values)
 
 
 class Refusal(NamedTuple):
@@ -75,15 +75,25 @@ class Refusal(NamedTuple):
     reason: int
     retry_after: int
     response: Response  # whole, but for CORS headers
+    rate_values: tuple[int, ...] = ()  # those in its headers
+
+
+class Cause(NamedTuple):
+    """The rule and the limit behind a refusal, for `RequestRefused`."""
+
+    rule: str | None = None
+    limit: str | None = None
+    key: object = None  # if the app gave one
 
 
 @lru_cache(maxsize=2048)
 def refusal_of(
     reason: int, response: Response, retry_after: int, rate_values: tuple[int, ...] = ()
 ) -> Refusal:
-    """Adds the headers that vary. It is cached, as a flood gets the same few again and again."""
+    """Returns a refusal with the headers that vary. A flood gets the same few, so it is cached."""
     values = zip(RATE_HEADERS, map(str, rate_values), strict=False)
-    return Refusal(reason, retry_after, response.plus([("Retry-After", str(retry_after)), *values]))
+    whole = response.plus([("Retry-After", str(retry_after)), *values])
+    return Refusal(reason, retry_after, whole, rate_values)
 
 
 def _problem(status: int, reason: str) -> tuple[bytes, str]:
@@ -151,12 +161,19 @@ def soon() -> int:
     return 1 + int(3 * random())
 
 
-def after_cool_down(seconds_left: float) -> int:
-    """A Retry-After for an open breaker: the cool-down that is left, plus up to a quarter."""
-    if not seconds_left:
-        return soon()
-    whole = ceil(seconds_left - 1e-9) or 1  # a float's error must not add a second
-    return whole + int((whole // 4 + 1) * random())
+class Refusals:
+    """Makes the refusals of one route's gates, each with the fallback that applies to it."""
+
+    def __init__(self, method: str, fallback: Fallback | None) -> None:
+        self._method, self._responses = method, responses_for(method, fallback)
+
+    def make(self, reason: int, retry_after: int = 0, values: tuple[int, ...] = ()) -> Refusal:
+        """Returns a refusal. Without `retry_after`, the client is told to come back soon."""
+        return refusal_of(reason, self._responses[reason], retry_after or soon(), values)
+
+    def with_fallback(self, fallback: Fallback | None) -> "Refusals":
+        """Returns the refusals of a limit, whose 429 has its own fallback or none."""
+        return Refusals(self._method, fallback)
 
 
 class Cors:

@@ -1,84 +1,126 @@
-"""What a permit needs from its adapter: a view of the request, and steps taken for it."""
+"""What a gate can ask a request to wait for. A thread calls `block`, and a task `wait`."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+import importlib
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
-from guardrail._cap.stalls import Transfer
+import anyio
+
 from guardrail._core.queue import Waiter
-from guardrail._overload.signals.wait import QueueWait
+from guardrail._core.threads import in_thread
+from guardrail._introspection import is_in_gevent
 from guardrail._redis.connection import RedisConnection
 from guardrail._redis.script import Operation
+from guardrail._shared.store import Store
+
+_RUN_DEFERRED_EVERY = 0.1
 
 
-class Request(Protocol):
-    """A request, or an outgoing call, as admission sees it."""
+class Wait:
+    """Something to wait for, with no lock held. The gate that returned it is then asked again."""
 
-    blocks_a_thread: bool  # while it waits
-    has_client: bool  # an outgoing call has none
-    transfer: "Transfer | None"  # if its route cuts stalled clients off
+    __slots__ = ()
 
-    def target(self) -> tuple[str, str]:
-        """Its method and its path."""
+    def block(self) -> None:
+        raise NotImplementedError
 
-    def header(self, name: str) -> str | None:
-        """A header's value. `name` is in lower case. Repeated headers are joined by commas."""
-
-    def header_lines(self, name: str) -> Sequence[str]:
-        """What an app may read under that name: frameworks take the first line, or the last."""
-
-    def peer(self) -> str | None:
-        """The client's address, as the server gives it."""
-
-    def connected_peer(self) -> str | None:
-        """The address at the other end of the connection, even if the server gives another."""
-
-    def wait(self) -> QueueWait | None:
-        """How long it waited before it reached the guard, if that can be seen. It never raises."""
-
-    def has_left(self) -> bool:
-        """Whether its client has surely gone. It never raises."""
-
-    def may_wait(self) -> bool:
-        """False if waiting would stop everything else, as on the last free worker."""
+    async def wait(self) -> None:
+        raise NotImplementedError
 
 
-@dataclass(slots=True)
-class Pause:
-    """Wait that long, or until the waiter is woken. Set its `wake` before reading `granted`."""
+@dataclass(slots=True, eq=False)
+class Pause(Wait):
+    """A wait of so many seconds, which ends early if its waiter is woken."""
 
+    store: Store
     seconds: float
     waiter: Waiter | None = None
-    outlasts_client: bool = False  # if the client leaves, tell the permit, and let it decide
+    is_queued: bool = False  # snapshots count the request as queued
+    outlasts_client: bool = False  # if the client leaves, the gate decides whether to drop it
     must_end: bool = False  # set by the adapter: waiting on could lose part of the request's body
 
+    def block(self) -> None:
+        signal, waiter = _new_lock(), self.waiter
+        signal.acquire()
+        if waiter:
+            waiter.wake = signal.release
+        give_up = time.monotonic() + self.seconds
+        while (not waiter or waiter.granted is None) and (left := give_up - time.monotonic()) > 0:
+            if not signal.acquire(timeout=min(left, _RUN_DEFERRED_EVERY)):
+                self.store.run_deferred()  # the collector may have queued a response's release
 
-@dataclass(slots=True)
-class CallFunctions:
-    """Call the user's functions with the request. An exception stands in for a result."""
+    async def wait(self, woken: anyio.Event | None = None) -> None:
+        """Suspends this task. Setting `woken` ends the pause too."""
+        woken = woken or anyio.Event()
+        if waiter := self.waiter:
+            waiter.wake = _from_any_thread(woken.set)
+            if waiter.granted is not None:
+                return
+        with anyio.move_on_after(self.seconds):
+            await woken.wait()
 
-    functions: Sequence[Callable[[Any], object]]
-    results: Sequence[object] = ()
 
-    def by_id(self) -> dict[int, object]:
-        return dict(zip(map(id, self.functions), self.results, strict=True))
-
-
-@dataclass(slots=True)
-class RunBlocking:
-    """Run a function that does I/O, off any event loop."""
+@dataclass(slots=True, eq=False)
+class RunBlocking(Wait):
+    """A function that does I/O, and so must run off any event loop."""
 
     function: Callable[[], object]
 
+    def block(self) -> None:
+        self.function()
 
-class AskRedis:
-    """Run operations in Redis. They never raise: each gets a result or an error."""
+    async def wait(self) -> None:
+        await in_thread(self.function)
+
+
+class AskRedis(Wait):
+    """Operations to run in Redis. They never raise: each gets a result or an error."""
 
     __slots__ = ("connection", "operations")
 
     def __init__(self, connection: RedisConnection, *operations: Operation[Any]) -> None:
         self.connection, self.operations = connection, operations
 
+    def block(self) -> None:
+        self.connection.run(*self.operations)
 
-Job = CallFunctions | RunBlocking | AskRedis
-Step = Pause | Job
+    async def wait(self) -> None:
+        if _is_asyncio():
+            await self.connection.start(*self.operations)
+        else:
+            await in_thread(self.block)
+
+
+def _is_asyncio() -> bool:
+    try:
+        return asyncio.current_task() is not None
+    except RuntimeError:
+        return False
+
+
+def _new_lock() -> Any:
+    # Looked up now, not at import, so that it is the patched one if there is any.
+    if is_in_gevent():
+        return importlib.import_module("gevent.thread").allocate_lock()
+    return threading.Lock()
+
+
+def _from_any_thread(function: Callable[[], None]) -> Callable[[], None]:
+    """Wraps a function to run on this loop. anyio's way would block the caller until it has."""
+    schedule: Callable[[Callable[[], None]], object]
+    try:
+        schedule = asyncio.get_running_loop().call_soon_threadsafe
+    except RuntimeError:
+        schedule = sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # the loop has ended, and the waiter with it
+            schedule(function)
+
+    return wake

@@ -5,12 +5,13 @@
     ranking.py     who is refused first
     offset.py      the part of a wait that is no queue
 
-    load.py        is a queue growing inside the app?
+    latency.py     is a queue growing inside the app?
     limit.py       the concurrency limit that moves such a queue into the guard
-    holding.py     the requests that it holds back
+    limiter.py     the requests that it holds back
     stragglers.py  the requests that do not count against it
 
     watermark.py   `max_cpu`
 
-`controller.py` puts them together for one worker.
+`controller.py` puts them together for one worker, and `gate.py` puts that in a request's way.
+`signals/` reads how long a request has waited in front of the guard.
 """

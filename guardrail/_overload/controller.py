@@ -6,13 +6,13 @@ from math import inf
 from random import expovariate
 
 from guardrail._core.queue import Defer, Waiter
+from guardrail._core.request import QueueWait
 from guardrail._overload.harm import Departures, StandingWait
 from guardrail._overload.latency import RouteLatency
 from guardrail._overload.limiter import AdaptiveLimiter
 from guardrail._overload.offset import WaitOffset
 from guardrail._overload.ranking import Ranking
 from guardrail._overload.shedding import QUIET, OverloadRecord, Shedder
-from guardrail._overload.signals.wait import QueueWait
 from guardrail._overload.watermark import Watermark
 
 # While all is calm, one request in so many seconds is sampled. No wait can grow by more meanwhile.
@@ -61,7 +61,7 @@ class Overload:
 
     def __init__(self, record: OverloadRecord, defer: Defer, is_shadow: bool) -> None:
         self.next_sample, self._is_shadow = -inf, is_shadow
-        self.holding, self.watermark, self.offset = (
+        self.limiter, self.watermark, self.offset = (
             AdaptiveLimiter(defer),
             Watermark(),
             WaitOffset(),
@@ -73,29 +73,29 @@ class Overload:
     def cause(self, now: float) -> str | None:
         """Why requests are being refused, if they are."""
         if self._shedder.is_overloaded(now):
-            return "concurrency" if self.holding.is_confirmed else "queue"
+            return "concurrency" if self.limiter.is_confirmed else "queue"
         return "cpu" if self.watermark.share < 1 else None
 
     def update(self, now: float) -> None:
         """Keeps up while no request arrives, and with what the CPU and other workers show."""
-        self.holding.update(now)
+        self.limiter.update(now)
         if self.cause(now):
             self.next_sample = now
 
     def refuses_on_arrival(self, now: float, arrival: Arrival, wait: QueueWait | None) -> bool:
-        """Needs asking only from `next_sample` on."""
-        wait, holding = wait or QueueWait(0.0), self.holding
+        """Returns whether to shed this request. Call it only from `next_sample` on."""
+        wait, limiter = wait or QueueWait(0.0), self.limiter
         arrival.in_front = self.offset.queued(wait)
         arrival.rank = self._ranking.rank(arrival.level, arrival.load, arrival.client)
-        holding.update(now)
-        longest = max(self._waited(arrival), holding.queue.longest_wait(now))
+        limiter.update(now)
+        longest = max(self._waited(arrival), limiter.queue.longest_wait(now))
         self._shedder.note_arrival(now, longest)
         own_timeout = max(_TIMEOUT, _TIMEOUT_IN_LATENCIES * arrival.load.baseline)
-        timeout, inside = arrival.client_timeout or own_timeout, holding.unmoved_wait(arrival.load)
+        timeout, inside = arrival.client_timeout or own_timeout, limiter.unmoved_wait(arrival.load)
         standing = self._standing[arrival.client_timeout]
         if standing.stands(now, longest + inside, timeout) and not self._is_strict(now, arrival):
             self._meet_harm(now, arrival, arrival.client_timeout or _ASSUMED, timeout / 2)
-        is_calm = longest < QUIET and not (holding.limit or wait.needs_next or self.cause(now))
+        is_calm = longest < QUIET and not (limiter.limit or wait.needs_next or self.cause(now))
         self.next_sample = now + _SAMPLE_EVERY if is_calm else now
         if wait.trusted and self._is_strict(now, arrival):
             self._shedder.note_starving(now, arrival.in_front, self._patience(arrival))
@@ -106,13 +106,13 @@ class Overload:
     def hold(self, now: float, arrival: Arrival) -> float | None:
         """How long to hold the request before `refuses_held`, or None if it may run."""
         if not (arrival.waiter or self._is_shadow):
-            arrival.waiter = self.holding.enqueue(now, arrival.load, arrival.rank)
+            arrival.waiter = self.limiter.enqueue(now, arrival.load, arrival.rank)
         if arrival.waiter is None or arrival.waiter.granted or arrival.must_run:
             return None
-        arrival.is_unheld = self.holding.lets_pass(arrival.load)
+        arrival.is_unheld = self.limiter.lets_pass(arrival.load)
         if arrival.is_unheld:
             return None
-        if not (self._is_strict(now, arrival) and self.holding.is_confirmed):
+        if not (self._is_strict(now, arrival) and self.limiter.is_confirmed):
             return _HOLD_AT_ONCE
         return min(_HOLD_AT_ONCE, max(QUIET, self._allowance(now, arrival) - self._waited(arrival)))
 
@@ -120,25 +120,25 @@ class Overload:
         """Judges a held request again, when it is woken or its time is up."""
         assert arrival.waiter
         arrival.held = now - arrival.waiter.since
-        self.holding.update(now)
+        self.limiter.update(now)
         return self._refuses(now, arrival, arrival.in_front + arrival.held if has_left else None)
 
     def note_start(self, now: float, arrival: Arrival) -> None:
-        """Takes in that a sampled request runs, once `holding` has counted it."""
-        arrival.concurrency = self.holding.concurrency
-        self.holding.note_unheld(+arrival.is_unheld)
+        """Takes in that a sampled request runs, once `limiter` has counted it."""
+        arrival.concurrency = self.limiter.concurrency
+        self.limiter.note_unheld(+arrival.is_unheld)
         self._shedder.note_admission(now, arrival.in_front + arrival.held)
         self.stop_holding(now, arrival)
 
     def stop_holding(self, now: float, arrival: Arrival) -> None:
         if waiter := arrival.waiter:
             arrival.waiter = None
-            self.holding.leave(now, waiter)
+            self.limiter.leave(now, waiter)
 
     def note_end(self, now: float, arrival: Arrival, latency: float | None, has_left: bool) -> None:
         """Counts a sampled request out. `latency` is the time to its first chunk, if it had one."""
         load = arrival.load
-        self.holding.note_unheld(-arrival.is_unheld)
+        self.limiter.note_unheld(-arrival.is_unheld)
         if latency is not None:
             # A route that is merely slow asks for little, so a long latency is cut short.
             self._ranking.note_work(load, arrival.client, min(latency, _ASSUMED / 4))
@@ -146,11 +146,11 @@ class Overload:
             elapsed = arrival.in_front + arrival.held + (latency or 0.0)
             if has_left:
                 # A limit is a sign of a queue, which a baseline learnt in that queue would hide.
-                inside = (latency or 0.0) if self.holding.limit else load.delay()
+                inside = (latency or 0.0) if self.limiter.limit else load.delay()
                 self._note_departure(now, arrival, elapsed, inside)
             else:
                 self._departures.stayed(elapsed)
-        self.holding.note_end(now, load, latency, arrival.concurrency)
+        self.limiter.note_end(now, load, latency, arrival.concurrency)
 
     def _refuses(self, now: float, arrival: Arrival, left_after: float | None) -> bool:
         """The one rule."""
@@ -172,13 +172,13 @@ class Overload:
 
     def _waited(self, arrival: Arrival) -> float:
         """Its wait in all, without the delay of a limit that may yet prove needless."""
-        if self.holding.limit and self._is_shadow:  # none is held, so the queue stays inside
+        if self.limiter.limit and self._is_shadow:  # none is held, so the queue stays inside
             return arrival.in_front + arrival.load.delay()
-        return arrival.in_front + (arrival.held if self.holding.is_confirmed else 0.0)
+        return arrival.in_front + (arrival.held if self.limiter.is_confirmed else 0.0)
 
     def _allowance(self, now: float, arrival: Arrival) -> float:
         """How long it may wait, less what it will yet wait inside the app."""
-        limit = self.holding.limit if arrival.waiter else None
+        limit = self.limiter.limit if arrival.waiter else None
         jitter = arrival.jitter if arrival.blocks_a_thread else 1.0
         allowance = self._shedder.allowance(now, arrival.rank, self._patience(arrival), jitter)
         return max(allowance / 2, allowance - limit.added_wait()) if limit else allowance
@@ -194,23 +194,23 @@ class Overload:
         self, now: float, arrival: Arrival, after: float, inside: float = 0
     ) -> None:
         """Takes in a client that left `after` so long, of which it waited `inside` the app."""
-        held = arrival.held if self.holding.limit else 0.0  # a limit that was lifted was wrong
+        held = arrival.held if self.limiter.limit else 0.0  # a limit that was lifted was wrong
         queued = max(arrival.in_front + held + inside, self._waited(arrival))
-        self.holding.note_departure()
+        self.limiter.note_departure()
         if patience := self._departures.left(now, queued, after):
             if self._shedder.is_overloaded(now):
                 self.offset.forget()
             self._meet_harm(now, arrival, patience, patience)
-            if self.holding.limit:
-                self.holding.limit.cut_to_fit(now, patience)
+            if self.limiter.limit:
+                self.limiter.limit.cut_to_fit(now, patience)
 
     def _meet_harm(self, now: float, arrival: Arrival, patience: float, longest_fit: float) -> None:
         """Starts refusing, unless the wait may be a limit's own doing, or be no queue at all."""
-        holding = self.holding
-        holding.meet_harm(now, arrival.load)
+        limiter = self.limiter
+        limiter.meet_harm(now, arrival.load)
         # Where each held request occupies a thread, holding also causes a wait in front.
         is_in_front = arrival.in_front > patience / 2 and not (
-            arrival.blocks_a_thread and holding.queue
+            arrival.blocks_a_thread and limiter.queue
         )
-        if is_in_front or holding.is_confirmed or not holding.limit or self._is_shadow:
+        if is_in_front or limiter.is_confirmed or not limiter.limit or self._is_shadow:
             self._shedder.declare(now, patience, longest_fit, arrival.client_timeout or _TIMEOUT)

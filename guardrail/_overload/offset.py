@@ -2,7 +2,7 @@
 
 from math import inf
 
-from guardrail._overload.signals.wait import QueueWait
+from guardrail._core.request import QueueWait
 
 _NO_QUEUE_AFTER = 2.0  # seconds of refusing everything; a storm of retries is over sooner
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Hashable
 
-from guardrail._cap.limiter import LEVELS
+from guardrail._core.queue import LEVELS
 
 RANKS = 2 * len(LEVELS)
 _MEMORY = 128  # requests: a flood stands out among so many, and a quiet client has had a few

@@ -1,13 +1,14 @@
 """The algorithms, which need the same small bucket for each key, whatever the rate.
 
 All can tell the `wait` without spending, so that a request refused by one limit spends none of the
-others, and can `refund` a request that is refused later for another reason. cluster/rates.lua
+others, and can `refund` a request that is refused later for another reason. rates.lua
 does the same inside Redis, from each algorithm's `terms`: change both together.
 """
 
 from abc import ABC, abstractmethod
 from math import ceil, inf
 
+from guardrail._rate_limit.entry import Entry
 from guardrail._shared.bucket import (
     CLEAR_AT,
     MOST_SLICES,
@@ -16,7 +17,6 @@ from guardrail._shared.bucket import (
     SLICE_ENDS,
     USED,
 )
-from guardrail._shared.table import Entry
 
 _INTERVAL = SLICE_ENDS  # a token bucket keeps there the one that it was last used with
 UNLIMITED = 10**15  # the capacity of a rate that only counts
@@ -35,7 +35,7 @@ class Algorithm(ABC):
 
     @abstractmethod
     def wait(self, entry: Entry, now: float, cost: float) -> float:
-        """Seconds until `cost` may be spent: 0 if it may now. Call it before the next two."""
+        """Returns the seconds until `cost` may be spent, or 0. Call it before `spend` or `left`."""
 
     @abstractmethod
     def spend(self, entry: Entry, now: float, cost: float) -> Spent: ...
@@ -92,14 +92,17 @@ class SlidingWindow(Algorithm):
         return self._limit - bucket[USED], frees_at - now
 
     def refund(self, entry: Entry, spent_at: float, cost: float) -> None:
-        bucket, slices, newest = entry.bucket, entry.ended_slices(), entry.bucket[NEWEST]
-        if self._slice_end(spent_at) == bucket[SLICE_ENDS]:
-            newest -= cost if newest >= cost else 0
+        bucket = entry.bucket
+        if bucket[NEWEST] >= cost and self._slice_end(spent_at) == bucket[SLICE_ENDS]:
+            bucket[NEWEST] -= cost
+            bucket[USED] -= cost
+            return
+        slices = entry.ended_slices()
         for index, (expires, count) in enumerate(slices):
             if 0 <= expires - (spent_at + self._span) < self._width:
                 slices[index] = expires, count - (cost if count >= cost else 0)
                 break
-        entry.keep(spent_at, [each for each in slices if each[1]], newest)
+        entry.keep(spent_at, [each for each in slices if each[1]], bucket[NEWEST])
 
     def _slice_end(self, moment: float) -> float:
         return (int(moment / self._width) + 1) * self._width
@@ -171,4 +174,4 @@ class TokenBucket(Algorithm):
         bucket, refill = entry.bucket, cost * self._interval
         # A token that has long since grown back must not be paid for with a later request's.
         least = 0.0 if bucket[NEXT_EXPIRY] == spent_at + refill else bucket[NEXT_EXPIRY]
-        bucket[CLEAR_AT] = max(bucket[CLEAR_AT] - refill, least)
+        bucket[CLEAR_AT] = max(bucket[CLEAR_AT] - refill, min(least, bucket[CLEAR_AT]))

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from datetime import date, datetime, timedelta, tzinfo
 
 from guardrail._rate_limit.algorithms import Algorithm, Spent
+from guardrail._rate_limit.entry import Entry
 from guardrail._rate_limit.settings import DAY, MONTH, WEEK
 from guardrail._shared.bucket import CLEAR_AT, NEXT_EXPIRY, USED
-from guardrail._shared.table import Entry
 
 _BEGAN = NEXT_EXPIRY  # when the bucket's first request of this period came
 

@@ -12,7 +12,7 @@ PREFLIGHT_SUCCESSES = frozenset({200, 204})
 
 
 class Url(NamedTuple):
-    """A request's, as the guard got it."""
+    """A request's URL, as the guard got it."""
 
     scheme: str
     host: str
@@ -22,7 +22,10 @@ class Url(NamedTuple):
 
 
 def is_free(status: int, headers: Headers, url: Url, has_handler: bool | None) -> bool:
-    """`status` is of the kinds above. `has_handler` is None where the framework has not said."""
+    """Returns whether a redirect or a preflight's success was made without the handler.
+
+    `has_handler` is None where the framework has not said whether the request has one.
+    """
     named = {name.lower(): value for name, value in headers}
     if status in PREFLIGHT_SUCCESSES:
         return "access-control-allow-methods" in named  # a CORS layer has answered

@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from guardrail._core.refusal import RATE_HEADERS
+from guardrail._core.gate import Passage
+from guardrail._core.refusal import RATE_HEADERS, RateValues
+from guardrail._rate_limit.algorithms import UNLIMITED
+from guardrail._rate_limit.spending import Spending
 
 Text = TypeVar("Text", bound=str | bytes)
 
@@ -12,16 +15,29 @@ _REMAINING = _NAMES[1], _NAMES[1].encode()
 _ALL = frozenset([*_NAMES, *map(str.encode, _NAMES)])
 
 
+def rate_values(permit: Passage, later: Iterable[Passage]) -> RateValues | None:
+    """Returns the headers' values for the limit with the least left or, among equals, the last."""
+    tightest = None
+    for each in permit, *later:
+        spending = each.tokens.get(Spending)
+        if spending and spending.resets_at:
+            limit, left = spending.deciding.rate.algorithm.capacity, int(spending.remaining)
+            if limit != UNLIMITED and (tightest is None or left <= tightest[1]):
+                tightest = limit, left, spending.resets_at
+    return tightest
+
+
 def with_rate_headers(
     headers: Iterable[tuple[Text, Text]], ours: Sequence[tuple[Text, Text]]
 ) -> list[tuple[Text, Text]]:
-    """If the app or an inner guard has sent them too, the limit that has less left is shown."""
+    """Adds ours. If the app has sent such headers too, the limit that has less left is shown."""
     given = list(headers)
     for name, _ in given:
         if name.lower() in _ALL:
             break
     else:
-        return [*given, *ours]
+        given += ours
+        return given
     left = [value for name, value in given if name.lower() in _REMAINING]
     if len(left) == 1 and _number(left[0]) <= _number(ours[1][1]):
         return given

@@ -1,5 +1,5 @@
 -- Spends from all of a request's rate limits or none; or charges, refunds, reads or resets them.
--- It mirrors _policies/rate_limit: change them together.
+-- It mirrors algorithms.py, calendar.py and spending.py: change them together.
 
 local functions = {}
 local now, refunded -- the time of the operation, and for a refund when the claims were spent
@@ -94,7 +94,7 @@ end
 
 function tokens.refund(bucket, terms, cost)
   local least = bucket.at == refunded and 0 or bucket.refill
-  bucket.debt = math.max(bucket.debt - cost * terms.interval, least)
+  bucket.debt = math.max(bucket.debt - cost * terms.interval, math.min(least, bucket.debt))
 end
 
 function tokens.stored(bucket)

@@ -1,66 +1,95 @@
-"""Puts a rule's rate limits together from their settings, for a worker or for the command."""
+"""Binds the settings of rate limits to their algorithms and tables: in a worker, or the command."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+import time
+from collections.abc import Iterator, Sequence
+from hashlib import blake2b
 
-from guardrail._admission.rate_tables import RateTables
+from guardrail._clients.figures import LimitStatus
+from guardrail._clients.tables import ClientTables
 from guardrail._config.counted import is_a_function
-from guardrail._config.values import Mode
-from guardrail._rate_limit.algorithms import (
-    UNLIMITED,
-    Algorithm,
-    SlidingWindow,
-    TokenBucket,
-)
+from guardrail._config.owner import NAMED, Owner
+from guardrail._config.values import Clock, Mode
+from guardrail._rate_limit.algorithms import UNLIMITED, Algorithm, SlidingWindow, TokenBucket
 from guardrail._rate_limit.calendar import CalendarWindow
-from guardrail._rate_limit.check import BoundRate
 from guardrail._rate_limit.settings import Rate, RateLimit
-from guardrail._routing.modes import NAMED, BoundRule
+from guardrail._shared.table import KEY_SIZE, BucketTable
+
+_LASTING_FROM = 3600.0  # seconds; counts with a shorter period are soon made good after a restart
 
 
-class Rates(NamedTuple):
-    """One `RateLimit`: its limits under each plan. Without plans, there is one with no name."""
+class BoundRate:
+    """One rate of one `RateLimit`, under one rule and one plan."""
 
-    config: RateLimit
-    by_plan: dict[str, list[BoundRate]]
+    __slots__ = (
+        *("name", "rule", "config", "period", "algorithm", "table", "hasher", "clock_offset"),
+        "status",
+    )
 
-    def of_plan(self, plan: object) -> list[BoundRate]:
-        """An unknown plan gets the first."""
-        plan = getattr(plan, "value", plan)  # an enum's
-        return self.by_plan.get(str(plan)) or next(iter(self.by_plan.values()))
+    status: LimitStatus  # a worker sets it
+
+    def __init__(
+        self,
+        name: str,
+        rule: str,
+        config: RateLimit,
+        period: float,
+        algorithm: Algorithm,
+        table: BucketTable,
+    ) -> None:
+        self.name, self.rule, self.config, self.period = name, rule, config, period
+        self.algorithm, self.table, self.clock_offset = algorithm, table, table.parts.clock_offset
+        self.hasher = blake2b(f"{name}\0".encode(), key=table.parts.secret, digest_size=KEY_SIZE)
 
 
-def rates_of(budget: BoundRule, mode: Mode, tables: RateTables) -> Iterator[Rates]:
-    names: set[str] = set()
-    # The enforced are named first, so that one that is being tried never takes their counts.
-    enforced = budget.rate_limits("enforce")
-    for number, config in enumerate([*enforced, *budget.rate_limits("shadow")]):
-        plans = _with_every_period(config.plans) if config.plans else {"": config.rate}
-        kind = type(_algorithm(config, Rate(1, 1), tables.unix_time)).__name__
-        per = "function" if is_a_function(config.per) else config.per
-        owner = budget.key if budget.key.startswith(NAMED) else f"{per} {budget.key}"
-        own_names = []
-        for _, period in next(iter(plans.values())):
-            # Keys in Redis are made from this name, so it is part of a stored format. The number
-            # is left out, so that changing it or the plan keeps what clients have spent.
-            name = f"{kind} {period!r} {owner}"
-            while name in names:
-                name += "+"
-            names.add(name)
-            own_names.append(name)
-        if (number < len(enforced)) == (mode == "enforce"):
-            by_plan = {
-                plan: [
-                    _limit(*each, config, budget, tables)
-                    for each in zip(own_names, rates, strict=True)
-                ]
-                for plan, rates in plans.items()
-            }
-            yield Rates(config, by_plan)
+Plans = dict[str, list[BoundRate]]  # a limit that has no plans has one with an empty name
+
+
+def bind_rates(
+    owner: Owner, limits: Sequence[RateLimit], mode: Mode, tables: ClientTables, clock: Clock | None
+) -> Iterator[tuple[RateLimit, Plans]]:
+    """Yields those of a rule's limits that are in that mode. `clock` is the guard's own, if any."""
+
+    def bind(name: str, config: RateLimit, rate: Rate) -> BoundRate:
+        table = tables.get(name, owner.name, rate.period >= _LASTING_FROM and not clock)
+        algorithm = _algorithm(config, rate, clock or time.time)
+        return BoundRate(name, owner.name, config, rate.period, algorithm, table)
+
+    taken: set[str] = set()
+    # The enforced are named first, so that one in shadow mode never takes their counts.
+    for own_mode in "enforce", "shadow":
+        for config in (each for each in limits if (each.mode or owner.mode) == own_mode):
+            plans = _with_every_period(config.plans) if config.plans else {"": config.rate}
+            names = [_name(owner, config, rate, taken) for rate in next(iter(plans.values()))]
+            if own_mode == mode:
+                yield (
+                    config,
+                    {
+                        plan: [
+                            bind(name, config, rate)
+                            for name, rate in zip(names, rates, strict=True)
+                        ]
+                        for plan, rates in plans.items()
+                    },
+                )
+
+
+def _name(owner: Owner, config: RateLimit, rate: Rate, taken: set[str]) -> str:
+    """Returns a name that is not taken, and takes it. It is part of the stored formats.
+
+    The rate's number is left out, so that changing it or the plan keeps what clients have spent.
+    """
+    kind = type(_algorithm(config, rate, time.time)).__name__
+    per = "function" if is_a_function(config.per) else config.per
+    whose = owner.key if owner.key.startswith(NAMED) else f"{per} {owner.key}"
+    name = f"{kind} {rate.period!r} {whose}"
+    while name in taken:
+        name += "+"
+    taken.add(name)
+    return name
 
 
 def _with_every_period(plans: dict[str, tuple[Rate, ...]]) -> dict[str, tuple[Rate, ...]]:
-    """A plan counts in the others' periods too, so that changing it never starts afresh."""
+    """Adds the other plans' periods to each, so that a change of plan never starts afresh."""
     periods = sorted({rate.period for rates in plans.values() for rate in rates})
     return {
         plan: tuple(
@@ -71,16 +100,7 @@ def _with_every_period(plans: dict[str, tuple[Rate, ...]]) -> dict[str, tuple[Ra
     }
 
 
-def _limit(
-    name: str, rate: Rate, config: RateLimit, budget: BoundRule, tables: RateTables
-) -> BoundRate:
-    algorithm = _algorithm(config, rate, tables.unix_time)
-    return BoundRate(
-        name, config, rate.period, algorithm, tables.get(name, budget.name, rate.period)
-    )
-
-
-def _algorithm(config: RateLimit, rate: Rate, unix_time: Callable[[], float]) -> Algorithm:
+def _algorithm(config: RateLimit, rate: Rate, unix_time: Clock) -> Algorithm:
     if config.window == "calendar":
         return CalendarWindow(*rate, config.zone, unix_time)
     if config.burst or config.max_wait:

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, tzinfo
+from decimal import Decimal
+from math import ceil, inf
+from numbers import Real
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 from zoneinfo import ZoneInfo
 
 from pydantic import Field, PlainValidator, StrictStr, WrapValidator, model_validator
 
-from guardrail._breaker.settings import Statuses
 from guardrail._config.counted import (
     FUNCTION,
     Exempt,
@@ -29,13 +31,14 @@ from guardrail._config.values import (
     Duration,
     Mode,
     OrOff,
+    Statuses,
     lowercase,
     positive_duration,
     unit_seconds,
 )
 from guardrail._config.wording import refused_as
 
-CostFunction = Callable[[Any], int]
+CostFunction = Callable[[Any], float]
 
 DAY, WEEK, MONTH = map(unit_seconds, ("day", "week", "month"))
 _CALENDAR = {*map(unit_seconds, ("minute", "hour", "year")), DAY, WEEK, MONTH}
@@ -43,6 +46,7 @@ _UNIT_NAMES = {
     unit_seconds(n): n for n in ("second", "minute", "hour", "day", "week", "month", "year")
 }
 _RATE = re.compile(rf"([0-9]{{1,10}})\s*+(?:/|per)\s*+({NUMBER})?\s*+([a-z]+)")
+_NUMBERS: Any = Real, Decimal
 _MOST_RATES, _MOST_PLANS = 10, 100
 
 
@@ -109,6 +113,16 @@ _Plans = Converted[
     Mapping[Any, str], Annotated[dict[str, tuple[Rate, ...]], PlainValidator(_plans)]
 ]
 _Cost = Annotated[Count | CostFunction, refused_as("whole_number", ge=1, le=LARGEST_COUNT)]
+
+
+def whole_cost(cost: Any) -> int:
+    """Returns a cost, rounded up. Raises TypeError or ValueError for what cannot be spent."""
+    if type(cost) is not int and (isinstance(cost, bool) or not isinstance(cost, _NUMBERS)):
+        raise TypeError(f"cost: {shown(cost)} is not a number; pass one of 0 or more")
+    if cost != cost or not 0 <= cost < inf:
+        raise ValueError(f"cost: {shown(cost)} cannot be spent; pass a number of 0 or more")
+    whole: int = ceil(cost)
+    return whole if whole <= LARGEST_COUNT else LARGEST_COUNT + 1
 
 
 class RateLimit(Model):

@@ -1,4 +1,4 @@
-"""The settings that a request inherits from its rules: those enforced, and those only tried.
+"""The settings that a request inherits from its rules: enforced, and in shadow mode.
 
 Shadow mode covers what it is set on. A request meets the enforced settings as if no shadow rule
 had been written, and shadow mode predicts what the others would add.
@@ -7,27 +7,33 @@ had been written, and shadow mode predicts what the others would add.
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from guardrail._cap.settings import Cap
-from guardrail._config.counted import is_a_function
+from guardrail._cap.settings import Cap, OwnedCap, own_caps
+from guardrail._config.owner import NAMED, Owner
 from guardrail._config.values import Mode
 from guardrail._rate_limit.settings import RateLimit
 from guardrail._rules.rule import BUDGETS, Limits, Rule
 
 WHOLE_APP = "*"
-NAMED = "limit:"  # in front of the name of a named limit's budget
 _Given = dict[str, Any]
 
 
 class BoundRule(NamedTuple):
-    """One rule as the owner of a cap and of rate limits."""
+    """A rule, with the name and the mode that it has in one guard."""
 
     name: str
     key: str  # the same in every worker, however the pattern is spelt
     limits: Limits
     mode: Mode = "enforce"  # its own, or else the guard's
 
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.name, self.key, self.mode)
+
+    def caps(self) -> list[OwnedCap]:
+        return list(own_caps(self.owner, self.limits.caps, self.limits.max_queue_size))
+
     def has_cap(self, mode: Mode) -> bool:
-        """Whether it has one on everybody together."""
+        """Returns whether it has a cap on everybody together in that mode."""
         cap = self.limits.total_cap
         return cap is not None and (cap.mode or self.mode) == mode
 
@@ -35,7 +41,7 @@ class BoundRule(NamedTuple):
         return [c for c in self.limits.caps if not c.is_total and (c.mode or self.mode) == mode]
 
     def limits_in(self, mode: Mode) -> bool:
-        """Whether it has a cap or a rate limit in that mode."""
+        """Returns whether it has a cap or a rate limit in that mode."""
         return bool(self.has_cap(mode) or self.keyed_caps(mode) or self.rate_limits(mode))
 
     def rate_limits(self, mode: Mode) -> list[RateLimit]:
@@ -46,26 +52,20 @@ class BoundRule(NamedTuple):
 
 
 def named_rule(name: str, limit: RateLimit | Cap, of_guard: Mode, of_rule: Mode) -> BoundRule:
-    """A rule that only tries an enforced limit must not spend from it, so it gets a twin."""
+    """Returns a named limit as a rule. A shadow rule gets a twin, to spend nothing enforced."""
     mode = limit.mode or of_rule
     key = NAMED + name + ("" if mode == (limit.mode or of_guard) else f" ({mode})")
     setting = "max_concurrency" if isinstance(limit, Cap) else "rate_limit"
     return BoundRule(key, key, Rule.model_construct(None, **{setting: (limit,)}), mode)
 
 
-def cluster_name(budget: BoundRule, cap: Cap) -> str:
-    """A cap's name, which is the same on every server. Keys in Redis are made from it."""
-    per = "" if budget.key.startswith(NAMED) else "function" if is_a_function(cap.per) else cap.per
-    return f"{budget.key} {per} {cap.mode or budget.mode}"
-
-
 def enforced_settings(budgets: Sequence[BoundRule], is_health_check: bool) -> Rule:
-    """`budgets` are a request's, the most specific first."""
+    """Returns the settings in force under a request's rules, which come most specific first."""
     return _inherited(_as_enforced(budgets), is_health_check)
 
 
 def shadow_settings(budgets: Sequence[BoundRule], is_health_check: bool) -> Rule | None:
-    """None if nothing is being tried on the request."""
+    """Returns the settings with which shadow mode predicts, or None if nothing is in it."""
     layers = ((_inheritable(each.limits), each.limits.protects()) for each in reversed(budgets))
     if not is_guarded(whole := _inherited(layers, is_health_check)):
         return None
@@ -84,7 +84,7 @@ def is_guarded(settings: Rule) -> bool:
 
 
 def _as_enforced(budgets: Sequence[BoundRule]) -> Iterator[tuple[_Given, bool]]:
-    """What each gives, outermost first, and whether it enforces a limit."""
+    """Yields what each rule gives, outermost first, and whether it enforces a limit."""
     for budget in reversed(budgets):
         limits, is_outermost = budget.limits, budget is budgets[-1]
         given = _inheritable(limits)
@@ -116,7 +116,7 @@ def _inherited(layers: Iterator[tuple[_Given, bool]], is_health_check: bool) -> 
 
 
 def defining_rule(budgets: Sequence[BoundRule], setting: str) -> BoundRule:
-    """The most specific that gives the setting, or else the outermost."""
+    """Returns the most specific rule that gives the setting, or else the outermost."""
     return next((each for each in budgets if setting in each.limits.model_fields_set), budgets[-1])
 
 

@@ -8,6 +8,7 @@ from hashlib import blake2b
 from typing import Any, Literal, TypeVar
 
 from guardrail._config.errors import ConfigError, Problem, shown
+from guardrail._config.owner import DEPENDENCY
 from guardrail._config.values import DurationLike, positive_duration
 from guardrail._routing.modes import WHOLE_APP
 from guardrail._routing.pattern import Pattern, parse_pattern
@@ -16,7 +17,6 @@ from guardrail._rules.rule import Limits, Rule
 Action = Literal["open", "close", "set", "reset"]
 L = TypeVar("L", bound=Limits)
 
-DEPENDENCY = "dependency:"
 ONLY = "only"  # in the settings of a reset: the id of the one override that it drops
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from guardrail._config.owner import DEPENDENCY
 from guardrail._reporter import Reporter
-from guardrail._routing.overrides import DEPENDENCY
 
 _MOST_NAMES = 500  # each is a record in shared memory, and a label of every metric
 _LONGEST_NAME = 200

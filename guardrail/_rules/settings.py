@@ -1,9 +1,9 @@
 """Everything that `Guard` takes: the outermost rule, the other rules, and how the guard runs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from inspect import iscoroutinefunction
-from ipaddress import IPv4Network, IPv6Network, ip_network
-from typing import Annotated, Any, Literal, Self
+from ipaddress import ip_network
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -15,12 +15,14 @@ from pydantic import (
 )
 
 from guardrail._cap.settings import Cap
-from guardrail._config.counted import Function
+from guardrail._config.counted import Function, Proxy
 from guardrail._config.errors import ConfigError, shown
 from guardrail._config.signatures import Converted, default
 from guardrail._config.values import (
     Choice,
+    Clock,
     HeaderName,
+    Listener,
     Name,
     OrOff,
     Ratio,
@@ -33,10 +35,6 @@ from guardrail._config.wording import refused_as
 from guardrail._rate_limit.settings import RateLimit
 from guardrail._rules.references import unknown_limits
 from guardrail._rules.rule import Limits, Rule
-
-Clock = Callable[[], float]
-Listener = Callable[[Any], object]
-Proxy = IPv4Network | IPv6Network | Literal["unix"]
 
 MOST_RULES = 10_000
 

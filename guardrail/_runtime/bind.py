@@ -1,34 +1,225 @@
-"""From a request to its route. Each route is bound once, on its first request."""
+"""Turns rules into routes. This is the only list of features, and it gives their order."""
 
-from guardrail._admission.state import GuardState
-from guardrail._core.route import Route
-from guardrail._rate_limit.free_responses import PREFLIGHT_SUCCESSES
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+from guardrail._breaker.feature import Breakers
+from guardrail._breaker.gate import OverrideGate
+from guardrail._cap.feature import Caps
+from guardrail._cap.gate import CapUse
+from guardrail._cap.settings import OwnedCap
+from guardrail._clients.addresses import Clients, client_numbers
+from guardrail._clients.keys import KeySources
+from guardrail._clients.tables import ClientTables
+from guardrail._config.values import SERVER_ERRORS, Mode
+from guardrail._core.context import Feature, GuardContext
+from guardrail._core.gate import Gate
+from guardrail._core.queue import LEVELS
+from guardrail._core.refusal import Cors, Refusals
+from guardrail._core.route import Route, RouteOptions
+from guardrail._overload.feature import OverloadControl
+from guardrail._rate_limit.feature import RateLimits
+from guardrail._rate_limit.free_responses import PREFLIGHT_SUCCESSES, REDIRECTS
+from guardrail._routing.modes import BoundRule, defining_rule, is_guarded
+from guardrail._routing.overrides import Override
 from guardrail._routing.preflights import for_preflights, is_counted_by_a_stand_in
 from guardrail._routing.rulebook import ResolvedRules
+from guardrail._rules.settings import Settings
+from guardrail._runtime.redis_store import RedisStore
+from guardrail._runtime.route_status import status_of
+from guardrail._shadow.gate import ShadowGate
+
+Method = Literal["spend", "charge", "usage", "reset", "hold"]  # of a named limit
+_MODES: tuple[Mode, ...] = "enforce", "shadow"
 
 
 class Binder:
-    def __init__(self, state: GuardState) -> None:
-        self._state, self._with_a_breaker = state, set[str]()
+    """One guard's features on one store. It outlives reloads, so requests in flight carry over."""
 
-    def route(self, policy: ResolvedRules, method: str) -> Route:
-        if not policy.is_guarded:
-            # It has no policies and no counts, but its handler may still meet a refusal.
-            return Route(self._state, policy, method, can_be_forced=False)
-        route = Route(self._state, policy, method)
-        for rule in policy.by_alias:
-            self._state.reporter.once(
-                f"the rule {rule!r} covers {route.name!r} too, as they have the same handler; "
+    def __init__(self, context: GuardContext, settings: Settings, redis: RedisStore | None) -> None:
+        self.context, self.store = context, context.store
+        tables = ClientTables(self.store, context.clock, context.reporter, settings.rate_table_size)
+        self.overload = OverloadControl(context)
+        self.breakers = Breakers(context)
+        self.rates = RateLimits(context, tables, redis.rates if redis else None, settings.clock)
+        self.caps = Caps(context, tables, redis.leases if redis else None)
+        self.features: list[Feature] = [self.caps, self.rates, self.breakers, self.overload]
+
+    def configure(
+        self,
+        settings: Settings,
+        clients: Clients,
+        rules: Mapping[str, BoundRule],
+        overrides: Sequence[Override],
+    ) -> None:
+        """Adopts new rules. Routes must then be bound anew."""
+        sources = KeySources(clients, settings.functions, self.context.reporter)
+        self.rules, self.overrides = rules, overrides
+        self._cors = Cors(settings.cors_origins) if settings.cors_origins else None
+        self._client_number = client_numbers(clients, self.store.secret)
+        self.lets_requests_wait = any(
+            rule.limits.max_queueing_time or any(rate.max_wait for rate in rule.limits.rate_limit)
+            for rule in rules.values()
+        )
+        self._with_a_breaker: set[str] = set()
+        self.overload.configure(clients, settings.max_cpu)
+        self.breakers.configure(self._client_number)
+        self.rates.configure(((x.owner, x.limits.rate_limit) for x in rules.values()), sources)
+        self.caps.configure((cap for rule in rules.values() for cap in rule.caps()), sources)
+        self.bound: dict[object, Any] = {}  # what handles and dependencies have bound since
+
+    def before_snapshot(self) -> None:
+        """Applies what the passing of time has changed."""
+        self.context.timeline.advance()
+        for feature in self.features:
+            feature.before_snapshot()
+
+    def gates(
+        self, rules: ResolvedRules, method: str, forced: Override | None, extra: Sequence[Gate] = ()
+    ) -> list[Gate]:
+        """Returns the row of gates for the policies that are in the mode of `rules`."""
+        name, settings, breaker = rules.route, rules.settings, rules.settings.breaker
+        mode: Mode = "shadow" if settings.mode == "shadow" else "enforce"
+        own = rules.budgets if is_guarded(settings) else ()
+        refusals = Refusals(method, settings.fallback)
+        named_by = {limit: rule.name for rule in reversed(own) for limit in rule.limits.limit_names}
+        use = CapUse(
+            refusals,
+            named_by,
+            LEVELS[settings.priority],
+            settings.max_queueing_time,
+            frees_on_response=settings.release == "response",
+            cuts_stalls=mode == "enforce" and bool(settings.stall_timeout),
+            read_wait=self.overload.read_wait,
+            client_number=self._client_number,
+        )
+        # A client's own caps come first, so that its excess never waits for a common one.
+        caps = sorted(_caps(own, mode), key=lambda cap: cap.config.is_total)
+        cap_gates = [self.caps.gate(cap, use) for cap in caps]
+        rates = [(rule.owner, rule.limits.rate_limit) for rule in own]
+        shed = hold = circuit = None
+        if settings.adaptive and is_guarded(settings):
+            shed, hold = self.overload.gates(
+                name,
+                mode,
+                refusals,
+                method=method,
+                priority=settings.priority,
+                client_timeout=settings.client_timeout,
+                is_catch_all=rules.is_catch_all,
+            )
+        if breaker and own and not forced:
+            totals = [*_caps(own, "enforce"), *caps]
+            tightest = min((x.config.limit for x in totals if x.config.is_total), default=None)
+            rule = defining_rule(own, "breaker").name
+            circuit = self.breakers.gate(name, breaker, rule, tightest, refusals, mode == "shadow")
+        opening = forced if forced and forced.action == "open" and mode == "enforce" else None
+        row = [
+            shed,
+            OverrideGate(opening, partial(self._opened_since, self.overrides, name), refusals),
+            *extra,
+            circuit,
+            self.rates.gate(rates, mode, refusals, named_by, look_ahead=cap_gates),
+            *cap_gates,
+            hold,
+        ]
+        return [gate for gate in row if gate]
+
+    def route(
+        self,
+        rules: ResolvedRules,
+        method: str,
+        extra: Mapping[Mode, Sequence[Gate]] | None = None,
+        is_preflight: bool = False,
+    ) -> Route:
+        """Returns a route, and shows it in snapshots. `extra` are the caller's own gates, by mode."""
+        context, name, extra = self.context, rules.route, extra or {}
+        if (
+            not rules.is_guarded
+        ):  # it has no gates and no counts, but its handler may meet a refusal
+            return Route(context, name, (), self._options(rules))
+        forced = None if is_preflight else rules.forced_by(self.overrides)
+        gates, shadow_gates = self.gates(rules, method, forced, extra.get("enforce", ())), []
+        if shadow := rules.shadow:
+            shadow_gates = self.gates(shadow, method, forced, extra.get("shadow", ()))
+            second = Route(context, name, shadow_gates, self._options(shadow), is_shadow=True)
+            gates.append(ShadowGate(second))
+        route = Route(context, name, gates, self._options(rules), is_counted=True)
+        if not is_preflight:
+            self._publish(rules, forced, gates, shadow_gates)
+        if method == "OPTIONS" and not is_preflight:
+            own = for_preflights(rules, has_cors=bool(self._cors))
+            route.preflight = preflight = self.route(own, method, is_preflight=True)
+            if is_counted_by_a_stand_in(rules) and rules.takes_any_method:
+                free = preflight.options.free_statuses | PREFLIGHT_SUCCESSES
+                preflight.options = replace(preflight.options, free_statuses=free)
+        return route
+
+    def named_route(self, rule: BoundRule, method: Method, by_key: bool) -> Route:
+        """Returns the route that one of a named limit's methods takes. It has no name or counts."""
+        gate: Gate | None = None
+        refusals = Refusals("GET", None)
+        if rule.mode != "off" and method != "hold" and rule.limits.rate_limit:
+            rates = [(rule.owner, rule.limits.rate_limit)]
+            gate = self.rates.gate(rates, rule.mode, refusals, {}, use=method)
+        elif rule.mode != "off":
+            [cap] = rule.caps()
+            cap = cap.for_each_key() if by_key else cap
+            make = self.caps.usage_gate if method == "usage" else self.caps.gate
+            gate = make(cap, CapUse(refusals, cuts_stalls=rule.mode == "enforce"))
+        options = RouteOptions(
+            counts_by_status=any(x.count_statuses for x in rule.limits.rate_limit)
+        )
+        return Route(
+            self.context, "", [gate] if gate else [], options, is_shadow=rule.mode == "shadow"
+        )
+
+    def _options(self, rules: ResolvedRules) -> RouteOptions:
+        settings = rules.settings
+        own = rules.budgets if rules.is_guarded else ()
+        rates = [x for rule in own for mode in _MODES for x in rule.rate_limits(mode)]
+        return RouteOptions(
+            failure_statuses=settings.breaker.failure_statuses
+            if settings.breaker
+            else SERVER_ERRORS,
+            times_first_chunk=settings.timed_until == "first_chunk",
+            response_timeout=settings.response_timeout if rules.is_guarded else None,
+            stall_timeout=settings.stall_timeout,
+            fallback=settings.fallback,
+            cors=self._cors,
+            has_handler=rules.has_handler,
+            free_statuses=REDIRECTS if rates else frozenset(),
+            counts_by_status=any(each.count_statuses for each in rates),
+        )
+
+    def _publish(
+        self,
+        rules: ResolvedRules,
+        forced: Override | None,
+        gates: Sequence[Gate],
+        shadow_gates: Sequence[Gate],
+    ) -> None:
+        for rule in rules.by_alias:
+            self.context.reporter.once(
+                f"the rule {rule!r} covers {rules.route!r} too, as they have the same handler; "
                 "to keep them apart, give that route a limit of its own, or exempt=False"
             )
+        own = rules.budgets if is_guarded(rules.settings) else ()
+        totals = [cap for cap in _caps(own, "enforce") if cap.config.is_total]
+        status = status_of(rules, totals, forced, gates, shadow_gates)
+        status.cap_is_for_all_servers &= self.context.redis is not None
         # Requests under one name can match different rules. One with no breaker must not hide it.
-        if has_a_breaker := route.settings.breaker or (route.shadow and route.shadow.circuit):
-            self._with_a_breaker.add(route.name)
-        if has_a_breaker or route.name not in self._with_a_breaker:
-            route.publish()
-        if method == "OPTIONS":
-            own = for_preflights(policy, bool(self._state.cors))
-            route.preflight = Route(self._state, own, method, can_be_forced=False)
-            if is_counted_by_a_stand_in(policy) and policy.takes_any_method:
-                route.preflight.free_statuses |= PREFLIGHT_SUCCESSES
-        return route
+        if status.breaker.window:
+            self._with_a_breaker.add(rules.route)
+        if status.breaker.window or rules.route not in self._with_a_breaker:
+            status.publish(self.store, rules.route)
+
+    def _opened_since(self, known: Sequence[Override], route: str) -> Override | None:
+        new = (each for each in self.overrides if each not in known)
+        return next((each for each in new if each.action == "open" and each.covers(route)), None)
+
+
+def _caps(rules: Sequence[BoundRule], mode: Mode) -> list[OwnedCap]:
+    return [cap for rule in rules for cap in rule.caps() if cap.mode == mode]

@@ -3,14 +3,11 @@
 import time
 from ctypes import Structure, c_double, c_int64
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from guardrail._config.errors import ConfigError
 from guardrail._routing.overrides import Override, make_override
 from guardrail._runtime.broadcast_log import Log
-
-if TYPE_CHECKING:
-    from guardrail._runtime.runtime import Runtime
+from guardrail._runtime.live_rules import LiveRules
 
 _TURN = 2.0  # seconds after which a worker that was applying entries is taken for dead
 
@@ -24,16 +21,16 @@ class BroadcastProgress(Structure):
 class BroadcastFollower:
     """Applies the log to one server."""
 
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime, self._born = runtime, time.monotonic()
+    def __init__(self, rules: LiveRules) -> None:
+        self._rules, self._born = rules, time.monotonic()
 
     def applied(self) -> int:
         """The version of the log that this server has applied."""
-        return int(self._runtime.state.store.record(BroadcastProgress, "").applied)
+        return int(self._rules.store.record(BroadcastProgress, "").applied)
 
     def follow(self, log: Log) -> bool:
         """Applies the new entries. Returns False if another worker or thread is at it."""
-        store, now = self._runtime.state.store, time.monotonic()
+        store, now = self._rules.store, time.monotonic()
         progress = store.record(BroadcastProgress, "")
         if log.version <= progress.applied:
             return True
@@ -54,13 +51,11 @@ class BroadcastFollower:
         return True
 
     def _apply(self, sent: Override, redis_now: float) -> None:
-        runtime = self._runtime
+        rules = self._rules
         try:
             # It may come from another version of guardrail, so it is checked again.
             override = make_override(0.0, sent.route, sent.action, None, sent.settings)
-            until = None if sent.until is None else runtime.clock() + sent.until - redis_now
-            runtime.override(replace(override, until=until))
+            until = None if sent.until is None else rules.clock() + sent.until - redis_now
+            rules.override(replace(override, until=until))
         except ConfigError as error:
-            runtime.reporter.once(
-                f"an override from Redis cannot be applied on this server: {error}"
-            )
+            rules.reporter.once(f"an override from Redis cannot be applied on this server: {error}")

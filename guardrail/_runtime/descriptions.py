@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from guardrail._routing.modes import NAMED, BoundRule
+from guardrail._config.owner import NAMED
+from guardrail._routing.modes import BoundRule
 from guardrail._rules.rule import Rule
 from guardrail._shared.shared_json import SharedJson
 from guardrail._shared.store import Store

@@ -2,12 +2,11 @@
 
 from dataclasses import asdict
 
-from guardrail._breaker.circuit import Transition
-from guardrail._breaker.records import log_transition, open_circuit
+from guardrail._breaker.records import close_circuit
 from guardrail._config.errors import ConfigError
 from guardrail._routing.overrides import Override, replaces
+from guardrail._runtime.route_status import RouteStatus
 from guardrail._shared.shared_json import SharedJson
-from guardrail._shared.status import RouteStatus
 from guardrail._shared.store import Store
 from guardrail.events import BreakerChanged
 
@@ -20,11 +19,11 @@ class Overrides:
         self._version_followed = 0
 
     def has_changed(self) -> bool:
-        """Whether anybody has changed the list since the last `follow`."""
+        """Returns whether anybody has changed the list since the last `follow`."""
         return self._list.has_changed_since(self._version_followed)
 
     def follow(self, now: float) -> list[Override]:
-        """The overrides in force, for the one caller that keeps up with `has_changed`."""
+        """Returns the overrides in force, for the one caller that keeps up with `has_changed`."""
         self._version_followed = self._list.read()[0]
         return self.active(now)
 
@@ -46,15 +45,9 @@ class Overrides:
         return self._close_breakers(now, new) if new.action == "close" or new.resets_all else []
 
     def _close_breakers(self, now: float, override: Override) -> list[BreakerChanged]:
-        store, events = self._store, []
-        for route, status in store.records(RouteStatus):
-            if status.window and override.covers(route):
-                transitions: list[Transition] = []
-                circuit = open_circuit(store, route, status, on_transition=transitions.append)
-                with store.lock:
-                    circuit.close(now, "manual")
-                events += [
-                    log_transition(store, route, status.breaker_is_shadow, each)
-                    for each in transitions
-                ]
-        return events
+        return [
+            event
+            for route, status in self._store.records(RouteStatus)
+            if status.breaker.window and override.covers(route)
+            for event in close_circuit(self._store, route, status.breaker, now)
+        ]

@@ -2,14 +2,12 @@
 
 import secrets
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from guardrail._routing.explanation import explain
+from guardrail._runtime.live_rules import LiveRules
 from guardrail._shared.shared_json import SharedJson
 from guardrail._shared.store import Store
-
-if TYPE_CHECKING:
-    from guardrail._runtime.runtime import Runtime
 
 _AT_ONCE = 4
 _PATIENCE = 5.0
@@ -28,20 +26,20 @@ def ask(store: Store, method: str, path: str) -> dict[str, Any]:
     raise TimeoutError(f"no worker answered within {_PATIENCE:g} s")
 
 
-def answer_questions(runtime: "Runtime", store: Store) -> None:
-    if not (runtime.apps() and (questions := _questions(store)).read()[1]):
+def answer_questions(rules: LiveRules, store: Store) -> None:
+    if not (rules.apps() and (questions := _questions(store)).read()[1]):
         return
     with store.lock:
         waiting = questions.read()[1]
         questions.write([])
-    runtime.follow_overrides()
-    answers, overrides = _answers(store), runtime.state.overrides
+    rules.follow_overrides()
+    answers, overrides = _answers(store), rules.binder.overrides
     for question, method, path in waiting:
         # One guard may be mounted on several apps.
-        policies = [app.router.rulebook.policy(method, path) for app in runtime.apps()]
+        policies = [app.router.rulebook.policy(method, path) for app in rules.apps()]
         policy = next((each for each in policies if each.has_handler), policies[0])
-        answer = explain(policy, overrides, runtime.clock())
-        if path == runtime.settings.metrics_path:  # the guard answers it before any rule
+        answer = explain(policy, overrides, rules.clock())
+        if path == rules.settings.metrics_path:  # the guard answers it before any rule
             answer |= {"guarded": False, "has_handler": None, "rules": [], "overrides": []}
         with store.lock:
             answers.append([question, answer], keep=_AT_ONCE)

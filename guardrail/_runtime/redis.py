@@ -11,17 +11,14 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from guardrail._redis.script import Operation
-from guardrail._redis.store import RedisStore
 from guardrail._runtime.broadcast_log import read_log
 from guardrail._runtime.broadcasts import BroadcastFollower
+from guardrail._runtime.live_rules import LiveRules
+from guardrail._runtime.redis_store import RedisStore
 from guardrail._runtime.summaries import Publisher
 from guardrail._shared.status import Holdoff
-
-if TYPE_CHECKING:
-    from guardrail._runtime.runtime import Runtime
 
 _POLL_EVERY = 0.25
 _ASK_SENTINELS_EVERY = 1.0
@@ -32,10 +29,10 @@ _started: "weakref.WeakSet[RedisClient]" = weakref.WeakSet()
 
 
 class RedisClient:
-    """It sends what the store has left over, follows overrides, and tells the other servers."""
+    """Sends what the store has left over, follows overrides, and tells the other servers."""
 
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime, self._follower = runtime, BroadcastFollower(runtime)
+    def __init__(self, rules: LiveRules) -> None:
+        self._rules, self._follower = rules, BroadcastFollower(rules)
         self._begin()
 
     def after_fork(self) -> None:
@@ -44,10 +41,10 @@ class RedisClient:
         self._begin()
 
     def _begin(self) -> None:
-        runtime = self._runtime
+        rules = self._rules
         self._signal = signal = _Signal()
-        self.store = RedisStore(runtime.settings, runtime.reporter.emit, signal.set)
-        self._publisher, self._threads = Publisher(runtime), set[str]()
+        self.store = rules.redis_store = RedisStore(rules.settings, rules.reporter.emit, signal.set)
+        self._publisher, self._threads = Publisher(rules), set[str]()
         self._poll_at = self._ask_sentinels_at = self._describe_at = 0.0
         self._description, self._has_polled, self._first_poll_by = "", False, 0.0
 
@@ -68,7 +65,7 @@ class RedisClient:
                 time.sleep(0.005)
 
     def wait_for_first_poll(self) -> None:
-        """A script may make only one call, which must not go by an empty memory of the fleet."""
+        """Waits briefly for news of the fleet, since a script may make only one call."""
         self._first_poll_by = self._first_poll_by or time.monotonic() + _FIRST_POLL_WITHIN
         connection = self.store.connection
         while (
@@ -88,15 +85,15 @@ class RedisClient:
             if time.monotonic() >= self._poll_at:
                 self._poll_at = time.monotonic() + _POLL_EVERY
                 self._poll()
-            self._runtime.state.status.redis_down = self.store.is_down()
+            self._rules.context.status.redis_down = self.store.is_down()
             self.store.announce()
             if self.store.leases.has_waited:
                 self._start_thread("guardrail waiters", _keep_listening)
         except Exception as error:
-            self._runtime.reporter.once("a background task for Redis failed", error)
+            self._rules.reporter.once("a background task for Redis failed", error)
 
     def _poll(self) -> None:
-        state, connection, now = self._runtime.state, self.store.connection, time.monotonic()
+        rules, connection, now = self._rules, self.store.connection, time.monotonic()
         if now >= self._ask_sentinels_at:
             self._ask_sentinels_at = now + _ASK_SENTINELS_EVERY
             connection.follow_sentinels()
@@ -111,7 +108,7 @@ class RedisClient:
             self._follower.follow(log.result)
         found = [*(holdoffs.result or ())]
         for dependency, seconds in zip(found[::2], found[1::2], strict=True):
-            state.store.record(Holdoff, dependency).extend(state.clock() + float(seconds))
+            rules.store.record(Holdoff, dependency).extend(rules.clock() + float(seconds))
         self._has_polled |= not log.error
 
 
@@ -131,7 +128,7 @@ class _Signal:
 
 
 def _keep_updating(client: "weakref.ref[RedisClient]") -> None:
-    """Like the next, it ends when the guard is gone, so it holds the guard only while at work."""
+    """Runs until the guard is gone, which is why it holds the guard only while at work."""
     while alive := client():
         alive._update()
         signal, seconds = alive._signal, alive._poll_at - time.monotonic()

@@ -28,8 +28,11 @@ class Serving:
             self._with_redis = weakref.ref(runtime)
 
     def note_request(self, runtime: Runtime) -> None:
-        if not (self.on_a_server and self.runtime):
-            self._runtime, self.on_a_server = weakref.ref(runtime), bool(runtime.sharing.server)
+        latest = self._runtime() if self._runtime else None
+        if not (self.on_a_server and latest):
+            if latest is not runtime:
+                self._runtime = weakref.ref(runtime)
+            self.on_a_server = runtime.server is not None
             self.requests += 1
 
 

@@ -13,14 +13,13 @@ from typing import TYPE_CHECKING
 
 from guardrail._introspection import calling_module
 from guardrail._reporter import log
-from guardrail._routing.overrides import Override
+from guardrail._runtime.live_rules import LiveRules
 from guardrail._shared.discovery import Server
 from guardrail._shared.processes import count_workers, supervisor
 from guardrail._shared.store import Store
 from guardrail.events import StoreFailed, StoreRecovered
 
 if TYPE_CHECKING:
-    from guardrail._runtime.runtime import Runtime
     from guardrail._shared.shared import SharedStore
 
 _SIGNALS = {
@@ -38,7 +37,7 @@ _sharing: "weakref.WeakSet[Sharing]" = weakref.WeakSet()
 
 
 def next_label(name: str | None) -> str:
-    """The label of a guard that the user's code is building.
+    """Returns the label of a guard that the user's code is building.
 
     Workers run the same code, so the order of construction tells like guards apart. That holds
     within a module only, since modules may be imported on demand.
@@ -51,16 +50,16 @@ def next_label(name: str | None) -> str:
 class Sharing:
     """One guard's place among a server's workers."""
 
-    server: Server | None  # once it has joined one
     store: "SharedStore | None"  # while it shares
     _problem: Exception | None
 
-    def __init__(self, runtime: "Runtime", label: str) -> None:
-        self._runtime, self._label = runtime, label
+    def __init__(self, rules: LiveRules, label: str) -> None:
+        self._rules, self._label = rules, label
         self.after_fork()
 
     def after_fork(self) -> None:
-        self.server = self.store = self._problem = None
+        self.store = self._problem = None
+        self._worker_count = 0  # of the server, if known: some may not have joined yet
         self._retry_at, self._retry_after = 0.0, _FIRST_RETRY
         self._changing = threading.Lock()
 
@@ -70,7 +69,7 @@ class Sharing:
         `label` serves for a guard that has none, because a framework built it on demand.
         """
         with self._changing:
-            if self.server:
+            if self._rules.server:
                 return
             identity = server.identity(self._label or label)
             _joined[os.getpid(), identity] += 1
@@ -78,9 +77,9 @@ class Sharing:
             problem = self._attach(server) if self._may_share(server) else None
             if not self.store:
                 self._use(Store(), server)
-            self.server, event = server, self._note(problem)
+            self._rules.server, event = server, self._note(problem)
         if event:
-            self._runtime.reporter.emit(event)
+            self._rules.reporter.emit(event)
         signal = read_signal()
         if not self.store or self.store.is_first:  # one line for the server, not for each worker
             facts = {"address": server.address, "shared": bool(self.store), "signal": signal}
@@ -90,7 +89,7 @@ class Sharing:
     def check(self) -> None:
         """Leaves a file that is no longer fit to share, and tries again after any failure."""
         with self._changing:
-            if not (server := self.server) or not (self.store or self._problem):
+            if not (server := self._rules.server) or not (self.store or self._problem):
                 return
             problem = self._problem
             if store := self.store:
@@ -104,7 +103,7 @@ class Sharing:
                 problem = self._retry(server)
             event = self._note(problem)
         if event:
-            self._runtime.reporter.emit(event)
+            self._rules.reporter.emit(event)
 
     def leave(self) -> None:
         """Stops sharing for good."""
@@ -113,12 +112,17 @@ class Sharing:
             if store:
                 store.close()
 
-    def unshared_overrides(self) -> list[Override]:
-        """The overrides made before any server was joined, which go along into the next store."""
-        return [] if self.server else self._runtime.overrides.active(self._runtime.clock())
+    def count_workers(self) -> None:
+        self._worker_count = count_workers()
+
+    def is_another_worker_free(self) -> bool:
+        """Returns whether any single-threaded worker is outside a request, joined or not."""
+        table = self._rules.store.workers.table
+        busy: int = table.busy[: table.size].count(True)
+        return busy < max(self._worker_count, len(table.taken()))
 
     def _may_share(self, server: Server) -> bool:
-        settings = self._runtime.settings
+        settings = self._rules.settings
         # Without file locks it tries all the same, so that the log gives the true reason.
         can_be_told = server.listener or settings.name or not _has_file_locks()
         return bool(settings.share == "workers" and not settings.clock and can_be_told)
@@ -160,8 +164,8 @@ class Sharing:
         return store.trouble
 
     def _use(self, store: Store, server: Server) -> None:
-        self._runtime.use(store, server, self.unshared_overrides())
-        self._runtime.state.worker_count = count_workers()
+        self._rules.use(store, server, self._rules.unshared_overrides())
+        self.count_workers()
 
     def _note(self, problem: Exception | None) -> StoreFailed | StoreRecovered | None:
         """Returns any event, to be emitted once the lock is released."""
@@ -172,7 +176,7 @@ class Sharing:
         return StoreRecovered("workers") if before else None
 
     def _scope(self, server: Server) -> str:
-        settings = self._runtime.settings
+        settings = self._rules.settings
         guard = f"guard {settings.name!r}" if settings.name else "this guard"
         if self.store:
             workers = f"on {server.address}" if server.listener else "with that name"

@@ -3,36 +3,20 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress
 
-from guardrail._breaker.circuit import HALF_OPEN, OPEN, STATE_NAMES
-from guardrail._breaker.records import open_circuit
-from guardrail._cap.limiter import CapRecord
+from guardrail._breaker.figures import BreakerSnapshot, read_breaker
+from guardrail._breaker.records import IncidentRecord, transition_log
+from guardrail._cap.figures import read_caps
+from guardrail._clients.figures import read_limits
+from guardrail._clients.tables import DroppedCounts
+from guardrail._config.owner import DEPENDENCY
 from guardrail._core.counters import BUCKETS, OUTCOMES, REASONS, Counters, read_counters
 from guardrail._pacing import paced
-from guardrail._routing.overrides import DEPENDENCY
 from guardrail._runtime.overrides import Overrides
-from guardrail._shared.status import (
-    POLICIES,
-    DroppedCounts,
-    IncidentRecord,
-    LimitStatus,
-    RouteStatus,
-    WorkerStatus,
-    cap_number,
-    server_info,
-    transition_log,
-)
+from guardrail._runtime.route_status import POLICIES, RouteStatus, cap_number
+from guardrail._shared.status import WorkerStatus, server_info
 from guardrail._shared.store import Store
 from guardrail.events import BreakerChanged
-from guardrail.snapshot import (
-    BreakerSnapshot,
-    CapSnapshot,
-    Histogram,
-    Incident,
-    LimitSnapshot,
-    RouteSnapshot,
-    Snapshot,
-    WorkerSnapshot,
-)
+from guardrail.snapshot import Histogram, RouteSnapshot, Snapshot, WorkerSnapshot
 
 _STALLED_AFTER = 5.0
 
@@ -40,11 +24,12 @@ _STALLED_AFTER = 5.0
 def take_snapshot(store: Store, now: float) -> Snapshot:
     """Reads a store, for a worker or for the command. It changes nothing."""
     counters, living = read_counters(store), store.living_workers()
-    caps, incidents = dict(_caps(store, living)), dict(store.records(IncidentRecord))
+    caps, incidents = dict(read_caps(store, living)), dict(store.records(IncidentRecord))
     cap_rules = {cap_number(key): rule for key, (rule, _) in caps.items()}
     routes = {}
     for order, (name, status) in paced(enumerate(store.records(RouteStatus))):
-        breaker = _breaker(store, now, name, status, incidents.get(name)) if status.window else None
+        shape, incident = status.breaker, incidents.get(name)
+        breaker = read_breaker(store, now, name, shape, incident) if shape.window else None
         routes[name] = _route(status, counters[name] or [Counters()], breaker, cap_rules, order)
     served = [route for name, route in routes.items() if not name.startswith(DEPENDENCY)]
     guard_name, address = server_info(store).read()[1] or (None, None)
@@ -61,7 +46,7 @@ def take_snapshot(store: Store, now: float) -> Snapshot:
         overrides=tuple(Overrides(store).active(now)),
         transitions=tuple(BreakerChanged(**item) for item in transition_log(store).read()[1]),
         dropped_counts={rule: each.count for rule, each in store.records(DroppedCounts)},
-        limits=tuple(sorted(_limits(store, living), key=lambda each: (each.rule, each.allows))),
+        limits=tuple(sorted(read_limits(store, living), key=lambda each: (each.rule, each.allows))),
     )
 
 
@@ -70,30 +55,9 @@ def _workers(store: Store, now: float, living: list[int]) -> Iterator[WorkerSnap
         status, pid = store.record(WorkerStatus, str(index)), store.workers.table.pids[index]
         signal, unwell_for = status.signal.decode() or "none", now - (status.well_at or now)
         flags = status.overloaded, status.stale_rules, status.redis_down, status.blind
-        yield WorkerSnapshot(pid, signal, *flags, unwell_for * (unwell_for >= _STALLED_AFTER))
-
-
-def _caps(store: Store, living: list[int]) -> Iterator[tuple[str, tuple[str, CapSnapshot]]]:
-    """Yields each one's key, with its rule's name and its counts."""
-    for key, live in paced(store.records(CapRecord)):
-        if live.limit:
-            store.workers.table.forget_departed(cap := CapRecord.from_buffer_copy(live))
-            counts = cap.held, cap.waiting, cap.awaiting_redis
-            held, waiting, in_redis = (sum(each[i] for i in living) for each in counts)
-            scope = "cluster" if cap.is_for_all_servers else "server"
-            snapshot = CapSnapshot(
-                cap.limit, max(0, held - in_redis), waiting + in_redis, scope, cap.is_shadow
-            )
-            yield key, (cap.rule.decode(errors="ignore"), snapshot)
-
-
-def _limits(store: Store, living: list[int]) -> Iterator[LimitSnapshot]:
-    for name, live in paced(store.records(LimitStatus)):
-        if live.is_in_force:
-            store.workers.table.forget_departed(limit := LimitStatus.from_buffer_copy(live))
-            rule, _, allows = name.rpartition("\n")
-            held = sum(limit.held[index] for index in living) if limit.is_a_cap else None
-            yield LimitSnapshot(rule, allows, limit.is_shadow, limit.refusals, held)
+        yield WorkerSnapshot(
+            pid, signal, *flags, unwell_for if unwell_for >= _STALLED_AFTER else 0.0
+        )
 
 
 def _route(
@@ -135,20 +99,3 @@ def _route(
         awaiting_response=sum(map(Counters.awaiting_response, counters)),
         order=order,
     )
-
-
-def _breaker(
-    store: Store, now: float, route: str, status: RouteStatus, record: IncidentRecord | None
-) -> BreakerSnapshot:
-    circuit = open_circuit(store, route, status, as_a_copy=True)
-    calls, failures, slow, _ = circuit.totals(now)
-    state, retry_in = circuit.record.state, circuit.cool_down_left(now)
-    if state == OPEN and not retry_in:
-        state = HALF_OPEN
-    transitions = dict(zip(STATE_NAMES, circuit.record.entered, strict=True))
-    incident = None
-    if record and record.began_at:
-        first = record.cause.decode(), record.calls, record.failures, record.slow_calls
-        incident = Incident(record.began_at, record.closed_at or None, record.openings, *first)
-    details = transitions, status.breaker_is_shadow, bool(circuit.record.culprit), incident
-    return BreakerSnapshot(STATE_NAMES[state], retry_in, calls, failures, slow, *details)

@@ -7,17 +7,16 @@ import zlib
 from base64 import b64decode, b64encode
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
 from guardrail._redis.script import Operation
+from guardrail._runtime.live_rules import LiveRules
 from guardrail._runtime.snapshots import take_snapshot
 from guardrail._runtime.totals import REMAINING_ROUTES, total_of_routes
+from guardrail._shared.status import FleetRecord
 from guardrail.snapshot import RouteSnapshot, Snapshot
-
-if TYPE_CHECKING:
-    from guardrail._runtime.runtime import Runtime
 
 GONE_AFTER = 5.0  # seconds without a word
 _KEPT_FOR = 600
@@ -29,7 +28,7 @@ _KEYS = "servers", "summaries"
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """Other versions read it, so a new field needs a default."""
+    """One server's state. Other versions read it, so a new field needs a default."""
 
     host: str
     snapshot: Snapshot
@@ -44,22 +43,22 @@ class Published(NamedTuple):
 
 
 class Publisher:
-    """A server's workers take turns."""
+    """Publishes one server's summary. Its workers take turns."""
 
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime = runtime
+    def __init__(self, rules: LiveRules) -> None:
+        self._rules = rules
 
     def due(self, is_settled: bool) -> list[Operation[Any]]:
-        state, now = self._runtime.state, time.monotonic()
-        record = state.fleet
-        with state.store.lock:
+        store, now = self._rules.store, time.monotonic()
+        record = store.record(FleetRecord, "")
+        with store.lock:
             if now < record.publish_at:
                 return []
             record.publish_at, record.id = now + _EVERY, record.id or secrets.token_hex(8).encode()
         text: str | bool = False
         if now >= record.summarise_at:
             started = time.thread_time()
-            text = _encoded(take_snapshot(state.store, state.clock()))
+            text = _encoded(take_snapshot(store, self._rules.clock()))
             record.summarise_at = now + (time.thread_time() - started) / _MOST_TIME
 
         def count_servers(alive: int) -> None:

@@ -1,6 +1,6 @@
 """Shadow mode: predicts what enforcing would do, while the request runs as if unguarded.
 
-A second permit takes the request through the policies that are being tried, on a clock of its own.
+A second permit takes the request through the gates that are in shadow mode, on a clock of its own.
 Where that permit would have to wait, only it waits. All that the real request then does happens to
 it that much later, so it holds its slots for as long as the request would have.
 """
@@ -8,100 +8,109 @@ it that much later, so it holds its slots for as long as the request would have.
 from collections.abc import Callable
 from functools import partial
 
-from guardrail._core.counters import SUCCESS
+from guardrail._core.drivers import decline_pause, drive, drive_async
+from guardrail._core.gate import Gate, Passage
 from guardrail._core.permit import Permit
 from guardrail._core.refusal import Refusal
 from guardrail._core.route import Route
-from guardrail._core.waits import AskRedis, Job, Pause, Request, RunBlocking, Step
+from guardrail._core.waits import AskRedis, Pause, Wait
+from guardrail._redis.script import Operation
 
 _Event = Callable[[Permit], object]
+_HAS_RESPONDED = "shadow has responded"  # a token's key
 
 
-class ShadowedPermit(Permit):
-    """The permit of a request on whose route something is being tried."""
+class ShadowGate(Gate):
+    """Wraps a route's shadow gates, and lets every request pass. Its token is a `_Prediction`."""
 
-    def __init__(self, route: Route, path: str = "") -> None:
-        super().__init__(route, path)
-        self._path = path
-        self._prediction: _Prediction | None = None
+    def __init__(self, route: Route) -> None:
+        self.route = route
 
-    def admit(self, request: Request, done: Step | None = None) -> Refusal | Step | None:
-        if self._prediction is None:
-            if (result := super().admit(request, done)) or not self.route.shadow:
-                return result
-            self._prediction, done = _Prediction(self.route.shadow, self._path, request), None
-        return self._prediction.arrive(done)
+    def enter(self, permit: Passage, now: float) -> Wait | None:
+        if self in permit.tokens:
+            return None
+        permit.tokens[self] = prediction = _Prediction(Permit(self.route, permit.request))
+        return prediction
 
-    def record(self, outcome: int = SUCCESS, status: int | None = None) -> None:
-        super().record(outcome, status)
-        self._repeat(lambda permit: permit.record(outcome, status))
+    def undo(self, permit: Passage, now: float) -> None:
+        self.left(permit, now)
 
-    def first_chunk(self, request: Request, is_empty: bool = False) -> None:
-        super().first_chunk(request, is_empty)
-        self._repeat(lambda permit: permit.first_chunk(request, is_empty))
+    def paused(self, permit: Passage, now: float) -> None:
+        self._repeat(permit, Permit.begin_upload_wait)
 
-    def release(self) -> None:
-        super().release()
-        self._repeat(Permit.release)
-        self._prediction = None
+    def resumed(self, permit: Passage, now: float) -> None:
+        self._repeat(permit, Permit.end_upload_wait)
 
-    def mark(self, outcome: int) -> None:
-        super().mark(outcome)
-        self._repeat(lambda permit: permit.mark(outcome))
+    def refund(self, permit: Passage, status: int | None) -> Operation[None] | None:
+        def refund(second: Permit) -> None:
+            if (refunds := second.refund(status)) and (redis := self.route.context.redis):
+                redis.later(*refunds)
 
-    def refund(self, is_awaited: bool = False, status: int | None = None) -> AskRedis | None:
-        self._repeat(lambda permit: permit.refund(status=status))
-        return super().refund(is_awaited, status)
+        self._repeat(permit, refund)
+        return None
 
-    def pause(self) -> None:
-        super().pause()
-        self._repeat(Permit.pause)
+    def decided(self, permit: Passage, now: float) -> None:
+        # If a status has decided it, `responded` follows, and the second permit judges that itself.
+        if not permit.status or _HAS_RESPONDED in permit.tokens:
+            self.broke_off(permit, now)
 
-    def resume(self) -> None:
-        super().resume()
-        self._repeat(Permit.resume)
+    def responded(self, permit: Passage, now: float) -> None:
+        permit.tokens[_HAS_RESPONDED] = True
+        self._repeat(permit, partial(Permit.record, status=permit.status))
 
-    def _repeat(self, event: _Event) -> None:
-        known = self.client_left, self.response_is_complete
+    def first_chunk(self, permit: Passage, latency: float | None) -> None:
+        if latency is not None:
+            self._repeat(permit, partial(Permit.first_chunk, is_empty=latency == permit.latency))
 
-        def happen(permit: Permit) -> None:
-            permit.client_left, permit.response_is_complete = known
-            event(permit)
+    def broke_off(self, permit: Passage, now: float) -> None:
+        if permit.outcome is not None:
+            self._repeat(permit, partial(Permit.record, outcome=permit.outcome))
 
-        if self._prediction:
-            self._prediction.note(happen)
+    def left(self, permit: Passage, now: float) -> None:
+        self._repeat(permit, Permit.release)
+        permit.tokens.pop(self, None)
+
+    def _repeat(self, permit: Passage, event: _Event) -> None:
+        known = permit.client_left, permit.is_complete, permit.marked
+
+        def happen(second: Permit) -> None:
+            second.client_left, second.is_complete, second.marked = known
+            event(second)
+
+        if prediction := permit.tokens.get(self):
+            prediction.note(happen)
 
 
-class _Prediction:
-    """The adapter of the second permit. After its arrival, only the timeline calls it."""
+class _Prediction(Wait):
+    """Drives the second permit. The real request waits for its arrival, up to its first pause."""
 
-    def __init__(self, route: Route, path: str, request: Request) -> None:
-        self._permit, self._request = Permit(route, path), request
-        self._timeline, self._clock = route.state.timeline, route.state.clock
-        self._redis = route.state.redis
-        self._permit.clock = lambda: self._now
+    def __init__(self, permit: Permit) -> None:
+        self._permit, self._context = permit, permit.route.context
+        self._timeline = self._context.timeline
+        permit.clock = lambda: self._now
         self._now = self._arrived = 0.0
-        self._pause: Pause | AskRedis | None = None
+        self._wait: Wait | None = None
         self._delay = 0.0  # from its arrival to its start
         self._early: list[tuple[float, _Event]] = []  # what happened before it started
 
-    def arrive(self, done: Step | None) -> Job | None:
-        """Returns the steps that only the real adapter can take. They come before any pause."""
-        self._timeline.advance()
-        self._now = self._arrived = self._clock()
-        step = self._permit.admit(self._request, done)
-        if isinstance(step, Job):
-            return step
-        self._follow(step)
-        return None
+    def block(self) -> None:
+        self._follow(drive(self._permit, self._arrive(), lambda pause: False))
+
+    async def wait(self) -> None:
+        self._follow(await drive_async(self._permit, self._arrive(), decline_pause))
 
     def note(self, event: _Event) -> None:
-        """Takes in what the real request does now."""
-        self._timeline.add(now := self._clock(), partial(self._put_off, now, event))
+        """Records what the real request does now. It may be called under a lock."""
+        self._timeline.add(now := self._context.clock(), partial(self._put_off, now, event))
+        self._context.store.deferred.append(self._timeline.advance)
+
+    def _arrive(self) -> Refusal | Wait | None:
         self._timeline.advance()
+        self._now = self._arrived = self._context.clock()
+        return self._permit.admit()
 
     def _put_off(self, moment: float, event: _Event) -> None:
-        if self._pause:
+        if self._wait:
             self._early.append((moment, event))
         elif not self._permit.is_released:
             self._timeline.add(moment + self._delay, partial(self._happen, event))
@@ -110,12 +119,12 @@ class _Prediction:
         self._now = self._timeline.now()
         event(self._permit)
 
-    def _follow(self, step: Refusal | Step | None) -> None:
-        while isinstance(step, RunBlocking):  # a table must grow, which is rare
-            step.function()
-            step = self._permit.admit(self._request, step)
-        self._pause = step if isinstance(step, Pause | AskRedis) else None
-        timeline, wake, redis = self._timeline, partial(self._wake, step), self._redis
+    def _follow(self, step: Refusal | Wait | None) -> None:
+        while isinstance(step, Wait) and not isinstance(step, Pause | AskRedis):
+            step.block()  # a table must grow, which is rare
+            step = self._permit.admit()
+        self._wait = step if isinstance(step, Wait) else None
+        timeline, wake, redis = self._timeline, partial(self._wake, step), self._context.redis
         if redis and isinstance(step, AskRedis):
             step.operations[-1].on_done.append(lambda: timeline.add(timeline.now(), wake))
             redis.later(*step.operations)
@@ -130,7 +139,7 @@ class _Prediction:
             for moment, event in self._early:
                 self._put_off(moment, event)
 
-    def _wake(self, pause: object) -> None:
-        if self._pause and self._pause is pause:
+    def _wake(self, wait: object) -> None:
+        if self._wait and self._wait is wait:
             self._now = max(self._now, self._timeline.now())
-            self._follow(self._permit.admit(self._request, self._pause))
+            self._follow(self._permit.admit())

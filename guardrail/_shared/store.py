@@ -5,14 +5,20 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from ctypes import Structure, sizeof
-from typing import TypeVar
+from ctypes import Array, Structure, sizeof
+from typing import Any, TypeVar
 
 from guardrail._shared.parts import Parts
 from guardrail._shared.workers import Workers, WorkerTable
 
 R = TypeVar("R", bound=Structure)
 _LOCK_WAIT = 0.01
+
+
+def view_of(array: "Array[Any]") -> "memoryview[Any]":
+    """Returns a view of a record's array, whose items are quicker to reach than through ctypes."""
+    view: memoryview[Any] = memoryview(array).cast("B").cast(array._type_._type_)
+    return view
 
 
 class Store:
@@ -70,8 +76,10 @@ class Store:
             callback()
 
     def call_when_unlocked(self, function: Callable[[], object]) -> None:
-        """For a function that takes the lock, where the collector may call it under that lock."""
-        if self.thread_lock.acquire(timeout=_LOCK_WAIT):
+        """Calls a function that takes the lock, or defers it: the collector may be the caller."""
+        if not self.thread_lock.locked():
+            function()
+        elif self.thread_lock.acquire(timeout=_LOCK_WAIT):
             self.thread_lock.release()
             function()
         else:

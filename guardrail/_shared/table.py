@@ -1,4 +1,4 @@
-"""One rate limit's table, from hashed keys to buckets. Its layout is part of a stored format.
+"""One limit's table, from hashed keys to buckets. Its layout is part of a stored format.
 
 It grows by levels, and an entry never moves, so a worker that is killed leaves nothing half-done.
 A key has one set of 32 entries in each level. When all of those are in use a level is added. At
@@ -14,16 +14,10 @@ from math import inf
 from guardrail._shared.bucket import (
     CLEAR_AT,
     FLOATS,
-    MOST_SLICES,
-    NEWEST,
-    NEXT_EXPIRY,
     SLICE_FLOATS,
     USED,
     Bucket,
-    Slices,
     blank,
-    read_slices,
-    write_slices,
 )
 from guardrail._shared.parts import HEADER_SIZE, MORE_PARTS, Parts
 
@@ -168,40 +162,6 @@ class BucketTable:
         rows = _ENTRIES[level] // _BUCKETS_FOR_A_ROW
         self.slices.insert(0, _Sets(memory[buckets.size :], rows, SLICE_FLOATS, level))
         self.buckets.insert(0, buckets)
-
-
-class Entry:
-    """One key's bucket, and the way to its ended slices."""
-
-    __slots__ = ("table", "key", "bucket")
-
-    table: BucketTable
-    key: bytes
-    bucket: Bucket
-
-    def ended_slices(self) -> Slices:
-        bucket = self.bucket
-        if (ended := bucket[USED] - bucket[NEWEST]) <= 0:
-            return []
-        row = self.table.find(self.key, self.table.slices)
-        slices = read_slices(row) if row else []
-        # A row stays behind when only one slice is left.
-        is_current = slices and slices[0][0] == bucket[NEXT_EXPIRY]
-        if is_current and sum(count for _, count in slices) == ended:
-            return slices
-        return [(bucket[NEXT_EXPIRY], ended)]
-
-    def keep(self, now: float, slices: Slices, newest: float) -> bool:
-        """Stores a window's counts, or says that there is no room. Raises `TableFull`."""
-        table, bucket = self.table, self.bucket
-        if len(slices) > 1:
-            row = table.find(self.key, table.slices) or table.take_free(self.key, table.slices, now)
-            if row is None or len(slices) > MOST_SLICES:
-                return False
-            write_slices(row, slices)
-        bucket[NEXT_EXPIRY] = slices[0][0] if slices else inf
-        bucket[NEWEST], bucket[USED] = newest, newest + sum(count for _, count in slices)
-        return True
 
 
 def _place(level: int) -> tuple[int, int]:

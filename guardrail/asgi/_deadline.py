@@ -24,15 +24,14 @@ class Deadline:
         self._exchange = exchange
         self._due = anyio.current_time() + seconds
         self._upload_resumed: anyio.Event | None = None
-        self._is_responding = False
-        self._waits_for_a_chunk = exchange.permit.route.settings.timed_until == "first_chunk"
-        self._start: Message | None = None
         self._receiving: set[anyio.CancelScope] = set()
         self.handler = anyio.CancelScope()
-        self.expired = False
+        self.expired = self._is_responding = False
+        if exchange.permit.route.options.times_first_chunk:
+            exchange.keep_start_back()
 
     async def receive(self) -> Message:
-        """Time spent waiting for the client's upload is not the handler's."""
+        """Receives a message. Time spent waiting for an upload is not the handler's."""
         if self._exchange.is_uploaded:
             return await self._await_disconnect()
         self._upload_resumed = resumed = anyio.Event()
@@ -45,32 +44,25 @@ class Deadline:
             resumed.set()
 
     async def send(self, message: Message) -> None:
-        if self.expired:
-            return
-        if self._waits_for_a_chunk and not self._is_responding:
-            # The start is kept back, so that a 504 can still take its place.
-            if message["type"] == "http.response.start":
-                self._start = message
-                return
-            if self._start and message.get("more_body") and not message.get("body"):
-                return
-            if self._start:
-                self._is_responding = True
-                await self._exchange.send(self._start)
-        self._is_responding |= message["type"] == "http.response.start"
-        await self._exchange.send(message)
+        if not self.expired:
+            # A refund may have to be awaited before the permit hears of the response.
+            is_start = message["type"] == "http.response.start"
+            self._is_responding |= bool(message.get("body")) or (
+                is_start and self._exchange.kept_back is None
+            )
+            await self._exchange.send(message)
 
     async def watch(self) -> None:
         while self._upload_resumed or anyio.current_time() < self._due:
             if self._upload_resumed:
                 await self._upload_resumed.wait()
             await anyio.sleep_until(self._due)
-        if self._is_responding:
+        if self._is_responding or self._exchange.permit.status:
             return
         permit, self.expired = self._exchange.permit, True
         permit.mark(FAILURE)
         permit.record(FAILURE)
-        permit.response_is_complete = True
+        permit.is_complete = True
         for scope in self._receiving or [self.handler]:
             scope.cancel()
         with anyio.CancelScope(shield=True), suppress(OSError):

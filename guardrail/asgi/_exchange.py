@@ -6,61 +6,60 @@ from contextlib import suppress
 import anyio
 
 from guardrail._adapter import discarding
-from guardrail._adapter.asgi import Message, Receive, Scope, Send, header, send_response
-from guardrail._adapter.escaped import note_own_answer, refusal_behind, tell_outer_guards
-from guardrail._adapter.taking_steps import take_async
-from guardrail._cap.stalls import CutOff, Transfer
+from guardrail._adapter.asgi import App, Message, Receive, Scope, Send, header, send_response
+from guardrail._adapter.escaped import refusal_behind
+from guardrail._adapter.exchange import EXCHANGE, BaseExchange
 from guardrail._clients import descriptors
+from guardrail._core.counters import SUCCESS
 from guardrail._core.permit import Permit
 from guardrail._core.refusal import RATE_HEADERS, SERVER_ERROR, Refusal
+from guardrail._core.request import CutOff
 from guardrail._core.response import Response
-from guardrail._overload.signals.wait import QueueWait
-from guardrail._rate_limit.free_responses import Url, is_free
-from guardrail._rate_limit.headers import with_rate_headers
-from guardrail._routing.pattern import WEBSOCKET
+from guardrail._core.route import Route
+from guardrail._rate_limit.free_responses import Url
+from guardrail._rate_limit.headers import rate_values, with_rate_headers
+from guardrail._rate_limit.spending import Spending
 from guardrail.asgi._peers import connected_peer
 from guardrail.asgi._waits import AsgiWaitReader
 
 _LIMIT, _REMAINING, _RESET = (name.lower().encode() for name in RATE_HEADERS)
-_BODY = {"http.response.body", "http.response.zerocopysend", "http.response.pathsend"}
+_START, _BODY = "http.response.start", "http.response.body"
+_BODIES = {_BODY, "http.response.zerocopysend", "http.response.pathsend"}
 
 
-class Exchange:
-    """The `Request` that the permit sees, and the `receive` and `send` that the app gets."""
+class Exchange(BaseExchange):
+    """The `receive` and `send` that the app gets."""
 
-    blocks_a_thread, has_client = False, True
-    transfer: Transfer | None = None
-    escaped: BaseException | None = None
-    _wait: QueueWait | None = None
+    raw: Scope
+    is_uploaded = False
+    kept_back: list[Message] | None = None  # see `keep_start_back`
+    _keepers = 0
 
     def __init__(
-        self, permit: Permit, scope: Scope, receive: Receive, send: Send, waits: AsgiWaitReader
+        self,
+        route: Route,
+        method: str,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        waits: AsgiWaitReader,
     ) -> None:
-        self.permit = permit
-        self.scope, self._path = scope, scope["path"]  # a router may change the scope's
+        self.raw, self.method, self.path = scope, method, scope["path"]  # a router may change that
         self.from_server = self._from_socket = receive  # the first may come to read ahead
-        self.is_uploaded = False
-        self._to_server = send
-        self._waits = waits
-        if permit.route.cuts_stalls:
-            self.transfer = Transfer(descriptors.of_asgi, receive)
-
-    @property
-    def raw(self) -> Scope:
-        return self.scope
-
-    def target(self) -> tuple[str, str]:
-        return self.scope.get("method", WEBSOCKET), self._path
+        self._to_server, self.waits = send, waits
+        self.permit = Permit(self.choose_route(route) if route.preflight else route, self)
+        self.outer = scope.get(EXCHANGE)
+        scope[EXCHANGE] = self
 
     def header(self, name: str) -> str | None:
-        return header(self.scope, name)
+        return header(self.raw, name)
 
     def header_lines(self, name: str) -> list[str]:
         exact = name.encode()
         wanted = exact.replace(b"_", b"-")  # some frameworks read both spellings as one
         lines = [
             (key, value.decode("latin-1"))
-            for key, value in self.scope.get("headers", ())
+            for key, value in self.raw.get("headers", ())
             if len(key) == len(wanted) and key.lower().replace(b"_", b"-") == wanted
         ]
         if len(lines) > 2:
@@ -69,21 +68,29 @@ class Exchange:
         return [value for _, value in lines]
 
     def peer(self) -> str | None:
-        client = self.scope.get("client")
+        client = self.raw.get("client")
         return client[0] if client else None
 
     def connected_peer(self) -> str | None:
-        return connected_peer(self.scope, self._from_socket, self._to_server)
+        return connected_peer(self.raw, self._from_socket, self._to_server)
 
-    def wait(self) -> QueueWait | None:
-        self._wait = self._wait or self._waits.read((self.scope, self._from_socket))[1]
-        return self._wait
+    def connection(self) -> tuple[Scope, Receive]:
+        return self.raw, self._from_socket
 
-    def has_left(self) -> bool:
-        return self._waits.has_left((self.scope, self._from_socket))
+    def descriptor(self) -> int | None:
+        return descriptors.of_asgi(self._from_socket)
 
-    def may_wait(self) -> bool:
-        return True
+    def url(self) -> Url:
+        scope, host = self.raw, self.header("host") or ""
+        root = scope.get("app_root_path", scope.get("root_path", ""))
+        query = scope.get("query_string", b"").decode("latin-1")
+        return Url(scope.get("scheme", "http"), host, root, self.path, query)
+
+    def has_reached_handler(self) -> bool:
+        return bool(self.permit.route.options.has_handler) and "endpoint" in self.raw  # Starlette
+
+    def run(self, app: App) -> Awaitable[None]:
+        return app(self.raw, self.receive, self.send)
 
     async def receive(self) -> Message:
         message = await (self.from_server() if self.is_uploaded else self._receive_upload())
@@ -92,108 +99,131 @@ class Exchange:
         return message
 
     async def send(self, message: Message) -> None:
-        permit, transfer, kind = self.permit, self.transfer, message["type"]
-        is_last = kind in _BODY and not message.get("more_body")
-        if self.escaped:
+        permit, kind, is_last = self.permit, message["type"], False
+        if (self.escaped or self.kept_back is not None) and await self._is_withheld(message):
             return
-        if is_last and permit.is_passed_on and self._has_unread_body():
-            permit.release()
-            await self._to_server({**message, "more_body": True})
-            await self._discard_body()
-            message = {"type": "http.response.body", "body": b""}
-        if kind == "http.response.start":
-            if message["status"] == SERVER_ERROR:
-                self.escaped = refusal_behind()
-            if self.escaped:
-                return
-            if permit.saw_a_refusal:
-                note_own_answer(permit, message["status"])
-            if message["status"] in permit.route.free_statuses:
-                message = await self._refund_if_free(message)
-            if permit.counts_by_status:
-                await self.settle(message["status"])
-            permit.record(status=message["status"])
-            if permit.rate_values:
-                limit, left, reset = permit.rate_values
-                ours = (_LIMIT, b"%d" % limit), (_REMAINING, b"%d" % left), (_RESET, b"%d" % reset)
-                # A copy, as the app may send the same one again.
-                message = {
-                    **message,
-                    "headers": with_rate_headers(message.get("headers", ()), ours),
-                }
-        elif is_last or message.get("body"):
-            permit.first_chunk(
-                self, is_empty=kind == "http.response.body" and not message.get("body")
-            )
+        if kind == _START:
+            status, options = message["status"], permit.route.options
+            is_special = self.needs_settling or options.counts_by_status or status == SERVER_ERROR
+            if is_special or status in options.free_statuses:
+                message = await self._settle(message)
+                if self.escaped:
+                    return
+            permit.record(SUCCESS, status)
+            if Spending in permit.tokens or self.inner:
+                message = self._with_rate_headers(message)
+        elif kind in _BODIES:
+            body, is_last = message.get("body"), not message.get("more_body")
+            if is_last and self.is_passed_on and self._has_unread_body():
+                message = await self._discard_before(message)
+            if is_last or body:
+                permit.first_chunk(not body and kind == _BODY)
+            if body and self.is_watched:
+                self.moved += (size := len(body))
+                if size > self.pending:  # or else it may wait for an earlier one
+                    self.pending = size
         try:
-            if transfer and permit.slots:
-                transfer.moved += (size := len(message.get("body", b"")))
-                transfer.pending = max(size, transfer.pending)  # it may wait for an earlier one
-                transfer.sending_since = permit.clock()
-            await self._to_server(message)
-            if transfer and transfer.is_cut:
-                raise CutOff
+            if self.is_watched:
+                self.sending_since = permit.clock()
+                try:
+                    await self._to_server(message)
+                finally:
+                    self.sending_since = None
+                if self.is_cut:
+                    raise CutOff
+            else:
+                await self._to_server(message)
         except OSError:  # how ASGI 2.4 tells of a disconnect
             permit.client_left = True
             raise
-        finally:
-            if transfer:
-                transfer.sending_since = None
         if is_last:
-            permit.response_is_complete = True
+            permit.is_complete = True
 
-    async def settle(self, status: int) -> None:
-        """Gives back what that status does not count, before the client can ask again."""
-        if step := self.permit.refund(is_awaited=True, status=status):
-            await take_async(step, self.scope)
+    def keep_start_back(self) -> None:
+        """Keeps the response's start until a body comes, so that another can take its place."""
+        if not self.permit.status:
+            self._keepers, self.kept_back = self._keepers + 1, self.kept_back or []
+
+    async def let_start_go(self, at_once: bool = False) -> None:
+        """Ends one `keep_start_back`, or `at_once` all. The last sends what was kept."""
+        self._keepers = 0 if at_once else max(0, self._keepers - 1)
+        if not self._keepers:
+            kept, self.kept_back = self.kept_back, None
+            for message in kept or ():
+                await self.send(message)
 
     def refuse(self, refusal: Refusal) -> Awaitable[None]:
-        tell_outer_guards(self.scope)
-        return self.respond(
-            refusal.response, self._discard_body if self._has_unread_body() else None
-        )
+        self.tell_outer_guards()
+        discard = self._discard_body if self._has_unread_body() else None
+        return self.respond(refusal.response, discard)
 
     def respond(
         self, response: Response, before_the_end: Callable[[], Awaitable[None]] | None = None
     ) -> Awaitable[None]:
         """Sends a response of the guard's own."""
-        cors = self.permit.route.state.cors
-        headers = cors.headers(self.header("origin")) if cors else ()
-        if values := self.permit.rate_values:  # it was counted, as one that times out is
-            headers = [*headers, *zip(RATE_HEADERS, map(str, values), strict=True)]
-        return send_response(self.scope, self._to_server, response, headers, before_the_end)
+        self.kept_back = None
+        return send_response(
+            self.raw, self._to_server, response, self.own_headers(), before_the_end
+        )
+
+    async def _is_withheld(self, message: Message) -> bool:
+        kept, kind = self.kept_back, message["type"]
+        if self.escaped or kept is None:
+            return True
+        if kind == _START and message["status"] == SERVER_ERROR:
+            self.escaped = refusal_behind()  # that can be seen only now
+        elif kind == _BODY and not message.get("body") and message.get("more_body"):
+            return True
+        # A middleware further in may end a stream that a refusal has broken off, and only then raise.
+        if kind == _START or (kind == _BODY and not message.get("body") and self.saw_a_refusal):
+            kept.append(message)
+            return True
+        if kept:
+            await self.let_start_go(at_once=True)
+        return False
+
+    async def _settle(self, start: Message) -> Message:
+        """Makes any refund before the start is sent, as the client may ask again at once."""
+        status, headers = start["status"], []
+        if status == SERVER_ERROR and (error := refusal_behind()):
+            self.escaped = error
+            return start
+        if status in self.permit.route.options.free_statuses:
+            start = {**start, "headers": list(start.get("headers", ()))}
+            headers = [(k.decode("latin-1"), v.decode("latin-1")) for k, v in start["headers"]]
+        if wait := self.settle(status, headers):
+            await wait.wait()
+        return start
+
+    def _with_rate_headers(self, start: Message) -> Message:
+        """Returns a copy, as the app may send the same message again."""
+        if (values := rate_values(self.permit, self.inner)) is None:
+            return start
+        limit, left, reset = values
+        ours = (_LIMIT, b"%d" % limit), (_REMAINING, b"%d" % left), (_RESET, b"%d" % reset)
+        copy = dict(start)
+        copy["headers"] = with_rate_headers(start.get("headers", ()), ours)
+        return copy
 
     async def _receive_upload(self) -> Message:
-        permit, transfer = self.permit, self.transfer
-        permit.pause()
-        if transfer and permit.slots:
-            transfer.begin_read(permit.clock())
+        self.begin_read()
         message: Message = {}
         try:
             message = await self.from_server()
         finally:
-            if transfer:
-                transfer.end_read(permit.clock, len(message.get("body", b"")))
-            permit.resume()
+            self.end_read(len(message.get("body", b"")))
         self.is_uploaded = not message.get("more_body")
-        return {"type": "http.disconnect"} if transfer and transfer.is_cut else message
-
-    async def _refund_if_free(self, start: Message) -> Message:
-        """The client may follow a redirect at once, so the refund must be complete first."""
-        scope, headers = self.scope, list(start.get("headers", ()))
-        decoded = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers]
-        root = scope.get("app_root_path", scope.get("root_path", ""))
-        query = scope.get("query_string", b"").decode("latin-1")
-        url = Url(scope.get("scheme", "http"), self.header("host") or "", root, self._path, query)
-        has_handler = self.permit.route.has_handler
-        has_run = has_handler and "endpoint" in scope  # Starlette's router has been reached
-        is_so = not has_run and is_free(start["status"], decoded, url, has_handler)
-        if is_so and (step := self.permit.refund(is_awaited=True)):
-            await take_async(step, self.scope)
-        return {**start, "headers": headers}
+        return {"type": "http.disconnect"} if self.is_cut else message
 
     def _has_unread_body(self) -> bool:
         return not self.is_uploaded and discarding.has_a_body_to_discard(self)
+
+    async def _discard_before(self, last: Message) -> Message:
+        """Sends a refusal's last chunk, discards the request's body, and returns a new end."""
+        self.close()
+        await self._to_server({**last, "more_body": True})
+        await self._discard_body()
+        return {"type": _BODY, "body": b""}
 
     async def _discard_body(self) -> None:
         left = discarding.MOST_BYTES

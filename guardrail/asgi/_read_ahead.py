@@ -45,7 +45,7 @@ class ReadAhead:
         try:
             while not self._stopping:
                 self._read_ahead.append(message := await self._receive())
-                if message["type"] == "http.disconnect":
+                if message["type"] in ("http.disconnect", "websocket.disconnect"):
                     self.client_left = True
                     self.interrupt.set()
                     break

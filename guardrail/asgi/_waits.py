@@ -6,13 +6,14 @@ from typing import Any
 from guardrail._adapter.asgi import Receive, Scope, header
 from guardrail._adapter.waits import Reading, WaitReader
 from guardrail._clients import descriptors, libc
+from guardrail._core.request import QueueWait
 from guardrail._overload.shedding import QUIET
 from guardrail._overload.signals import tcp
 from guardrail._overload.signals.idle import LoopIdleness
 from guardrail._overload.signals.lag import LoopLag
 from guardrail._overload.signals.servers import ServerCounts
 from guardrail._overload.signals.socket_table import CLOSED, SocketTable
-from guardrail._overload.signals.wait import QueueWait, longest
+from guardrail._overload.signals.wait import longest
 from guardrail._runtime.runtime import Runtime
 
 _RECENT = 0.1  # requests that arrive this close together have waited about as long
@@ -31,7 +32,7 @@ class AsgiWaitReader(WaitReader[tuple[Scope, Receive]]):
         return header(request[0], name)
 
     def _ask_server(self, request: tuple[Scope, Receive]) -> Reading:
-        if not self._runtime.sharing.server:
+        if not self.runtime.server:
             return "none", None
         scope, transport = request[0], descriptors.transport_of(request[1])
         if transport and transport.is_closing():  # its descriptor may be another's by now
@@ -58,7 +59,7 @@ class AsgiWaitReader(WaitReader[tuple[Scope, Receive]]):
         return signal, wait
 
     def _of_queues(self, scope: Scope, descriptor: int | None, age: QueueWait | None) -> Reading:
-        lag, backlogs = self._lag.wait(), self._runtime.backlogs
+        lag, backlogs = self._lag.wait(), self.runtime.backlogs
         if not lag:  # trio accepts at once, so its backlog shows nothing either
             return "socket" if age else "none", age
         queued = None
@@ -75,13 +76,13 @@ class AsgiWaitReader(WaitReader[tuple[Scope, Receive]]):
 
         While connections wait to be accepted it is the longest: kept-alive ones pass that queue by.
         """
-        if self._stand_in < max(seconds, QUIET) or not self._runtime.backlogs.longest():
+        if self._stand_in < max(seconds, QUIET) or not self.runtime.backlogs.longest():
             self._stand_in = seconds
         self._last_signal, self._last_at = signal, time.monotonic()
 
     def _of_closed(self) -> Reading:
         """A closed connection has no age, so that of the requests before it stands in."""
-        if time.monotonic() - self._last_at > _RECENT and not self._runtime.backlogs.longest():
+        if time.monotonic() - self._last_at > _RECENT and not self.runtime.backlogs.longest():
             self._stand_in = 0.0
         seconds = self._stand_in
         return self._last_signal, QueueWait(seconds, left_after=seconds, needs_next=True)
@@ -90,10 +91,10 @@ class AsgiWaitReader(WaitReader[tuple[Scope, Receive]]):
         transport = descriptors.transport_of(request[1])
         if transport and transport.is_closing():
             return True
-        if not (libc.AVAILABLE and self._runtime.sharing.server):
+        if not (libc.AVAILABLE and self.runtime.server):
             return False
         if (descriptor := descriptors.of_transport(transport)) is not None:
-            return descriptors.has_left(descriptor)
+            return tcp.has_left(descriptor)
         wait = self._sockets.wait_of(request[0])
         return wait is not None and wait.left_after is not None
 

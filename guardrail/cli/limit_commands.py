@@ -9,17 +9,18 @@ from typing import Any
 
 import click
 
-from guardrail._admission.rate_tables import RateTables
 from guardrail._clients.keys import keys_to_look_up
+from guardrail._clients.tables import ClientTables
 from guardrail._config.errors import shown, suggestion
+from guardrail._config.owner import NAMED
 from guardrail._rate_limit.algorithms import UNLIMITED
-from guardrail._rate_limit.check import Claim, Left, RateCheck
 from guardrail._rate_limit.in_redis import RedisRates
-from guardrail._rate_limit.rates import rates_of
+from guardrail._rate_limit.rates import bind_rates
+from guardrail._rate_limit.spending import Claim, Left
 from guardrail._redis.connection import RedisConnection
 from guardrail._redis.script import Operation
 from guardrail._reporter import Reporter
-from guardrail._routing.modes import NAMED, BoundRule
+from guardrail._routing.modes import BoundRule
 from guardrail._routing.pattern import parse_pattern
 from guardrail._rules.settings import Settings
 from guardrail._runtime.descriptions import in_store, rule_from
@@ -43,18 +44,19 @@ class _Counts:
     """One limit or rule, and the way to its counts."""
 
     budget: BoundRule
-    tables: RateTables
-    left: Callable[[RateCheck], list[Left]]
-    reset: Callable[[RateCheck], None]
+    tables: ClientTables
+    left: Callable[[list[Claim]], list[Left]]
+    reset: Callable[[list[Claim]], None]
 
-    def checks(self, key: str) -> Iterator[tuple[str, RateCheck]]:
-        """One for each rate of each plan."""
+    def checks(self, key: str) -> Iterator[tuple[str, list[Claim]]]:
+        """Yields the claims of a key on each rate of each plan."""
+        owner, limits = self.budget.owner, self.budget.limits.rate_limit
         for mode in "enforce", "shadow":
-            for rates in rates_of(self.budget, mode, self.tables):
-                keys = keys_to_look_up(rates.config.per, key)
-                for plan, limits in rates.by_plan.items():
-                    for limit in limits:
-                        yield plan, RateCheck([Claim(limit, each, 0) for each in keys])
+            for config, plans in bind_rates(owner, limits, mode, self.tables, clock=None):
+                keys = keys_to_look_up(config.per, key)
+                for plan, rates in plans.items():
+                    for rate in rates:
+                        yield plan, [Claim(rate, each, 0) for each in keys]
 
 
 @click.group()
@@ -82,7 +84,7 @@ def show(limit_name: str, key: str, as_json: bool, **where: Any) -> None:
     rows: list[dict[str, Any]] = []
     with _counts_of(limit_name, **where) as counts:
         for plan, check in counts.checks(key):
-            own = check.claims[0].limit
+            own = check[0].rate
             if own.algorithm.capacity != UNLIMITED:
                 remaining, resets_in = min(counts.left(check))
                 rate = {"limit": own.algorithm.capacity, "period": own.period}
@@ -153,23 +155,24 @@ def _on_a_host(limit_name: str, store: Store) -> _Counts:
     if entry["redis"]:
         raise ServerError("this server counts in Redis; add --redis URL and --name GUARD")
 
-    def left(check: RateCheck) -> list[Left]:
+    def left(check: list[Claim]) -> list[Left]:
         while True:
             try:
                 with store.lock:
-                    return check.left(time.monotonic())
+                    return [claim.left(time.monotonic()) for claim in check]
             except TableFull as full:
                 full.grow()
 
-    def reset(check: RateCheck) -> None:
+    def reset(check: list[Claim]) -> None:
         with store.lock:
-            check.reset()
+            for claim in check:
+                claim.reset()
 
     return _Counts(rule_from(entry), _tables(store), left, reset)
 
 
-def _tables(store: Store) -> RateTables:
-    return RateTables(store, Settings(), time.monotonic, Reporter())
+def _tables(store: Store) -> ClientTables:
+    return ClientTables(store, time.monotonic, Reporter(), Settings().rate_table_size)
 
 
 def _find(name: str, described: list[dict[str, Any]]) -> dict[str, Any]:

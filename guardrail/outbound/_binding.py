@@ -4,19 +4,27 @@ import threading
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from guardrail._admission.state import GuardState
+from guardrail._breaker.gate import BreakerGate
+from guardrail._config.owner import DEPENDENCY
+from guardrail._config.values import Mode
+from guardrail._core.context import GuardContext
 from guardrail._core.counters import Counters
+from guardrail._core.gate import Gate
 from guardrail._core.route import Route
 from guardrail._redis.script import Operation
 from guardrail._routing.modes import BoundRule
-from guardrail._routing.overrides import DEPENDENCY, changes_to, make_override
+from guardrail._routing.overrides import changes_to, make_override
 from guardrail._routing.rulebook import ResolvedRules
 from guardrail._rules.rule import Rule
 from guardrail._rules.settings import Settings
+from guardrail._runtime.bind import Binder
 from guardrail._runtime.forks import watch_forks
+from guardrail._runtime.route_status import RouteStatus
 from guardrail._runtime.runtime import Runtime
 from guardrail._runtime.serving import serving
 from guardrail._shared.status import Holdoff
+from guardrail.outbound._holdoff import HoldoffGate
+from guardrail.outbound._judge import Judge
 from guardrail.outbound._pool import ThreadPool
 from guardrail.outbound._retry_budget import RetryBudget, RetryRecord
 from guardrail.outbound._settings import LIMITS, DependencySettings
@@ -28,9 +36,9 @@ checking: "ContextVar[Binding | None]" = ContextVar("guardrail health check", de
 class Bound(NamedTuple):
     """A dependency under one version of the rules. `unguarded` is for its health check."""
 
-    config_version: int
     route: Route
     unguarded: Route
+    breaker: BreakerGate | None
     retries: RetryBudget | None
 
 
@@ -39,13 +47,14 @@ class Binding:
 
     def __init__(self, settings: DependencySettings) -> None:
         self.settings, self.key = settings, DEPENDENCY + settings.name
+        self.judge = Judge(settings)
         self._rule = rule = settings.rule()
         self.spans_servers = bool(rule.rate_limit) or any(c.scope == "cluster" for c in rule.caps)
         self.after_fork()
         watch_forks(self)
 
     def __deepcopy__(self, memo: object) -> "Binding":
-        """A copied client calls the same dependency."""
+        """Returns itself, so that a copied client calls the same dependency."""
         return self
 
     def after_fork(self) -> None:
@@ -56,9 +65,11 @@ class Binding:
     def _detach(self) -> None:
         self._runtime: Runtime | None = None
         self._own: Runtime | None = None
-        self._bound: Bound | None = None
+        self._bound: tuple[object, Bound] | None = None  # with the rules that it was bound under
         self._requests_seen = serving.requests
-        self.healthy_in: tuple[GuardState, int] | None = None  # the round whose health check passed
+        self.healthy_in: tuple[GuardContext, int] | None = (
+            None  # the round whose health check passed
+        )
 
     def runtime(self) -> Runtime:
         if (runtime := self._runtime) is None or self._requests_seen != serving.requests:
@@ -70,44 +81,40 @@ class Binding:
 
     def bound(self) -> Bound:
         runtime = self.runtime()
-        if not serving.on_a_server:
-            runtime.follow_overrides()  # no thread does so under a test client
-        state, bound = runtime.state, self._bound
-        if (
-            bound is None
-            or bound.route.state is not state
-            or bound.config_version != state.config_version
-        ):
+        if not (serving.on_a_server or runtime.is_resting):
+            runtime.keep_up()  # no thread does so under a test client
+        binder = runtime.binder
+        if (known := self._bound) is None or known[0] is not binder.rules:
             with self._rebinding:
-                self._bound = bound = self._bind(state)
-            state.store.run_deferred()  # the cap may have grown
-        return bound
+                self._bound = known = binder.rules, self._bind(binder)
+            binder.store.run_deferred()  # the cap may have grown
+        return known[1]
 
     def for_http(self) -> "Binding":
-        """An HTTP client keeps to Retry-After, which all servers must hear of."""
+        """Records that an HTTP client uses it, whose Retry-After all servers must hear of."""
         self.spans_servers |= bool(self.settings.max_retry_after)
         return self
 
     def hold_off(self, seconds: float) -> None:
         """Keeps all workers and servers from calling it for so long."""
-        state = self.runtime().state
-        state.store.record(Holdoff, self.key).extend(state.clock() + seconds)
-        if state.redis and state.redis.is_usable():
-            state.redis.later(Operation(["fleet.holdoffs", self.key, seconds], ["holdoffs"]))
-            state.send_unless_serving()
-            state.store.run_deferred()
+        context = self.runtime().context
+        context.store.record(Holdoff, self.key).extend(context.clock() + seconds)
+        if context.redis and context.redis.is_usable():
+            context.redis.later(Operation(["fleet.holdoffs", self.key, seconds], ["holdoffs"]))
+            context.flush_redis_unless_serving()
+            context.store.run_deferred()
 
     def reset(self) -> None:
         # The guard that it last used, and one that has served a request since.
         for runtime in {self._runtime, self.runtime()}:
             if runtime:
-                runtime.state.store.record(RetryRecord, self.key).debt = 0
-                runtime.state.store.record(Holdoff, self.key).until = 0.0
+                runtime.store.record(RetryRecord, self.key).debt = 0
+                runtime.store.record(Holdoff, self.key).until = 0.0
                 runtime.override(make_override(runtime.clock(), self.key, "reset"))
         self._detach()
 
     def _choose_runtime(self) -> Runtime:
-        """The guard being served, unless an earlier test left it behind; or else one of its own.
+        """Returns the guard being served, unless an earlier test left it, or else its own.
 
         Limits that are meant for all servers prefer any guard that has Redis to that.
         """
@@ -117,37 +124,40 @@ class Binding:
         ):
             return runtime
         if self.spans_servers and not self.settings.clock and (runtime := serving.with_redis):
-            runtime.start_outside_a_server(is_in_a_request=False)
+            runtime.background.start()
+            runtime.wait_for_redis()
             return runtime
         if self._runtime is not self._own or self._own is None:
             self._own = Runtime(Settings(clock=self.settings.clock))
         return self._own
 
-    def _bind(self, state: GuardState) -> Bound:
-        config_version, rule = state.config_version, self._overridden(state)
-        budget = BoundRule(self.key, self.key, rule, rule.mode)
-        if self.key in state.caps:
-            state.cap(budget)  # a cap that an override brought must go with it
-        route = Route(state, ResolvedRules.of(self.key, (budget,)), "GET").publish()
-        if (holding_off := route.shadow if rule.mode == "shadow" else route) and rule.mode != "off":
-            holding_off.holdoff = state.store.record(Holdoff, self.key)
-        if rule.total_cap and rule.total_cap.scope == "cluster" and not state.redis:
-            state.reporter.once(
-                f"the cap of {self.key!r} counts per server, as no guard has redis="
-            )
-        unguarded = Route(state, ResolvedRules(self.key, (), Rule(adaptive=False)), "GET")
+    def _bind(self, binder: Binder) -> Bound:
+        context, key, rule = binder.context, self.key, self._overridden(binder)
+        bound = BoundRule(key, key, rule, rule.mode)
+        binder.caps.resize(key, next(iter(bound.caps()), None))  # an override's cap goes with it
+        holdoff: dict[Mode, list[Gate]] = {
+            rule.mode: [HoldoffGate(context.store.record(Holdoff, key))]
+        }
+        route = binder.route(ResolvedRules.of(key, (bound,)), "GET", holdoff)
+        if not route.is_counted:
+            RouteStatus().publish(context.store, key)
+        if rule.total_cap and rule.total_cap.scope == "cluster" and not context.redis:
+            context.reporter.once(f"the cap of {key!r} counts per server, as no guard has redis=")
+        breaker = next((each for each in route.gates if isinstance(each, BreakerGate)), None)
         retry = self.settings.retry
-        retries = RetryBudget(retry, state.store.record(RetryRecord, self.key)) if retry else None
-        return Bound(config_version, route, unguarded, retries)
+        retries = RetryBudget(retry, context.store.record(RetryRecord, key)) if retry else None
+        return Bound(route, Route(context, key, is_counted=True), breaker, retries)
 
-    def _overridden(self, state: GuardState) -> Rule:
+    def _overridden(self, binder: Binder) -> Rule:
         rule = self._rule
-        for override in state.overrides:
+        for override in binder.overrides:
             if override.key == self.key and override.action == "set":
                 changes = changes_to(rule, Rule.read(override.settings))
                 rule = rule.model_copy(update={k: v for k, v in changes.items() if k in LIMITS})
                 for name in changes.keys() - LIMITS:
-                    state.reporter.once(f"an override of {name} does not apply to {self.key!r}")
+                    binder.context.reporter.once(
+                        f"an override of {name} does not apply to {self.key!r}"
+                    )
         if self.settings.isolation != "thread" or rule.mode == "enforce":
             return rule
         # Only its cap bounds a pool, so a mode covers the breaker alone.
@@ -158,4 +168,4 @@ class Binding:
 
 
 def _is_busy(runtime: Runtime) -> bool:
-    return any(each.in_flight() for _, each in runtime.state.store.records(Counters))
+    return any(each.in_flight() for _, each in runtime.store.records(Counters))

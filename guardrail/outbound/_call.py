@@ -5,29 +5,27 @@ from math import ceil
 from random import random
 from typing import Any
 
+from guardrail._adapter.exchange import noted
 from guardrail._breaker.circuit import CLOSED
+from guardrail._breaker.gate import after_cool_down
+from guardrail._core.context import GuardContext
 from guardrail._core.counters import FAILURE, REASONS, SUCCESS
-from guardrail._core.current import noted
-from guardrail._core.refusal import Refusal, Refused, after_cool_down
+from guardrail._core.refusal import Refusal, Refused
 from guardrail._core.waits import Pause
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import Binding, checking
 from guardrail.outbound._judge import Judge
 from guardrail.outbound._retry_budget import backoff
-from guardrail.outbound._settings import Exceptions
 
 
 class Call:
     """A function's call. HTTP has a subclass, which overrides the methods at the end."""
 
-    network_errors: Exceptions | None = None  # if given, no others are failures by default
-    own_errors: Exceptions = ()  # the request never left, so they say nothing of the dependency
-
-    def __init__(self, binding: Binding, timeout: float | None) -> None:
+    def __init__(self, binding: Binding, timeout: float | None, judge: Judge | None = None) -> None:
+        self._judge = judge or binding.judge
         self.binding, self.settings, self.timeout = binding, binding.settings, timeout
         self._deadline = time.monotonic() + timeout if timeout else None
         self._is_health_check = bool(self.settings.health_check) and checking.get() is binding
-        self._judge = Judge(binding, self.network_errors, self.own_errors)
         self._attempts = 0
         self._value: Any = None
         self._error: Exception | None = None
@@ -40,41 +38,39 @@ class Call:
     def attempt(self, blocks_a_thread: bool) -> Attempt:
         self._bound = bound = self.binding.bound()
         route = bound.unguarded if self._is_health_check else bound.route
-        return Attempt(route, self._judge.outcome_of, blocks_a_thread)
+        return Attempt(route, self._judge, blocks_a_thread)
 
-    def pause_for(self, step: Refusal | Pause | None) -> Pause | None:
-        """The pause to make, or None once the attempt may run. Raises `Refused` if it may not."""
+    def shorten(self, pause: Pause) -> Pause:
+        """Fits a pause into the time that is left. Raises `Refused` if that would break a rate."""
+        if (left := self.time_left()) is not None and pause.seconds >= left:
+            if pause.waiter is None:
+                raise noted(Refused("rate_limit", ceil(pause.seconds), self.settings.name))
+            pause.seconds = left
+        return pause
+
+    def admitted(self, attempt: Attempt, step: Refusal | Pause | None) -> bool:
+        """Raises `Refused` for a refusal. Returns whether a health check must come first."""
         if isinstance(step, Refusal):
             raise noted(Refused(REASONS[step.reason], step.retry_after, self.settings.name))
-        if isinstance(step, Pause):
-            left = self.time_left()
-            if left is not None and step.waiter is None and step.seconds >= left:
-                # Its turn would come after its time-out, and going sooner would break the rate.
-                raise noted(Refused("rate_limit", ceil(step.seconds), self.settings.name))
-            return step if left is None else Pause(min(step.seconds, left), step.waiter)
         self._attempts += 1
         if self._attempts == 1 and (retries := self._bound.retries) and retries.record.debt:
-            with self._bound.route.state.store.lock:
+            with self._bound.route.context.store.lock:
                 retries.earn()
-        return None
-
-    def needs_health_check(self, attempt: Attempt) -> bool:
-        if not self.settings.health_check or (probe_round := attempt.probe_round()) is None:
+        if not self.settings.health_check or (probe_round := self._probe_round(attempt)) is None:
             return False
-        return self.binding.healthy_in != (attempt.permit.route.state, probe_round)
+        return self.binding.healthy_in != probe_round
 
     def health_checked(self, attempt: Attempt, result: object) -> None:
-        """`result` is what the check returned or raised. Raises `Refused` unless it passed."""
-        route = attempt.permit.route
-        assert route.circuit and attempt.permit.ticket
+        """Raises `Refused` unless the check passed. `result` is what it returned or raised."""
+        route, breaker = attempt.permit.route, self._bound.breaker
         if result is None or (result and not isinstance(result, Exception)):
-            self.binding.healthy_in = route.state, attempt.permit.ticket[0]
+            self.binding.healthy_in = self._probe_round(attempt)
             return
         if isinstance(result, Exception):
-            route.state.reporter.once(f"the health check of {route.name!r} raised", result)
+            route.context.reporter.once(f"the health check of {route.name!r} raised", result)
         attempt.permit.record(FAILURE)
-        retry_after = after_cool_down(route.circuit.cool_down_left(route.state.clock()))
-        raise noted(Refused("circuit_open", retry_after, self.settings.name))
+        seconds = breaker.circuit.cool_down_left(route.context.clock()) if breaker else 0.0
+        raise noted(Refused("circuit_open", after_cool_down(seconds), self.settings.name))
 
     # Each of the next four takes an attempt's end, and returns the seconds until another, or None.
 
@@ -96,7 +92,7 @@ class Call:
         return None
 
     def refused(self, refused: Refused) -> float | None:
-        """When a retry is refused, the failure before it says more."""
+        """Records a refusal, unless it is a retry's: the failure before that says more."""
         if not self._has_result:
             self._note(None, refused, True)
         return None
@@ -115,6 +111,11 @@ class Call:
     def timeout_error(self) -> Exception:
         return TimeoutError(f"{self.settings.name} did not answer within {self.timeout:g} s")
 
+    def _probe_round(self, attempt: Attempt) -> tuple[GuardContext, int] | None:
+        breaker = self._bound.breaker
+        number = breaker.probe_round(attempt.permit) if breaker else None
+        return None if number is None else (attempt.permit.route.context, number)
+
     def _note(self, value: Any, error: Exception | None, failed: bool) -> None:
         self._value, self._error, self.failed, self._has_result = value, error, failed, True
 
@@ -125,9 +126,9 @@ class Call:
         delay, left = backoff(retry, self._attempts, asked_for, random()), self.time_left()
         if delay is None or (left is not None and delay >= left):
             return None
-        if route.circuit and route.circuit.record.state != CLOSED:
+        if (breaker := self._bound.breaker) and breaker.circuit.record.state != CLOSED:
             return None
-        with route.state.store.lock:
+        with route.context.store.lock:
             return delay if retries.spend() else None
 
     def is_bad(self, attempt: Attempt, value: Any) -> bool:
@@ -137,7 +138,7 @@ class Call:
             message = (
                 f"record_result of {attempt.permit.route.name!r} raised; the call counts as good"
             )
-            attempt.permit.route.state.reporter.once(message, error)
+            attempt.permit.route.context.reporter.once(message, error)
             return False
 
     def asks_to_wait(self, value: Any) -> float | None:
@@ -147,13 +148,13 @@ class Call:
         return True
 
     def hand_over(self, attempt: Attempt, value: Any) -> None:
-        """The value goes to the caller. One that is still being received keeps the attempt."""
+        """Gives the value to the caller. One that is still being received keeps the attempt."""
 
     def close(self, value: Any) -> None:
-        """The value has come after its caller left."""
+        """Disposes of a value that has come after its caller left."""
 
     def make_way(self, value: Any) -> None:
-        """A retry is to replace the value."""
+        """Disposes of a value that a retry is to replace."""
 
     async def make_way_async(self, value: Any) -> None:
-        """The same, on an event loop."""
+        """Like `make_way`, on an event loop."""

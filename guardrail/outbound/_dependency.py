@@ -125,10 +125,11 @@ class Dependency:
         return GuardedBlock(self._binding, Protection.read({"timeout": timeout}).timeout)
 
     def snapshot(self) -> RouteSnapshot:
-        """Its live figures, as they stand under "dependency:NAME" in a guard's snapshot."""
-        state = self._binding.bound().route.state
-        state.catch_up()
-        return take_snapshot(state.store, state.clock()).routes[self._binding.key]
+        """Returns its live figures, which stand under "dependency:NAME" in a guard's snapshot."""
+        self._binding.bound()
+        runtime = self._binding.runtime()
+        runtime.binder.before_snapshot()
+        return take_snapshot(runtime.store, runtime.clock()).routes[self._binding.key]
 
     def reset(self) -> None:
         """Closes the breaker, refills the retry budget and forgets last good values: for tests."""

@@ -9,6 +9,8 @@ from guardrail._core.counters import REASONS
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import Binding
 from guardrail.outbound._call import Call
+from guardrail.outbound._judge import Judge
+from guardrail.outbound._settings import Exceptions
 
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 _COME_BACK_LATER = (429, 503)
@@ -19,8 +21,12 @@ _FOR_ONE_REQUEST = frozenset(REASONS) - {"rate_limit", "circuit_open"}
 class HttpCall(Call):
     """One HTTP request. Its values are responses, with `status_code`, `headers` and `close`."""
 
+    network_errors: Exceptions
+    own_errors: Exceptions
+
     def __init__(self, binding: Binding, request: Any, can_replay_body: bool) -> None:
-        super().__init__(binding, binding.settings.timeout)
+        judge = Judge(binding.settings, self.network_errors, self.own_errors)
+        super().__init__(binding, binding.settings.timeout, judge)
         self.request, self._can_replay_body = request, can_replay_body
 
     def returned(self, attempt: Attempt, value: Any) -> float | None:
@@ -30,7 +36,7 @@ class HttpCall(Call):
         return super().returned(attempt, value)
 
     def is_bad(self, attempt: Attempt, value: Any) -> bool:
-        return value.status_code in attempt.permit.route.failure_statuses or super().is_bad(
+        return value.status_code in attempt.permit.route.options.failure_statuses or super().is_bad(
             attempt, value
         )
 

@@ -4,40 +4,44 @@ import sys
 from typing import Any, NamedTuple
 
 from guardrail._core.counters import FAILURE, IGNORED, SUCCESS
-from guardrail.outbound._binding import Binding
-from guardrail.outbound._settings import Exceptions
+from guardrail._core.refusal import Refused
+from guardrail._reporter import Reporter
+from guardrail.outbound._settings import DependencySettings, Exceptions
 
 
 class Judge(NamedTuple):
-    """It goes by the dependency's settings, and by what an HTTP client adds to them."""
+    """Judges errors by the dependency's settings, and by what an HTTP client adds to them."""
 
-    binding: Binding
-    network_errors: Exceptions | None
-    own_errors: Exceptions
+    settings: DependencySettings
+    network_errors: Exceptions | None = None  # if given, no others are failures by default
+    own_errors: Exceptions = ()  # the request never left, so they say nothing of the dependency
 
-    def outcome_of(self, error: Exception) -> int:
-        settings = self.binding.settings
-        if isinstance(error, (*self.own_errors, *_full_pools())):
+    def outcome_of(self, error: Exception, reporter: Reporter) -> int:
+        def is_among(which: Any, if_unsure: bool) -> bool:
+            try:
+                return bool(which(error)) if callable(which) else isinstance(error, which)
+            except Exception as problem:
+                name = f"dependency:{self.settings.name}"
+                reporter.once(
+                    f"a test of exceptions of {name!r} raised; the call has failed", problem
+                )
+                return if_unsure
+
+        recorded, ignored = self.settings.record_exceptions, self.settings.ignore_exceptions
+        if isinstance(error, (Refused, *self.own_errors, *_full_pools())):
             return IGNORED
-        if self._is_among(error, settings.ignore_exceptions, if_unsure=False):
+        if is_among(ignored, if_unsure=False):
             return IGNORED
-        if settings.record_exceptions is None:
-            return FAILURE if isinstance(error, self.network_errors or Exception) else SUCCESS
-        is_recorded = isinstance(error, self.network_errors or ()) or self._is_among(
-            error, settings.record_exceptions, if_unsure=True
-        )
-        return FAILURE if is_recorded else SUCCESS
-
-    def _is_among(self, error: Exception, which: Any, if_unsure: bool) -> bool:
-        """`which` is classes, or a function."""
-        try:
-            return bool(which(error)) if callable(which) else isinstance(error, which)
-        except Exception as problem:
-            message = f"a test of exceptions of {self.binding.key!r} raised; the call has failed"
-            self.binding.runtime().reporter.once(message, problem)
-            return if_unsure
+        if isinstance(error, ExceptionGroup):
+            outcomes = {self.outcome_of(each, reporter) for each in error.exceptions}
+            return next(each for each in (FAILURE, IGNORED, SUCCESS) if each in outcomes)
+        if recorded is None:
+            is_failure = isinstance(error, self.network_errors or Exception)
+        else:
+            is_failure = isinstance(error, self.network_errors or ()) or is_among(recorded, True)
+        return FAILURE if is_failure else SUCCESS
 
 
 def _full_pools() -> list[type]:
-    """What httpx raises when all of the caller's own connections are in use."""
+    """Returns what httpx raises when all of the caller's own connections are in use."""
     return [sys.modules[name].PoolTimeout for name in ("httpx", "httpx2") if name in sys.modules]

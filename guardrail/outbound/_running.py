@@ -9,13 +9,12 @@ from typing import Any
 
 import anyio
 
-from guardrail._adapter.protecting import is_async
-from guardrail._adapter.taking_steps import take, take_async
-from guardrail._adapter.waiting import pause_task, pause_thread
 from guardrail._config.errors import ConfigError, Problem
 from guardrail._core.counters import FAILURE
-from guardrail._core.refusal import Refusal, Refused
-from guardrail._core.waits import Job, Pause, Step
+from guardrail._core.drivers import drive, drive_async
+from guardrail._core.refusal import Refused
+from guardrail._core.waits import Pause
+from guardrail._introspection import is_async
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import checking
 from guardrail.outbound._call import Call
@@ -56,26 +55,24 @@ async def run_async(call: Call, function: Callable[[], Awaitable[Any]]) -> Any:
 
 def admit(call: Call, attempt: Attempt) -> None:
     """Raises `Refused`, or returns once the attempt may run."""
-    step: Refusal | Step | None = attempt.permit.admit(attempt)
-    while step := step if isinstance(step, Job) else call.pause_for(step):
-        if isinstance(step, Pause):
-            pause_thread(step, attempt.permit.route.state.store)
-        else:
-            take(step, None)
-        step = attempt.permit.admit(attempt, step)
-    if call.needs_health_check(attempt):
+
+    def take_pause(pause: Pause) -> bool:
+        call.shorten(pause).block()
+        return True
+
+    if call.admitted(attempt, drive(attempt.permit, attempt.permit.admit(), take_pause)):
         result = _invoke(call, attempt, partial(_check_health, call), lambda late: None)
         call.health_checked(attempt, result is not _LATE and result)
 
 
 async def admit_async(call: Call, attempt: Attempt) -> None:
-    step: Refusal | Step | None = attempt.permit.admit(attempt)
-    while step := step if isinstance(step, Job) else call.pause_for(step):
-        await (
-            pause_task(step, anyio.Event()) if isinstance(step, Pause) else take_async(step, None)
-        )
-        step = attempt.permit.admit(attempt, step)
-    if call.needs_health_check(attempt):
+    async def take_pause(pause: Pause) -> bool:
+        await call.shorten(pause).wait()
+        return True
+
+    if call.admitted(
+        attempt, await drive_async(attempt.permit, attempt.permit.admit(), take_pause)
+    ):
         result = await _invoke_async(call, partial(_check_health_async, call))
         call.health_checked(attempt, result is not _LATE and result)
 

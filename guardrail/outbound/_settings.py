@@ -17,10 +17,9 @@ from pydantic import (
 from guardrail._config.errors import ConfigError, Problem, shown
 from guardrail._config.model import Model
 from guardrail._config.signatures import Converted, default
-from guardrail._config.values import Choice, Count, Name, OptionalDuration, OrOff, Several
+from guardrail._config.values import Choice, Clock, Count, Name, OptionalDuration, OrOff, Several
 from guardrail._rate_limit.settings import RateLimit
 from guardrail._rules.rule import CallLimits, Rule
-from guardrail._rules.settings import Clock
 from guardrail.outbound._retry import Retry
 
 Exceptions = tuple[type[Exception], ...]

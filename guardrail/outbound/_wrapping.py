@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-from guardrail._adapter.protecting import is_async
 from guardrail._config.errors import ConfigError, Problem, shown
+from guardrail._introspection import is_async
 from guardrail.outbound._binding import Binding
 from guardrail.outbound._block import guard_async_generator, guard_generator
 from guardrail.outbound._call import Call

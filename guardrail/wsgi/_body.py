@@ -4,22 +4,23 @@ from collections.abc import Iterable, Iterator, Sized
 from types import SimpleNamespace
 from typing import Any, cast
 
-from guardrail._cap.stalls import CutOff
+from guardrail._adapter.exchange import current
 from guardrail._core.counters import FAILURE
-from guardrail._core.current import current
+from guardrail._core.request import CutOff
 from guardrail._core.response import Headers
 from guardrail.wsgi._exchange import Exchange
+from guardrail.wsgi._protocol import close_body
 
 
 def watched_body(result: Iterable[bytes], exchange: Exchange, on_a_server: bool) -> Iterable[bytes]:
-    """What to give the server for the app's result, so that its end releases the permit."""
+    """Returns what to give the server for the app's result, whose end releases the permit."""
     if type(result) in (list, tuple):  # nothing is left to run
         _end(exchange, is_empty=False)
         exchange.close()
         return result
-    wrapper = exchange.environ.get("wsgi.file_wrapper")
+    wrapper = exchange.raw.get("wsgi.file_wrapper")
     if wrapper and _is_file(result, wrapper):
-        exchange.permit.first_chunk(exchange)
+        exchange.permit.first_chunk()
         _begin_write(exchange, _content_length(exchange.headers))
         _release_on_close(result, exchange)
         return result
@@ -27,10 +28,10 @@ def watched_body(result: Iterable[bytes], exchange: Exchange, on_a_server: bool)
 
 
 def _end(exchange: Exchange, is_empty: bool) -> None:
-    if not exchange.permit.has_responded:
+    if not exchange.permit.status:
         exchange.permit.record(FAILURE)
-    exchange.permit.first_chunk(exchange, is_empty)
-    exchange.permit.response_is_complete = True
+    exchange.permit.first_chunk(is_empty)
+    exchange.permit.is_complete = True
 
 
 class Body:
@@ -51,65 +52,62 @@ class Body:
         return self
 
     def __next__(self) -> bytes:
+        exchange, permit = self._exchange, self._exchange.permit
+        token = current.set(exchange)  # the server may call from any context
         try:
-            if transfer := self._exchange.transfer:
-                transfer.sending_since, transfer.moved = None, transfer.moved + transfer.pending
-                if transfer.is_cut:
-                    raise CutOff
+            if exchange.sending_since is not None:
+                exchange.sending_since, exchange.moved = None, exchange.moved + exchange.pending
+            if exchange.is_cut:
+                raise CutOff
             if self._chunks is None:
                 self._chunks = iter(self._result)
-            token = current.set(self._exchange)  # the server may call from any context
-            try:
-                chunk = next(self._chunks)
-            finally:
-                current.reset(token)
+            chunk = next(self._chunks)
         except StopIteration:
-            if not self._exchange.permit.response_is_complete:
+            if not permit.is_complete:
                 self._delivered()
             raise
         except BaseException as error:
-            if (body := self._exchange.fail(error)) is None:
+            if (body := exchange.fail(error)) is None:
                 raise
             self._chunks = iter(body)
             return next(self._chunks)
-        if self._length is None and self._exchange.permit.has_responded:
-            self._length = _content_length(self._exchange.headers)
+        finally:
+            current.reset(token)
+        if self._length is None and permit.status:
+            self._length = _content_length(exchange.headers)
         if chunk and not self._sent:
-            self._exchange.permit.first_chunk(self._exchange)
+            permit.first_chunk()
         self._sent += len(chunk)
         if self._length is not None and self._sent >= self._length:
             # Before the client has it, so that its next request finds the slot free.
             self._delivered()
-        elif transfer:
-            _begin_write(self._exchange, len(chunk))
+        else:
+            _begin_write(exchange, len(chunk))
         return chunk
 
     def close(self) -> None:
         if self._closed:
             return
-        self._closed = True
-        if transfer := self._exchange.transfer:
-            transfer.sending_since = None
-        token = current.set(self._exchange)
+        self._closed, exchange = True, self._exchange
+        exchange.sending_since, token = None, current.set(exchange)
         try:
-            if close := getattr(self._result, "close", None):
-                close()
+            close_body(self._result)
         finally:
             current.reset(token)
-            if not self._exchange.permit.is_released:
-                self._exchange.close()
+            if not exchange.permit.is_released:
+                exchange.close()
 
     def __del__(self) -> None:
         # The collector can run while this very thread holds the lock, so it only queues.
         if not self._exchange.permit.is_released:
-            self._exchange.permit.route.state.store.deferred.append(self._exchange.close)
+            self._exchange.permit.route.deferred.append(self._exchange.close)
 
     def _delivered(self) -> None:
         exchange = self._exchange
-        if not exchange.permit.response_is_complete:
+        if not exchange.permit.is_complete:
             _end(exchange, is_empty=True)
-            closes_later = self._on_a_server and _has_work_on_close(self._result)
-            if not (exchange.permit.slots and closes_later):
+            holds_slots = exchange.permit.route.left or exchange.holds
+            if not (holds_slots and self._on_a_server and _has_work_on_close(self._result)):
                 exchange.close()
 
 
@@ -124,9 +122,9 @@ class SizedBody(Body):
 
 
 def _begin_write(exchange: Exchange, size: float) -> None:
-    """The server now sends that much, and comes back when the client has taken it."""
-    if (transfer := exchange.transfer) and exchange.permit.slots:
-        transfer.pending, transfer.sending_since = size, exchange.permit.clock()
+    """Records that the server now sends that much, and waits for the client to take it."""
+    if exchange.is_watched:
+        exchange.pending, exchange.sending_since = size, exchange.permit.clock()
 
 
 def _content_length(headers: Headers) -> float:
@@ -137,7 +135,7 @@ def _content_length(headers: Headers) -> float:
 
 
 def _has_work_on_close(result: object) -> bool:
-    """Whether Flask's `call_on_close` has work to do. Only Werkzeug's internals show it."""
+    """Returns whether Flask's `call_on_close` has work to do. Only Werkzeug's internals show it."""
     for callback in getattr(result, "_callbacks", ()):
         if getattr(getattr(callback, "__self__", None), "_on_close", None):
             return True
@@ -150,7 +148,7 @@ def _is_file(result: object, wrapper: object) -> bool:
 
 
 def _release_on_close(result: Any, exchange: Exchange) -> None:
-    """Servers use sendfile only for their own wrapper, so it must stay the same object."""
+    """Replaces a file wrapper's `close`, as servers use sendfile only for their own object."""
     inner = SimpleNamespace(close=getattr(result, "close", None))
     body = Body(cast(Any, inner), exchange, on_a_server=True)
     try:

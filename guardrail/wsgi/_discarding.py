@@ -1,38 +1,38 @@
 """A refusal's body, after which the request's own body is read and thrown away."""
 
+import socket
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from wsgiref.types import WSGIEnvironment
 
 from guardrail._adapter import discarding
-from guardrail._admission.state import GuardState
-from guardrail._cap.stalls import Transfer
-from guardrail._clients import descriptors
+from guardrail._clients import connections, descriptors
+from guardrail._core.context import GuardContext
+from guardrail.wsgi._protocol import close_body
 
 _CHUNK = 65_536
 
 
 def then_discard(
-    body: Iterable[bytes], environ: WSGIEnvironment, state: GuardState
+    body: Iterable[bytes], environ: WSGIEnvironment, context: GuardContext
 ) -> Iterator[bytes]:
-    """A read cannot time out, so the background thread ends one that takes too long."""
+    """Yields the body, and reads the request's. The background thread ends a read that hangs."""
     try:
         yield from body
     finally:
-        getattr(body, "close", bool)()
-    transfer = Transfer(*descriptors.finder_for_wsgi(environ))
-    state.stalls.discarding[transfer] = until = state.clock() + discarding.MOST_SECONDS
-    left = discarding.MOST_BYTES
+        close_body(body)
+    descriptor, left = descriptors.of_wsgi(environ), discarding.MOST_BYTES
+    until = context.clock() + discarding.MOST_SECONDS
+    context.timeline.add(until, lambda: connections.shut_down(descriptor, socket.SHUT_RD))
     try:
         with suppress(Exception):  # each server has errors of its own for a body that ends early
-            while (
-                left > 0 and state.clock() < until and (chunk := environ["wsgi.input"].read(_CHUNK))
-            ):
+            stream = environ["wsgi.input"]
+            while left > 0 and context.clock() < until and (chunk := stream.read(_CHUNK)):
                 left -= len(chunk)
     finally:
-        del state.stalls.discarding[transfer]
+        descriptor = None  # it may be another connection's by the time that is due
 
 
 def may_discard(environ: WSGIEnvironment) -> bool:
-    """Only these servers leave a body unread, end `wsgi.input` where it does, and show a socket."""
+    """Returns whether the server leaves a body unread, ends its stream, and shows its socket."""
     return "gunicorn.socket" in environ or "uwsgi.version" in environ

@@ -7,21 +7,21 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from pydantic import Field
 
-from guardrail._adapter.marks import PERMITS
-from guardrail._adapter.middleware import Middleware, is_same_path, takes_arguments
+from guardrail._adapter.exchange import current
+from guardrail._adapter.middleware import Address, Middleware, is_same_path
 from guardrail._config.errors import ConfigError, Problem
 from guardrail._config.signatures import takes
-from guardrail._core.current import current
-from guardrail._core.permit import Permit
+from guardrail._core.drivers import drive
+from guardrail._core.refusal import Refusal
 from guardrail._overload.signals.servers import ServerCounts, counts_of
 from guardrail._rules.rule import Limits
 from guardrail._rules.settings import Settings
-from guardrail._shadow.gate import ShadowedPermit
+from guardrail._runtime.live_rules import GuardedApp
 from guardrail._shared.discovery import Server
 from guardrail.guard import Guard
 from guardrail.wsgi._body import watched_body
 from guardrail.wsgi._exchange import Exchange
-from guardrail.wsgi._protocol import send_response
+from guardrail.wsgi._protocol import close_body, send_response
 from guardrail.wsgi._upload import Upload
 from guardrail.wsgi._waits import WsgiWaitReader
 
@@ -39,45 +39,41 @@ class WSGIGuardrail(Middleware):
     It takes `guard=`, or the arguments of `Guard`.
     """
 
+    is_asgi = False
+
     @takes(_Arguments)
     def __init__(self, app: WSGIApplication, *, guard: Guard | None = None, **options: Any) -> None:
         super().__init__(app, guard, options)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        guarded, path = self._guarded, environ.get("PATH_INFO", "")
-        if guarded is None or self._runtime.sharing.server is None:
-            names_itself = "SERVER_SOFTWARE" in environ or "uwsgi.version" in environ
-            address = environ.get("SERVER_NAME"), environ.get("SERVER_PORT"), names_itself
-            guarded = self._get_ready(environ, address, self.app)
+        if (guarded := self._guarded) is None or self._runtime.server is None:
+            guarded = self._get_ready(environ, self._address(environ))
+        runtime, path = self._runtime, environ.get("PATH_INFO", "")
         if not path.isascii():
             path = path.encode("latin-1", "replace").decode(errors="replace")
-        if (scraped := self._runtime.settings.metrics_path) and is_same_path(path, scraped):
+        if runtime.metrics_path and is_same_path(path, runtime.metrics_path):
             return send_response(environ, start_response, self._metrics())
-        name = names.of(environ) if (names := self._runtime.route_names) else None
+        method = environ.get("REQUEST_METHOD", "GET")
+        name = names.of(environ) if (names := runtime.route_names) else None
         host = environ.get("HTTP_HOST", "") if guarded.table.reads_host else ""
-        route = guarded.router.find(environ.get("REQUEST_METHOD", "GET"), path, name, "", host)
-        if route is None:
+        if (route := guarded.router.find(method, path, name, "", host)) is None:
             result: Iterable[bytes] = self.app(environ, start_response)
             return result
 
-        permit = (ShadowedPermit if route.shadow else Permit)(route, path)
-        exchange = Exchange(permit, environ, start_response, self._waits, path)
-        token = current.set(exchange)
+        exchange = Exchange(route, method, path, environ, start_response, self._waits)
+        permit, token = exchange.permit, current.set(exchange)
         try:
-            if (step := permit.admit(exchange)) and (refusal := exchange.take_steps(step)):
-                return exchange.refuse(refusal)
-            environ[PERMITS] = (*environ.get(PERMITS, ()), permit)
+            if (step := permit.admit()) and isinstance(step := drive(permit, step), Refusal):
+                return exchange.refuse(step)
             length = environ.get("CONTENT_LENGTH")
             if (length and length != "0") or "HTTP_TRANSFER_ENCODING" in environ:
-                environ["wsgi.input"] = Upload(
-                    environ["wsgi.input"], permit, exchange.transfer, length
-                )
+                environ["wsgi.input"] = Upload(environ["wsgi.input"], exchange, length)
             result = self.app(environ, exchange.start_response)
             if exchange.escaped:
-                getattr(result, "close", bool)()
+                close_body(result)
                 raise exchange.escaped
-            result = watched_body(result, exchange, self._runtime.sharing.server is not None)
-            return exchange.then_discard(result) if permit.is_passed_on else result
+            result = watched_body(result, exchange, runtime.server is not None)
+            return exchange.then_discard(result) if exchange.is_passed_on else result
         except BaseException as error:
             if (body := exchange.fail(error)) is not None:
                 return body
@@ -85,12 +81,12 @@ class WSGIGuardrail(Middleware):
         finally:
             current.reset(token)
 
-    def _check_app(self, app: Any) -> None:
-        if not takes_arguments(app, 2) or inspect.iscoroutinefunction(app):
-            raise ConfigError(
-                "WSGIGuardrail guards WSGI apps, and this is not one; for FastAPI, Starlette or "
-                "Django's ASGI handler use Guardrail"
-            )
+    def _address(self, request: WSGIEnvironment) -> Address:
+        names_itself = "SERVER_SOFTWARE" in request or "uwsgi.version" in request
+        return request.get("SERVER_NAME"), request.get("SERVER_PORT"), names_itself
+
+    def _first_request(self, request: WSGIEnvironment) -> GuardedApp:
+        return self._read_routes(self.app)
 
     def _check_settings(self, settings: Settings) -> None:
         super()._check_settings(settings)
@@ -110,7 +106,7 @@ class WSGIGuardrail(Middleware):
         self._waits = WsgiWaitReader(self._runtime)
 
     def _join(self, server: Server, request: WSGIEnvironment) -> None:
-        self._runtime.watchdog.queued = (counts_of(request) or ServerCounts()).queued or int
+        self._runtime.watchdog.queued = (counts_of(request) or ServerCounts()).queued
         self._runtime.sharing.join(server, "", lambda: self._waits.read(request)[0])
 
 

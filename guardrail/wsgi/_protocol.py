@@ -20,3 +20,8 @@ def send_response(
         response = response.for_client(environ.get("HTTP_ACCEPT"))
     start_response(response.status_line, [*response.headers, *extra])
     return [b"" if environ.get("REQUEST_METHOD") == "HEAD" else response.body]
+
+
+def close_body(body: object) -> None:
+    if close := getattr(body, "close", None):
+        close()

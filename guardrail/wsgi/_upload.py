@@ -4,17 +4,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from guardrail._cap.stalls import CutOff, Transfer
-from guardrail._core.permit import Permit
+from guardrail._core.request import CutOff
+from guardrail.wsgi._exchange import Exchange
 
 
 class Upload:
-    """Wraps the server's stream, and pauses the permit during each read."""
+    """Wraps the server's stream, and tells the exchange of each read."""
 
-    def __init__(
-        self, stream: Any, permit: Permit, transfer: Transfer | None, length: str | None
-    ) -> None:
-        self._stream, self._permit, self._transfer = stream, permit, transfer
+    def __init__(self, stream: Any, exchange: Exchange, length: str | None) -> None:
+        self._stream, self._exchange = stream, exchange
         self._expected = int(length) if length and length.isdecimal() and len(length) < 20 else 0
 
     def read(self, *size: Any, **named: Any) -> Any:
@@ -37,30 +35,26 @@ class Upload:
         return line
 
     def __getattr__(self, name: str) -> Any:
-        """Apps test for the optional methods, so they exist only if the stream has them."""
+        """Gives an optional method only if the stream has it, since apps test for those."""
         found = getattr(self._stream, name)
         return partial(self._timed, found) if name in ("readinto", "read1", "readall") else found
 
     def _timed(self, read: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        permit, transfer, size = self._permit, self._transfer, 0
-        permit.pause()
-        if transfer and permit.slots:
-            asked = arguments[0] if arguments and isinstance(arguments[0], int) else -1
-            transfer.begin_read(permit.clock(), self._expected if asked < 0 else asked)
+        exchange, size = self._exchange, 0
+        asked = arguments[0] if arguments and isinstance(arguments[0], int) else -1
+        exchange.begin_read(self._expected if asked < 0 else asked)
         try:
             got = read(*arguments, **named)
-            if transfer and transfer.is_cut:
+            if exchange.is_cut:
                 raise CutOff
             pieces = got if isinstance(got, list) else [got or b""]
             size = got if isinstance(got, int) else sum(map(len, pieces))
         except Exception:
-            permit.client_left = True
+            exchange.permit.client_left = True
             raise
         finally:
-            if transfer:
-                transfer.end_read(permit.clock, size)
-            permit.resume()
+            exchange.end_read(size)
         self._expected -= size
         if not size and self._expected > 0 and 0 not in arguments:
-            permit.client_left = True  # the body ended early
+            exchange.permit.client_left = True  # the body ended early
         return got

@@ -24,7 +24,7 @@ class WsgiWaitReader(WaitReader[WSGIEnvironment]):
         if age and not descriptors.has_tls(request):
             return "socket", age
         self._counts = counts = self._counts or servers.counts_of(request)
-        queued = self._runtime.backlogs.wait_of_descriptor(descriptor, counts) if counts else None
+        queued = self.runtime.backlogs.wait_of_descriptor(descriptor, counts) if counts else None
         has_left = libc.is_hung_up(descriptor)
         wait = longest(age, queued, has_left=has_left)
         return "backlog" if queued else "none", wait
@@ -33,4 +33,4 @@ class WsgiWaitReader(WaitReader[WSGIEnvironment]):
         if (probe := request.get("waitress.client_disconnected")) and probe():
             return True
         descriptor = descriptors.of_wsgi(request) if libc.AVAILABLE else None
-        return descriptor is not None and descriptors.has_left(descriptor)
+        return descriptor is not None and tcp.has_left(descriptor)

@@ -343,5 +343,5 @@ def test_a_receive_that_cannot_be_inspected_lifts_no_limit(wrap):
         for _ in range(10):
             clock.advance(1)  # so that each request's wait is read
             anyio.run(guarded, scope, wrap(None), send)
-    assert guarded.guard._runtime.sharing.server
+    assert guarded.guard._runtime.server
     assert statuses == [200] * 3 + [429] * 7

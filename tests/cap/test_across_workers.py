@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guardrail._cap.limiter import LEVELS, CapLimiter, CapRecord
+from guardrail._cap.limiter import CapLimiter, CapRecord
 from guardrail._core.counters import ABANDONED, claim_counters, read_counters
+from guardrail._core.queue import LEVELS
 from guardrail._runtime.snapshots import take_snapshot
 from guardrail._shared.workers import Workers, WorkerTable
 

@@ -8,8 +8,9 @@ import pytest
 
 from guardrail import Cap, ConfigError, Dependency, Guard, RateLimit, Refused, Rule
 from guardrail._cap import leases as _leases
-from guardrail._redis import store as _store
+from guardrail._runtime import redis_store as _store
 from guardrail._runtime.serving import serving
+from guardrail._shared.status import FleetRecord
 from tests.support.redis_servers import RedisServer, new_name
 from tests.support.servers import ROOT
 from tests.support.waiting import eventually
@@ -36,6 +37,10 @@ def leases(server, service, kind="leases"):
     """When each expires, on all caps."""
     keys = server.keys(service.guard.snapshot().name, f"{kind}:")
     return {(k, id): at for k in keys for id, at in server.client.zrange(k, 0, -1, withscores=True)}
+
+
+def fleet_record(runtime):
+    return runtime.store.record(FleetRecord, "")
 
 
 def wait_in_line(service, target="/", **details):
@@ -199,8 +204,8 @@ def test_without_redis_each_server_takes_its_share_and_it_counts_afterwards(host
     with RedisServer() as server:
         rules = {"/patient": Rule(max_queueing_time=60)}
         fleet = hosts(server.url, max_concurrency=cluster(7), rules=rules)
-        states = [each.guard._runtime.state for each in fleet if each.call()]
-        eventually(lambda: [each.fleet.servers for each in states] == [3] * 3)
+        runtimes = [each.guard._runtime for each in fleet if each.call()]
+        eventually(lambda: [fleet_record(each).servers for each in runtimes] == [3] * 3)
         running = [fleet[0].start() for _ in range(7)]
         waiter = wait_in_line(fleet[1], "/patient")
 
@@ -212,7 +217,7 @@ def test_without_redis_each_server_takes_its_share_and_it_counts_afterwards(host
             request.finish()
 
         server.start()
-        eventually(lambda: all(each.redis.is_settled() for each in states))
+        eventually(lambda: all(each.redis_store.is_settled() for each in runtimes))
         eventually(lambda: len(leases(server, fleet[0])) == 5)
         assert [fleet[2].start().entered for _ in range(3)] == [True, True, False]
 
@@ -271,12 +276,12 @@ def test_a_request_waits_for_a_silent_redis_only_once_and_then_keeps_to_the_shar
         runtime, asked = service.guard._runtime, []
         eventually(
             lambda: (
-                service.call() and runtime.state.redis.is_settled() and runtime.redis._has_polled
+                service.call() and runtime.redis_store.is_settled() and runtime.redis._has_polled
             )
         )
         server.pause()
-        runtime.state.fleet.servers = 2
-        runtime.state.redis.leases.ask = lambda *arguments: asked.append(arguments)
+        fleet_record(runtime).servers = 2
+        runtime.redis_store.leases.ask = lambda *arguments: asked.append(arguments)
         assert [service.start(client=f"192.0.2.{n}").entered for n in (1, 2)] == [True, False]
         assert not asked
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 
 from guardrail import Cap, Guard, Refused, Rule
+from tests.support.permits import permit_for
 from tests.support.service import Service
 from tests.support.waiting import eventually
 
@@ -48,8 +49,8 @@ def test_it_is_exact_across_workers_and_freed_when_one_dies(worker):
     with same_jobs.hold("a"), same_jobs.hold("b"):
         with pytest.raises(Refused, match="client_concurrency"), same_jobs.hold("a"):
             pass
-        first.guard._runtime.state.store.close()
-        second.guard._runtime.state.store.reap()
+        first.guard._runtime.store.close()
+        second.guard._runtime.store.reap()
         assert same_jobs.usage("a").remaining == 1
     assert same_jobs.usage("a").remaining == 2
 
@@ -63,7 +64,7 @@ def test_dead_workers_rows_are_used_again_and_a_full_table_refuses(worker):
                 jobs.hold((life, number)).__enter__()
                 held += 1
         assert held == 64
-        service.guard._runtime.state.store.close()
+        service.guard._runtime.store.close()
 
 
 def test_thousands_of_keys_can_be_held_at_once():
@@ -81,6 +82,10 @@ def test_a_named_cap_covers_several_rules_and_the_apps_own_code(guarded):
         assert service.call("/a").reason == "concurrency"
     service.start("/a")
     assert service.call("/b").reason == "concurrency"
+
+
+def limiter_of(service):
+    return permit_for(service.guard).route.gates[-1].limiter
 
 
 def served_in_turn(holder, waiting):
@@ -101,8 +106,7 @@ def test_clients_take_turns_in_a_queue(guarded):
 
 
 def test_every_quiet_client_goes_before_a_floods_backlog(worker):
-    state = worker(max_concurrency=1, max_queueing_time=60, max_queue_size=999).guard._runtime.state
-    cap = state.cap(state.budgets["*"])
+    cap = limiter_of(worker(max_concurrency=1, max_queueing_time=60, max_queue_size=999))
     assert cap.acquire(0, 1)
     flood = [cap.enqueue(1, 1, False, 1) for _ in range(5)]
     quiet = [cap.enqueue(2, 1, False, client) for client in range(2, 600)]
@@ -123,8 +127,7 @@ def test_a_flood_that_fills_the_queue_makes_way(guarded):
 
 def test_they_take_turns_across_workers_too(worker):
     options = {"max_concurrency": 1, "max_queueing_time": 60, "max_queue_size": 9}
-    states = [worker(**options).guard._runtime.state for _ in range(3)]
-    caps = [state.cap(state.budgets["*"]) for state in states]
+    caps = [limiter_of(worker(**options)) for _ in range(3)]
     assert caps[0].acquire(0, 1)
     waiters = [
         (cap, cap.enqueue(1 + n, 1, False, client))

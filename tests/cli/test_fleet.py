@@ -6,6 +6,7 @@ import pytest
 
 from guardrail import Cap, Rule
 from guardrail._runtime import summaries
+from guardrail._shared.status import FleetRecord
 from guardrail.cli import fleet as fleet_module
 from tests.cli.support import as_json, guardrail
 from tests.support.redis_servers import new_name
@@ -57,7 +58,10 @@ def test_it_says_who_has_applied_an_override_and_who_has_gone(fleet, redis_serve
 
     runtime = hosts[1].guard._runtime
     runtime.redis._poll = lambda *_: None
-    (key,), server = redis_server.keys(where[-1], "servers"), runtime.state.fleet.id
+    (key,), server = (
+        redis_server.keys(where[-1], "servers"),
+        runtime.store.record(FleetRecord, "").id,
+    )
 
     def is_shown_as_gone():
         redis_server.client.zadd(key, {server: time.time() - 180})

@@ -17,6 +17,7 @@ from selenium.webdriver.support.select import Select
 from guardrail import Breaker, Cap, Guard, RateLimit, Rule, WSGIGuardrail
 from guardrail._runtime import snapshots, summaries
 from guardrail._shared.discovery import ListeningSocket, Server
+from guardrail._shared.status import FleetRecord
 from guardrail.cli.dashboard import app
 from guardrail.cli.dashboard.figures import figures
 from guardrail.cli.sources import ThisHost, ThroughRedis
@@ -121,14 +122,14 @@ def test_refusals_and_overload_stay_visible_with_their_totals_and_reasons(servic
     assert page.find(".route:nth-child(2) .bars.rate_limit").get_attribute("d")
 
     runtime = shop.guard._runtime
-    runtime.state.note_overload, runtime.state.status.overloaded = bool, True
+    runtime.binder.overload.report, runtime.context.status.overloaded = bool, True
     shop.call("/flaky", 500)
     page.soon_shows("#verdict", "1 breaker open · 1 worker overloaded")
     assert "overloaded for" in page.text("#totals") and page.find("path.overloaded").get_attribute(
         "d"
     )
 
-    runtime.state.status.overloaded = False
+    runtime.context.status.overloaded = False
     shop.guard.reset("/flaky")
     page.sample(31)
     page.shows("#verdict", "Nothing refused or failing")
@@ -306,7 +307,7 @@ def test_a_fleet_shows_its_totals_and_its_servers_and_overrides_them_all(host, w
         eventually(lambda: not any(each.guard.snapshot().overrides for each in hosts))
 
         (runtime := hosts[1].guard._runtime).redis._poll = lambda *_: None
-        heard_of = {runtime.state.fleet.id: time.time() - 61}
+        heard_of = {runtime.store.record(FleetRecord, "").id: time.time() - 61}
 
         def is_told():
             redis.client.zadd(*redis.keys("shop", "servers"), heard_of)

@@ -1,22 +1,19 @@
 """Whatever order things happen in, caps hold, slots come back and the breaker can close."""
 
-from types import SimpleNamespace
-
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from guardrail import Breaker, Guard, RateLimit, Rule, mark_ignored
-from guardrail._adapter.marks import PERMITS
+from guardrail import Breaker, Guard, RateLimit, Rule
+from guardrail._core.counters import IGNORED
 from guardrail._core.permit import Permit
+from guardrail._core.request import Request
 from guardrail._core.waits import Pause
 from guardrail._routing.tables import RouteTable
 from guardrail.testing import ManualClock
 
 CAPS = {"*": 3, "/a/*": 2, "/a/b": 1}
 COVERED_BY = {"/a/b": CAPS.keys(), "/a/c": {"*", "/a/*"}, "/d": {"*"}}
-REQUEST = SimpleNamespace(blocks_a_thread=False, wait=lambda: None, may_wait=lambda: True)
-REQUEST.has_client, REQUEST.transfer = False, None
 index = st.integers(0, 9)
 
 
@@ -48,7 +45,7 @@ class Requests(RuleBasedStateMachine):
         self.running, self.waiting, self.arrivals = [], [], 0
 
     def permit(self, path):
-        return Permit(self.router.find("GET", path))
+        return Permit(self.router.find("GET", path), Request())
 
     def follow(self, path, permit, step):
         if step is None:
@@ -63,14 +60,14 @@ class Requests(RuleBasedStateMachine):
     def arrive(self, path):
         self.arrivals += 1
         permit = self.permit(path)
-        self.follow(path, permit, permit.admit(REQUEST))
+        self.follow(path, permit, permit.admit())
 
     @precondition(lambda self: self.running)
     @rule(which=index, status=st.sampled_from([200, 500, 500, "ignored"]), ends=st.booleans())
     def answer(self, which, status, ends):
         _, permit = self.running[which % len(self.running)]
         if status == "ignored":
-            mark_ignored({PERMITS: (permit,)})
+            permit.mark(IGNORED)
         permit.record(status=200 if status == "ignored" else status)
         if ends:
             self.finish_or_cancel(which)
@@ -86,13 +83,13 @@ class Requests(RuleBasedStateMachine):
     @rule(which=index, reading=st.booleans())
     def read_upload(self, which, reading):
         _, permit = self.running[which % len(self.running)]
-        permit.pause() if reading else permit.resume()
+        permit.begin_upload_wait() if reading else permit.end_upload_wait()
 
     @precondition(lambda self: self.waiting)
     @rule(which=index)
     def wake_or_time_out(self, which):
-        path, permit, pause = self.waiting.pop(which % len(self.waiting))
-        self.follow(path, permit, permit.admit(REQUEST, pause))
+        path, permit, _ = self.waiting.pop(which % len(self.waiting))
+        self.follow(path, permit, permit.admit())
 
     @precondition(lambda self: self.waiting)
     @rule(which=index)
@@ -127,7 +124,7 @@ class Requests(RuleBasedStateMachine):
             for _ in range(4 + self.probes):
                 self.clock.advance(40)
                 permit = self.permit(path)
-                assert permit.admit(REQUEST) is None
+                assert permit.admit() is None
                 permit.record(status=200)
                 permit.release()
         assert {r.breaker.state for r in self.guard.snapshot().routes.values()} == {"closed"}

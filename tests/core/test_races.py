@@ -2,17 +2,18 @@
 
 from contextlib import closing
 from itertools import chain, repeat
-from types import SimpleNamespace
 
 import pytest
 
 from guardrail import Guard, RateLimit, Rule
 from guardrail._cap.limiter import CapLimiter
 from guardrail._core.counters import REASONS
-from guardrail._core.permit import Permit
 from guardrail._core.refusal import Refusal
-from guardrail._routing.tables import RouteTable
+from guardrail._core.request import Request
+from guardrail._core.waits import Pause
+from guardrail._rate_limit.spending import Spending
 from guardrail.testing import ManualClock
+from tests.support.permits import permit_for
 from tests.support.service import Service
 
 
@@ -21,16 +22,16 @@ def test_no_limit_is_spent_if_the_last_free_worker_is_taken_during_the_check(fre
     paced = [RateLimit(f"1/{n} seconds", per="all", max_wait=60) for n in (1, 2)]
     limits = [RateLimit("9/hour", per="all"), *paced]
     guard = Guard(rate_limit=limits, clock=ManualClock(), adaptive=False)
-    route = guard._runtime.app(RouteTable()).router.find("GET", "/")
-    may_wait = chain(repeat(True, free_for), repeat(False)).__next__
-    request = SimpleNamespace(may_wait=may_wait)
+    request = Request()
+    request.may_wait = chain(repeat(True, free_for), repeat(False)).__next__
+    first = permit_for(guard, request=request)
 
     def spent():
-        return [bytes(claim.bucket) for claim in route.rate_limiter.same_for_all.claims]
+        return [bytes(claim.bucket) for claim in first.tokens[Spending].claims]
 
-    assert Permit(route).admit(request) is None
+    assert first.admit() is None
     before = spent()
-    is_refused = isinstance(Permit(route).admit(request), Refusal)
+    is_refused = isinstance(permit_for(guard, request=request).admit(), Refusal)
     assert is_refused == (free_for < len(paced))
     assert [old == new for old, new in zip(before, spent(), strict=True)] == [is_refused] * 3
 
@@ -57,12 +58,9 @@ def test_a_paced_request_that_then_finds_the_cap_full_is_not_over_its_rate():
     paced = RateLimit("2/second", per="all", burst=1, max_wait="2s")
     rule = Rule(rate_limit=[paced, RateLimit("2/day", per="all")])
     guard = Guard(max_concurrency=1, rules={"/a": rule}, clock=ManualClock())
-    request = SimpleNamespace(wait=lambda: None, peer=lambda: None, may_wait=lambda: True)
-    request.blocks_a_thread, request.transfer = False, None
-    router = guard._runtime.app(RouteTable()).router
-    first, second, other = (Permit(router.find("GET", path)) for path in ("/a", "/a", "/b"))
-    assert first.admit(request) is None
+    first, second, other = (permit_for(guard, path) for path in ("/a", "/a", "/b"))
+    assert first.admit() is None
     first.release()
-    pause = second.admit(request)
-    assert other.admit(request) is None
-    assert REASONS[second.admit(request, pause).reason] == "concurrency"
+    assert isinstance(second.admit(), Pause)
+    assert other.admit() is None
+    assert REASONS[second.admit().reason] == "concurrency"

@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from guardrail import Breaker, RateLimit
+from guardrail._adapter.exchange import EXCHANGE
 from tests.support.service import Service
 
 THREADS, EACH = 6, 1500
@@ -18,6 +19,10 @@ def restless_threads():
     sys.setswitchinterval(1e-6)
     yield
     sys.setswitchinterval(before)
+
+
+def awaiting_a_chunk(service):
+    return service.guard._runtime.binder.overload.controllers["enforce"].limiter._all.in_flight
 
 
 def in_threads(function):
@@ -43,7 +48,7 @@ def test_every_request_is_counted_once(options):
         route = service.guard.snapshot().routes["(other)"]
         assert route.outcomes["success"] == sum(route.latency.counts) == THREADS * EACH
         assert sum(route.queueing_time.counts) == THREADS * EACH  # those that started
-        assert route.in_flight == service.app._guarded.router.find("GET", "/").load.in_flight == 0
+        assert route.in_flight == awaiting_a_chunk(service) == 0
         assert not route.breaker or route.breaker.calls == THREADS * EACH
 
 
@@ -57,11 +62,11 @@ def test_a_rate_limit_admits_exactly_its_number():
 def test_an_answer_that_races_an_upload_is_counted_once_and_leaves_nothing_behind():
     def upload(permit):
         for _ in range(20):
-            permit.pause()
-            permit.resume()
+            permit.begin_upload_wait()
+            permit.end_upload_wait()
 
     def answer_while_uploading(environ):
-        uploads.append(threading.Thread(target=upload, args=environ["guardrail.permits"]))
+        uploads.append(threading.Thread(target=upload, args=[environ[EXCHANGE].permit]))
         uploads[-1].start()
 
     uploads = []
@@ -73,4 +78,4 @@ def test_an_answer_that_races_an_upload_is_counted_once_and_leaves_nothing_behin
         service.clock.advance(2)  # a call that was still watched would now be slow
         breaker = service.guard.snapshot().routes["(other)"].breaker
         assert (breaker.calls, breaker.slow_calls) == (500, 0)
-        assert service.app._guarded.router.find("GET", "/").load.in_flight == 0
+        assert awaiting_a_chunk(service) == 0

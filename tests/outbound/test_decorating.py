@@ -80,7 +80,7 @@ def test_a_type_checker_sees_the_original_types(tmp_path):
         "[mypy]\nstrict = True\nfollow_imports = skip\ncache_dir = /dev/null\n"
         "[mypy-guardrail,guardrail.outbound._dependency,guardrail.outbound._block]\n"
         "follow_imports = silent\n"
-        "[mypy-guardrail._config.*,pydantic,pydantic.main,pydantic.fields]\n"
+        "[mypy-guardrail._config.*,guardrail._rules.*,guardrail.*.settings,guardrail.outbound._settings,guardrail.outbound._retry,pydantic,pydantic.main,pydantic.fields]\n"
         "follow_imports = silent\n"
     )
     command = ["-m", "mypy", "--config-file", tmp_path / "mypy.ini", tmp_path / "typed.py"]
@@ -157,7 +157,7 @@ def test_a_generator_that_is_collected_under_the_lock_still_frees_its_slot():
     cycle = [db.protect(generator)(1)]
     cycle.append(cycle)
     next(cycle[0])
-    with db._binding.runtime().state.store.lock:
+    with db._binding.runtime().store.lock:
         del cycle
         gc.collect()
     assert db.protect(answer)() == "ok"

@@ -3,6 +3,7 @@
 import pytest
 
 from guardrail import Breaker, Cap, ConfigError, Dependency, RateLimit, Retry
+from guardrail._core.waits import Pause
 from guardrail.testing import ManualClock
 from tests.outbound.support import answer, attempt, outcomes
 
@@ -19,9 +20,7 @@ def test_calls_over_the_rate_are_refused_until_it_allows_more(style):
 
 def test_calls_are_paced_unless_their_turn_would_come_after_the_time_out(monkeypatch):
     pauses = []
-    monkeypatch.setattr(
-        "guardrail.outbound._running.pause_thread", lambda step, _: pauses.append(step.seconds)
-    )
+    monkeypatch.setattr(Pause, "block", lambda pause: pauses.append(pause.seconds))
     paced = RateLimit("1/10 seconds", max_wait=60)
     api = Dependency("api", rate_limit=paced, clock=ManualClock(), isolation="thread")
     call = api.protect(answer, timeout=25)

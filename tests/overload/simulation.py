@@ -16,11 +16,12 @@ from dataclasses import dataclass, field
 from math import inf, log
 
 from guardrail import Guard, Rule
+from guardrail._core import request as core
 from guardrail._core.permit import Permit
+from guardrail._core.request import QueueWait
 from guardrail._core.waits import Pause
-from guardrail._overload.signals.wait import QueueWait
-from guardrail._shadow.gate import ShadowedPermit
 from guardrail._shared.store import Store
+from tests.support.permits import admit
 from tests.support.tables import PatternTable
 
 PLACES = ("workers", "threads", "pool")
@@ -141,7 +142,7 @@ class Result:
 
 
 @dataclass(slots=True)
-class _Exchange:
+class _Exchange(core.Request):
     """A request as its permit sees it."""
 
     model: "_Model"
@@ -149,19 +150,17 @@ class _Exchange:
     worker: object
     permit: Permit | None = None
     pause: Pause | None = None
-    has_client, transfer = True, None
+    path: str = ""
+    has_client = True
 
     @property
     def blocks_a_thread(self):
         return self.model.where != "pool"
 
-    def header(self, name):
-        return None
-
     def peer(self):
         return self.request.client
 
-    def wait(self):
+    def queue_wait(self):
         model, request = self.model, self.request
         age = (model.now // _TICK - request.arrived // _TICK) * _TICK
         left_after = request.timeout if self.has_left() else None
@@ -232,10 +231,9 @@ class _Model:
 
     def _enter(self, exchange):
         traffic = exchange.request.traffic
-        path = traffic.path(self.dice) if traffic.path else f"/{traffic.name}"
-        route = exchange.worker.find(traffic.method, path)
-        exchange.permit = (ShadowedPermit if route.shadow else Permit)(route, path)
-        self._follow(exchange, exchange.permit.admit(exchange))
+        exchange.path = traffic.path(self.dice) if traffic.path else f"/{traffic.name}"
+        exchange.permit = Permit(exchange.worker.find(traffic.method, exchange.path), exchange)
+        self._follow(exchange, admit(exchange.permit))
 
     def _follow(self, exchange, step):
         request = exchange.request
@@ -256,7 +254,7 @@ class _Model:
     def _wake(self, exchange, pause):
         if pause and exchange.pause is pause:
             exchange.pause = None
-            self._follow(exchange, exchange.permit.admit(exchange, pause))
+            self._follow(exchange, admit(exchange.permit))
 
     # The servers.
 
@@ -279,7 +277,7 @@ class _Model:
         request.answered = self.now
         if not request.refused:
             permit.record(status=200)
-            permit.first_chunk(exchange)
+            permit.first_chunk()
         permit.release()
         self._end(request, is_served=not request.refused)
         if frees_a_server:

@@ -17,7 +17,7 @@ A_QUEUE = QueueEstimate(in_flight=9, throughput=1, latency=0.5, baseline=0.5, qu
 def limited(guarded):
     service = guarded(rules={"/pay": Rule(priority="high")})
     service.call("/healthz")
-    service.holding = service.guard._runtime.state.overloads["enforce"].holding
+    service.holding = service.guard._runtime.binder.overload.controllers["enforce"].limiter
     service.holding.note_unheld(2)  # or idle routes would pass the limit
     service.holding.limit = ConcurrencyLimit(service.clock(), A_QUEUE, covered=9)
     return service
@@ -85,7 +85,7 @@ def test_a_held_write_keeps_its_whole_body_though_its_client_leaves(chunks):
 
     async def request():
         guarded = Guardrail(app, clock=ManualClock())
-        holding = guarded.guard._runtime.state.overloads["enforce"].holding
+        holding = guarded.guard._runtime.binder.overload.controllers["enforce"].limiter
         holding.limit = ConcurrencyLimit(guarded.guard._runtime.clock(), A_QUEUE, covered=9)
         holding.in_flight = 2
         holding.note_unheld(2)

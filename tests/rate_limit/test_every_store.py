@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from guardrail import Fallback, RateLimit, Rule
-from guardrail._core import waits as steps
+from guardrail._core.waits import Pause
 from tests.support.waiting import eventually
 
 
@@ -29,11 +29,11 @@ def pauses(monkeypatch):
     """The waits that requests are told to make, which then take no time."""
     seconds = []
 
-    def pause(wait, waiter=None):
+    def pause(store, wait):
         seconds.append(round(wait, 4))
-        return steps.Pause(0, waiter)
+        return Pause(store, 0)
 
-    monkeypatch.setattr("guardrail._core.permit.Pause", pause)
+    monkeypatch.setattr("guardrail._rate_limit.gate.Pause", pause)
     return seconds
 
 
@@ -91,9 +91,7 @@ def test_a_free_request_gets_no_headers_and_does_not_put_the_reset_off(fleet):
 def test_a_slow_answer_does_not_put_the_reset_off(guarded, monkeypatch):
     service = guarded(rate_limit=limit("2/minute"))
     began = service.clock()
-    monkeypatch.setattr(
-        "guardrail._rate_limit.spending.time", lambda: 5000 + service.clock() - began
-    )
+    monkeypatch.setattr("guardrail._rate_limit.gate.time", lambda: 5000 + service.clock() - began)
     assert service.call(takes=30).headers["x-ratelimit-reset"] == "5060"
 
 

@@ -4,12 +4,11 @@ import gc
 import sys
 
 from guardrail import RateLimit, Rule
-from guardrail._core.waits import RunBlocking
-from guardrail._rate_limit.spending import Spending
-from guardrail._routing.tables import RouteTable
+from guardrail._core.permit import Permit
 from guardrail._shared.parts import Parts
-from guardrail.events import CountsDropped
+from guardrail.events import CountsDropped, RequestRefused
 from guardrail.metrics import exposition
+from tests.support.permits import From, admit, permit_for
 from tests.support.service import Service
 
 
@@ -23,24 +22,12 @@ def strangers(count):
 
 def admitted(service, clients, path="/"):
     """Past the adapter, which would take four times as long."""
-    route, count = service.guard._runtime.app(RouteTable()).router.find("GET", path), 0
+    route, count = permit_for(service.guard, path).route, 0
     for number in clients:
-        spending = Spending(route.rate_limiter.check_for(_Stranger(number), {}), route.state)
-        while isinstance(decision := spending.decide(service.clock(), bool), RunBlocking):
-            decision.function()
-        count += decision.allowed
+        permit = Permit(route, From(f"10.{number >> 16}.{number >> 8 & 255}.{number & 255}"))
+        count += admit(permit) is None
+        permit.release()
     return count
-
-
-class _Stranger:
-    def __init__(self, number):
-        self.address = f"10.{number >> 16}.{number >> 8 & 255}.{number & 255}"
-
-    def peer(self):
-        return self.address
-
-    def header(self, name):
-        return None
 
 
 def test_by_default_200_000_clients_get_exactly_two_each_within_64_mb(join, root):
@@ -81,7 +68,7 @@ def test_a_flood_on_one_limit_drops_nothing_of_anothers_and_is_reported(caplog):
         service.call("/search", client=client)
     assert admitted(service, range(20), "/login") == 0
     assert service.guard.snapshot().dropped_counts == {"/login": 0, "/search": 300 - 64}
-    assert events == [CountsDropped("/search", 1)]
+    assert [e for e in events if not isinstance(e, RequestRefused)] == [CountsDropped("/search", 1)]
     assert caplog.text.count("raise rate_table_size") == 1
     assert b'guardrail_dropped_counts_total{rule="/search"} 236' in exposition(service.guard)
 

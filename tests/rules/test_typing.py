@@ -57,6 +57,8 @@ follow_imports = skip
 cache_dir = /dev/null
 [mypy-guardrail,guardrail._config.*,guardrail.guard,guardrail.asgi,guardrail.wsgi]
 follow_imports = silent
+[mypy-guardrail._rules.*,guardrail.*.settings,guardrail.outbound._settings,guardrail.outbound._retry]
+follow_imports = silent
 [mypy-guardrail.*._middleware,guardrail.outbound,guardrail.outbound._dependency]
 follow_imports = silent
 [mypy-pydantic,pydantic.main,pydantic.fields,starlette.applications,starlette.middleware]

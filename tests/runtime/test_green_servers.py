@@ -50,6 +50,6 @@ def test_no_error_ends_the_background_thread(monkeypatch, caplog):
     runtime.sharing.join(Server(ListeningSocket("127.0.0.1", 8000, 1)), "", lambda: "none")
     runtime.background.start()
     eventually(lambda: "cannot wake" in caplog.text and "task failed" in caplog.text)
-    Overrides(runtime.state.store).apply(0, make_override(0, "/a", "open"))
-    eventually(lambda: runtime.state.overrides)
+    Overrides(runtime.store).apply(0, make_override(0, "/a", "open"))
+    eventually(lambda: runtime.binder.overrides)
     runtime.sharing.leave()

@@ -55,6 +55,6 @@ def test_a_worker_that_is_never_seen_well_is_stalled_from_the_first_look():
         for _ in range(2):
             clock.advance(60)
             runtime.watchdog.check()
-        assert snapshots.take_snapshot(runtime.state.store, clock()).workers[0].stalled_for >= 60
+        assert snapshots.take_snapshot(runtime.store, clock()).workers[0].stalled_for >= 60
     finally:
         runtime.sharing.leave()

@@ -4,7 +4,6 @@ import heapq
 from collections import Counter
 from itertools import count
 from random import Random
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -13,10 +12,10 @@ from hypothesis import strategies as st
 from guardrail import Breaker, Cap, Dependency, Guard, RateLimit, Rule
 from guardrail._core.counters import REASONS
 from guardrail._core.permit import Permit
-from guardrail._core.waits import Pause, RunBlocking
+from guardrail._core.waits import Pause
 from guardrail._routing.tables import RouteTable
-from guardrail._shadow.gate import ShadowedPermit
 from guardrail.testing import ManualClock
+from tests.support.permits import From, admit
 
 FIVE = RateLimit("5/minute", per="client")
 
@@ -46,16 +45,12 @@ class Run:
         heapq.heappush(self._due, (moment, next(self._order), function, arguments))
 
     def _arrive(self, path, client, work, status):
-        route = self._router.find("GET", path)
-        request = SimpleNamespace(peer=lambda: client, header=lambda name: None, wait=lambda: None)
-        vars(request).update(blocks_a_thread=False, has_client=True, transfer=None, pause=None)
-        vars(request).update(may_wait=lambda: True, work=work, status=status)
-        request.target = lambda: ("GET", "/")
-        request.permit = (ShadowedPermit if route.shadow else Permit)(route)
-        self._follow(request, request.permit.admit(request))
+        request = From(client)
+        request.work, request.status = work, status
+        request.permit = Permit(self._router.find("GET", path), request)
+        self._follow(request, admit(request.permit))
 
     def _follow(self, request, step):
-        assert not isinstance(step, RunBlocking)
         request.pause = step
         if isinstance(step, Pause):
             self.delayed += 1
@@ -69,7 +64,7 @@ class Run:
 
     def _wake(self, request, step):
         if request.pause is step:
-            self._follow(request, request.permit.admit(request, step))
+            self._follow(request, admit(request.permit))
 
     def _finish(self, request):
         request.permit.record(status=request.status)

@@ -106,7 +106,7 @@ def test_a_file_that_cannot_be_opened_is_reported_and_the_limit_still_holds(star
     with monkeypatch.context() as patch:
         patch.setattr(counts_file, "reserve", no_space)
         assert [service.call().status for _ in range(4)] == [200, 200, 200, 429]
-    store = service.guard._runtime.state.store
+    store = service.guard._runtime.store
     assert "No space" in str(store.trouble)
     store.share_private_records()
     assert store.trouble is None

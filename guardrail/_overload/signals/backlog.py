@@ -10,10 +10,10 @@ import time
 from ctypes import Structure, c_int64
 
 from guardrail._clients import libc
+from guardrail._core.request import QueueWait
 from guardrail._overload.signals import netlink, tcp
 from guardrail._overload.signals.fifo import FifoPositions
 from guardrail._overload.signals.servers import ServerCounts
-from guardrail._overload.signals.wait import QueueWait
 from guardrail._shared.discovery import ListeningSocket, listeners, local_name
 from guardrail._shared.store import Store
 from guardrail._shared.workers import MOST_WORKERS

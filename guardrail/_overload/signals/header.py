@@ -2,7 +2,7 @@
 
 import re
 
-from guardrail._overload.signals.wait import QueueWait
+from guardrail._core.request import QueueWait
 
 _STAMP = re.compile(r"(?:t=)?([0-9]{10}|[0-9]{13}|[0-9]{16}|[0-9]{19})(\.[0-9]{1,9})?")
 _OLDEST = 3600.0  # no proxy waits so long: the stamp is nonsense

@@ -4,7 +4,7 @@ import asyncio
 import time
 from contextvars import Context
 
-from guardrail._overload.signals.wait import QueueWait
+from guardrail._core.request import QueueWait
 
 _BEAT = 0.005
 _BEATS_WHEN_IDLE = 400  # then the timer stops, and an idle server sleeps

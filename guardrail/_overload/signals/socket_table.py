@@ -4,8 +4,8 @@ import socket
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from guardrail._core.request import QueueWait
 from guardrail._overload.signals import netlink, tcp
-from guardrail._overload.signals.wait import QueueWait
 
 CLOSED = QueueWait(0.0, left_after=0.0)  # the server has closed the connection, and its age is lost
 

@@ -2,10 +2,8 @@
 
 import time
 from math import inf
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from guardrail._runtime.runtime import Runtime
+from guardrail._core.context import GuardContext
 
 _WARNING = (
     "this worker cannot see how long requests wait in front of it, so it cannot shed that "
@@ -18,30 +16,36 @@ _MISSES, _SECONDS = 10, 60.0
 class WaitSignalStatus:
     """One worker's signal, as its status shows it."""
 
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime = runtime
+    def __init__(self) -> None:
         self._signal: str | None = None  # until it is known
         self._seen_at, self._misses = -inf, 0
 
+    def configure(self, context: GuardContext, is_needed: bool, expects_a_header: bool) -> None:
+        """Adopts a new store or new settings. The signal `is_needed` if the guard sheds overload."""
+        self._context, self._is_needed, self._expects_a_header = (
+            context,
+            is_needed,
+            expects_a_header,
+        )
+        self._publish()
+
     def note(self, signal: str) -> None:
-        """Takes in the signal that one request had."""
+        """Records the signal that one request had."""
         if signal != "none":
             self._seen_at, self._misses = time.monotonic(), 0
-        elif not self._runtime.sharing.server:
+        elif not self._context.is_serving:
             return
-        elif self._signal or self._runtime.settings.request_start_header:
+        elif self._signal or self._expects_a_header:
             self._misses += 1
             if self._misses < _MISSES or time.monotonic() - self._seen_at < _SECONDS:
                 return
         if signal != self._signal:
             self._signal = signal
-            self.publish()
+            self._publish()
 
-    def publish(self) -> None:
-        """Call it also when the settings or the store have changed."""
-        runtime = self._runtime
-        status = runtime.state.status
+    def _publish(self) -> None:
+        status = self._context.status
         status.signal = (self._signal or "none").encode()
-        status.blind = self._signal == "none" and runtime.settings.adaptive
+        status.blind = self._signal == "none" and self._is_needed
         if status.blind:
-            runtime.reporter.once(_WARNING)
+            self._context.reporter.once(_WARNING)

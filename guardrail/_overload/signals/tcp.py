@@ -4,7 +4,7 @@ import socket
 import struct
 
 from guardrail._clients import libc
-from guardrail._overload.signals.wait import QueueWait
+from guardrail._core.request import QueueWait
 
 _TCP_INFO = 11
 # The state; ms since our last data, the client's last data and its last packet; segments of data
@@ -48,3 +48,9 @@ def queue_length(listener: int) -> int | None:
     info = libc.socket_option(listener, socket.IPPROTO_TCP, _TCP_INFO, _LISTENER.size)
     state, length, limit = _LISTENER.unpack(info) if info else (0, 0, 0)
     return length if state == _LISTENING and limit else None
+
+
+def has_left(descriptor: int) -> bool:
+    """Whether the client of a TCP or Unix connection has surely gone."""
+    wait = wait_of_descriptor(descriptor)
+    return wait.left_after is not None if wait else libc.is_hung_up(descriptor)

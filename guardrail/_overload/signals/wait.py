@@ -1,15 +1,6 @@
-"""What a signal tells of one request."""
+"""Combines what several signals tell of one request."""
 
-from typing import NamedTuple
-
-
-class QueueWait(NamedTuple):
-    """How long a request waited before it reached the guard, and whether its client is there."""
-
-    seconds: float
-    left_after: float | None = None  # if the client has gone, how long it had waited by then
-    trusted: bool = True  # False for a header, which a client can forge and a clock can skew
-    needs_next: bool = False  # the signal must see the next request too, to keep count
+from guardrail._core.request import QueueWait
 
 
 def longest(*waits: QueueWait | None, has_left: bool = False) -> QueueWait | None:

@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+from guardrail._config.owner import DEPENDENCY
 from guardrail._core.counters import REASONS
-from guardrail._routing.overrides import DEPENDENCY
 from guardrail._runtime.totals import total_of_counts
 from guardrail.cli.dashboard.history import MOST_POINTS, WHOLE_FLEET, History, ServerHistory
 from guardrail.cli.dashboard.trouble import (

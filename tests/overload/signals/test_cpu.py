@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from guardrail._cap.limiter import LEVELS
+from guardrail._core.queue import LEVELS
 from guardrail._overload.latency import RouteLatency
 from guardrail._overload.limiter import AdaptiveLimiter
 from guardrail._overload.signals.cpu import CpuMeter, ProcessMeter

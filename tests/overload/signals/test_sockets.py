@@ -9,10 +9,10 @@ from contextlib import contextmanager
 import pytest
 
 from guardrail import Guard
-from guardrail._clients import descriptors, libc
+from guardrail._clients import libc
+from guardrail._core.request import QueueWait
 from guardrail._overload.signals import netlink, tcp
 from guardrail._overload.signals.socket_table import CLOSED, SocketTable
-from guardrail._overload.signals.wait import QueueWait
 from guardrail._shared.discovery import Server
 from guardrail.wsgi._waits import WsgiWaitReader
 from tests.support.waiting import eventually
@@ -76,9 +76,9 @@ def test_on_a_unix_socket_only_a_full_close_is_a_departure():
     client, accepted = socket.socketpair()
     with client, accepted:
         client.shutdown(socket.SHUT_WR)
-        assert not descriptors.has_left(accepted.fileno())
+        assert not tcp.has_left(accepted.fileno())
         client.close()
-        assert descriptors.has_left(accepted.fileno())
+        assert tcp.has_left(accepted.fileno())
 
 
 def test_with_a_header_the_departure_still_comes_from_the_socket():
@@ -101,7 +101,7 @@ def test_a_reader_never_raises():
             raise RuntimeError
 
     runtime = Guard()._runtime
-    runtime.sharing.server = Server(None)
+    runtime.server = Server(None)
     reader, environ = WsgiWaitReader(runtime), {"gunicorn.socket": Broken()}
     assert reader.read(environ) == ("none", None) and not reader.has_left(environ)
 

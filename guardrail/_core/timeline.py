@@ -1,15 +1,15 @@
-"""What shadow mode's predictions have yet to do, in the order of their times."""
+"""Tasks that are due at given times, such as the steps of shadow mode's predictions."""
 
 import heapq
 import threading
 from collections.abc import Callable
 from itertools import count
 
-from guardrail._rules.settings import Clock
+from guardrail._config.values import Clock
 
 
 class Timeline:
-    """It has no timer: requests, snapshots and the background thread `advance` it."""
+    """Tasks by time. It has no timer: requests, snapshots and a thread advance it."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock, self._order = clock, count()
@@ -18,7 +18,7 @@ class Timeline:
         self._moment: float | None = None
 
     def now(self) -> float:
-        """The time of what is being done, which may have been due a while ago."""
+        """Returns when the running task was due, or else the present time."""
         return self._clock() if (moment := self._moment) is None else moment
 
     def add(self, moment: float, task: Callable[[], None]) -> None:

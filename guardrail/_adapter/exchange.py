@@ -1,0 +1,233 @@
+"""One HTTP request or WebSocket under one guard: what the ASGI and WSGI adapters have in common."""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from http import HTTPStatus
+from typing import Any
+
+from guardrail._adapter.waits import WaitReader
+from guardrail._core.counters import FAILURE, IGNORED, REFUSED_INSIDE
+from guardrail._core.permit import Permit
+from guardrail._core.refusal import (
+    RATE_HEADERS,
+    SERVER_ERROR,
+    Cause,
+    LimitRefused,
+    Refusal,
+    Refused,
+    passed_on,
+    refused_in,
+)
+from guardrail._core.request import QueueWait, Request, Transfer
+from guardrail._core.response import Headers
+from guardrail._core.route import Route
+from guardrail._core.waits import AskRedis
+from guardrail._rate_limit.free_responses import Url, is_free
+from guardrail._rate_limit.headers import rate_values
+
+EXCHANGE = (
+    "guardrail.exchange"  # its key in a scope or an environ, where the innermost guard's lies
+)
+_MOST_INNER = 100  # that can be given back; a handler may spend in a loop
+
+
+class BaseExchange(Request, Transfer):
+    """The `Request` that gates see. It holds the permit, and those of its handler's named limits."""
+
+    has_client = True
+    permit: Permit
+    outer: "BaseExchange | None"  # under the guard around this one
+    waits: WaitReader[Any]
+    inner: tuple[Permit, ...] = ()  # what its handler has spent from named rate limits
+    holds: dict[object, Permit] | None = None  # named slots that must not outlast it
+    escaped: BaseException | None = None  # a refusal; the 500 that the app makes of it is dropped
+    needs_settling = False  # the response's status may give something back
+    saw_a_refusal = False  # its handler has, and may answer that itself
+    is_passed_on = False  # its response is a refusal from further in
+    _queue_wait: QueueWait | None = None
+
+    def choose_route(self, route: Route) -> Route:
+        """Returns the route for a CORS preflight, if the request is one."""
+        is_preflight = self.header("origin") and self.header("access-control-request-method")
+        return route.preflight if route.preflight and is_preflight else route
+
+    def connection(self) -> Any:
+        """Returns what the adapter's `WaitReader` reads from."""
+        raise NotImplementedError
+
+    def url(self) -> Url:
+        raise NotImplementedError
+
+    def has_reached_handler(self) -> bool:
+        """Returns whether the framework has shown that it has called a view."""
+        return False
+
+    def queue_wait(self) -> QueueWait | None:
+        self._queue_wait = self._queue_wait or self.waits.read(self.connection())[1]
+        return self._queue_wait
+
+    def has_left(self) -> bool:
+        return self.waits.has_left(self.connection())
+
+    def client_address(self) -> str | None:
+        return self.waits.runtime.clients.address_as_text(self)
+
+    def watch_transfer(self) -> Transfer:
+        self.is_watched = True
+        return self
+
+    def stall_timeout(self) -> float | None:
+        return self.permit.route.options.stall_timeout
+
+    def cut(self) -> None:
+        self.is_cut = self.permit.client_left = True
+
+    def begin_read(self, size: int = 0) -> None:
+        """Records that the app waits for the client's upload, which is no part of its latency."""
+        self.permit.begin_upload_wait()
+        self.pending, self.receiving_since = size, self.permit.clock()
+
+    def end_read(self, size: int) -> None:
+        since, self.receiving_since = self.receiving_since, None
+        self.waited += 0.0 if since is None else self.permit.clock() - since
+        self.moved += size
+        self.permit.end_upload_wait()
+
+    def add_inner(self, permit: Permit) -> None:
+        """Keeps a named limit's permit for the response's headers, and for refunds."""
+        if not self.permit.status:
+            self.inner = *self.inner[-_MOST_INNER:], permit
+            self.needs_settling |= permit.route.options.counts_by_status
+
+    def keep_hold(self, name: object, permit: Permit) -> bool:
+        """Keeps a named cap's slot, to free when the request ends. Returns False if it cannot.
+
+        Under the limit's name, that is a view's. Under its own permit it is a generator's, and is
+        freed only if the response is broken off.
+        """
+        if self.permit.is_released or (name is not permit and self.permit.status):
+            return False
+        if self.holds is None:
+            self.holds = {}
+        return self.holds.setdefault(name, permit) is permit
+
+    def forget_hold(self, name: object) -> Permit | None:
+        return self.holds.pop(name, None) if self.holds else None
+
+    def keep_start_back(self) -> None:
+        """Keeps the response's start until a body comes, where the protocol allows that."""
+
+    async def let_start_go(self) -> None:
+        """Ends one `keep_start_back`."""
+
+    def settle(self, status: int, headers: Headers) -> AskRedis | None:
+        """Gives back what a response does not count. Take any wait before the client has it."""
+        options = self.permit.route.options
+        if self.saw_a_refusal and status in _REFUSING:  # the app answers as the guard would
+            self.was_not_served()
+        elif (
+            status in options.free_statuses
+            and not self.has_reached_handler()
+            and is_free(status, headers, self.url(), options.has_handler)
+        ):
+            return self._refund(None, may_wait=True)
+        elif self.needs_settling or options.counts_by_status:
+            return self._refund(status, may_wait=True)
+        return None
+
+    def own_headers(self) -> Headers:
+        """Returns the headers to add to a response of the guard's own."""
+        cors, values = self.permit.route.options.cors, rate_values(self.permit, self.inner)
+        headers = cors.headers(self.header("origin")) if cors else ()
+        return [*headers, *zip(RATE_HEADERS, map(str, values), strict=True)] if values else headers
+
+    def pass_on(self, error: BaseException) -> Refusal | None:
+        """Returns the response to a refusal that has escaped the handler, which is no failure.
+
+        Returns None for any other error, and once the response has started.
+        """
+        permit = self.permit
+        if (refused := refused_in(error)) is None:
+            return None
+        if permit.status or permit.is_complete:
+            permit.mark(IGNORED)
+            return None
+        if isinstance(refused, LimitRefused) and permit.outcome is None:
+            self.report_named_refusal(refused)
+            self.was_not_served(REFUSED_INSIDE)
+        else:
+            self.was_not_served()
+        return passed_on(refused, self.method.upper(), permit.route.options.fallback)
+
+    def was_not_served(self, outcome: int = IGNORED) -> None:
+        """Records that its response is a refusal from further in, and gives back what it spent."""
+        self.permit.marked, self.is_passed_on = outcome, True
+        self.permit.record()
+        self._refund(None)
+        self.inner = ()  # the refusal has its own headers
+
+    def tell_outer_guards(self) -> None:
+        """Records that this guard refuses, which is no failure to those around it."""
+        outer = self.outer
+        while outer:
+            outer.was_not_served()
+            outer = outer.outer
+
+    def report_named_refusal(self, refused: LimitRefused, is_shadow: bool = False) -> None:
+        route, cause = self.permit.route, Cause(limit=refused.limit, key=refused.key)
+        with route.context.store.thread_lock:
+            route.context.count_refusal(route.name, refused.code, is_shadow)
+        route.report_refusal(self, refused.code, refused.retry_after, is_shadow, cause)
+
+    def close(self) -> None:
+        """Ends the request. Calling again does nothing."""
+        permit = self.permit
+        if permit.outcome == FAILURE and not (permit.status or permit.is_released):
+            self._refund(SERVER_ERROR)
+        permit.release()
+        while self.holds:
+            name, held = self.holds.popitem()
+            if not (name is held and permit.is_complete and not permit.client_left):
+                held.release()
+        if self.raw.get(EXCHANGE) is self:
+            if self.outer:
+                self.raw[EXCHANGE] = self.outer
+            else:
+                del self.raw[EXCHANGE]
+
+    def _refund(self, status: int | None, may_wait: bool = False) -> AskRedis | None:
+        refunds = [each for permit in (self.permit, *self.inner) for each in permit.refund(status)]
+        if refunds and (redis := self.permit.route.context.redis):
+            if may_wait and redis.is_usable():
+                return AskRedis(redis.connection, *refunds)
+            redis.later(*refunds)
+        return None
+
+
+_REFUSING = HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.TOO_MANY_REQUESTS
+
+current = ContextVar[BaseExchange | None]("guardrail request", default=None)
+
+
+def noted(refused: Refused) -> Refused:
+    """Tells the current request of a refusal that is about to be raised, and returns that."""
+    if exchange := current.get():
+        exchange.saw_a_refusal = exchange.needs_settling = True
+    return refused
+
+
+def exchanges_of(request: object) -> list[BaseExchange]:
+    """Returns one for each guard that a framework's request has met, the innermost first."""
+    found, exchange = [], raw_request(request).get(EXCHANGE)
+    while exchange:
+        found.append(exchange)
+        exchange = exchange.outer
+    return found
+
+
+def raw_request(request: object) -> Mapping[str, Any]:
+    """Returns the scope or the environ of a framework's request, which may be one itself."""
+    for holder in (getattr(request, "scope", None), getattr(request, "environ", None), request):
+        if isinstance(holder, Mapping):
+            return holder
+    raise TypeError(f"pass the request, its scope or its environ, not a {type(request).__name__}")

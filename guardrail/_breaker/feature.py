@@ -1,0 +1,53 @@
+"""One worker's breakers, and the gates in front of them."""
+
+from collections.abc import Callable
+from functools import partial
+
+from guardrail._breaker.circuit import Circuit, Transition
+from guardrail._breaker.gate import BreakerGate
+from guardrail._breaker.records import BreakerShape, log_transition, open_circuit
+from guardrail._breaker.settings import Breaker
+from guardrail._core.context import Feature, GuardContext
+from guardrail._core.counters import Counters
+from guardrail._core.refusal import Refusals
+from guardrail._core.request import Request
+
+
+class Breakers(Feature):
+    """Makes each route's breaker, and lets time pass for those that no request reaches."""
+
+    def __init__(self, context: GuardContext) -> None:
+        self._context = context
+        self._circuits: dict[tuple[str, bool], Circuit] = {}  # by route, and whether in shadow
+
+    def configure(self, client_number: Callable[[Request], int]) -> None:
+        """Forgets the breakers of the rules before. Gates must then be made anew."""
+        self._circuits, self._client_number = {}, client_number
+
+    def gate(
+        self,
+        route: str,
+        config: Breaker,
+        rule: str,
+        cap: int | None,
+        refusals: Refusals,
+        is_shadow: bool,
+    ) -> BreakerGate:
+        """`rule` is the one that sets the breaker, and `cap` the route's tightest."""
+        context, shape = self._context, BreakerShape.of(config, is_shadow)
+        announce = partial(self._announce, route, is_shadow)
+        circuit = open_circuit(context.store, route, shape, config, announce, cap)
+        circuit.client_of, self._circuits[route, is_shadow] = self._client_number, circuit
+        counters = Counters() if is_shadow else context.counters(route)
+        return BreakerGate(circuit, rule, refusals, counters)
+
+    def before_snapshot(self) -> None:
+        for circuit in list(self._circuits.values()):
+            with self._context.store.lock:
+                circuit.review(self._context.clock())
+        self._context.store.run_deferred()
+
+    def _announce(self, route: str, is_shadow: bool, transition: Transition) -> None:
+        """Reports a transition, once the caller's lock is released."""
+        store, emit = self._context.store, self._context.reporter.emit
+        store.deferred.append(lambda: emit(log_transition(store, route, is_shadow, transition)))

@@ -1,0 +1,33 @@
+"""What snapshots show of each cap on everybody together."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from guardrail._cap.limiter import CapRecord
+from guardrail._pacing import paced
+from guardrail._shared.store import Store
+
+
+@dataclass(frozen=True, slots=True)
+class CapSnapshot:
+    """One rule's cap, over all the routes that share it."""
+
+    limit: int
+    in_flight: int  # on this server, like the next
+    queued: int
+    scope: str = "server"  # or "cluster", if the limit is for all servers together
+    shadow: bool = False  # its counts are a prediction
+
+
+def read_caps(store: Store, living: list[int]) -> Iterator[tuple[str, tuple[str, CapSnapshot]]]:
+    """Yields each cap's key, with its rule's name and its counts."""
+    for key, live in paced(store.records(CapRecord)):
+        if live.limit:
+            store.workers.table.forget_departed(cap := CapRecord.from_buffer_copy(live))
+            counts = cap.held, cap.waiting, cap.awaiting_redis
+            held, waiting, in_redis = (sum(each[i] for i in living) for each in counts)
+            scope = "cluster" if cap.is_for_all_servers else "server"
+            snapshot = CapSnapshot(
+                cap.limit, max(0, held - in_redis), waiting + in_redis, scope, cap.is_shadow
+            )
+            yield key, (cap.rule.decode(errors="ignore"), snapshot)

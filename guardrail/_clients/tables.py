@@ -1,0 +1,44 @@
+"""The tables of one guard's limits in one worker, and the news of counts that were dropped."""
+
+from ctypes import Structure, c_double, c_int64
+from functools import partial
+
+from guardrail._config.values import Clock
+from guardrail._reporter import Reporter
+from guardrail._shared.store import Store
+from guardrail._shared.table import FIRST_SIZE, BucketTable
+from guardrail.events import CountsDropped
+
+_ANNOUNCE_EVERY = 60.0
+
+
+class DroppedCounts(Structure):
+    """How many clients the tables of one rule's rate limits have had to forget."""
+
+    _fields_ = [("count", c_int64), ("quiet_until", c_double)]
+
+
+class ClientTables:
+    """Gives each limit a table of its own, so that one's flood of keys displaces no other's."""
+
+    def __init__(self, store: Store, clock: Clock, reporter: Reporter, most_entries: int) -> None:
+        self._store, self._clock, self._reporter = store, clock, reporter
+        self._most_entries = most_entries
+        self._tables: dict[str, BucketTable] = {}
+
+    def get(self, limit: str, rule: str, is_lasting: bool = False) -> BucketTable:
+        """Returns a limit's table. If it `is_lasting`, a server finds it again after a restart."""
+        if (table := self._tables.get(limit)) is None:
+            store = self._store
+            parts = store.parts(limit, FIRST_SIZE, is_lasting)
+            on_dropped = partial(self._note_dropped, rule, store.record(DroppedCounts, rule))
+            table = BucketTable(parts, store.lock, self._most_entries, on_dropped)
+            table = self._tables.setdefault(limit, table)
+        return table
+
+    def _note_dropped(self, rule: str, record: DroppedCounts) -> None:
+        record.count += 1
+        if (now := self._clock()) >= record.quiet_until:
+            record.quiet_until = now + _ANNOUNCE_EVERY
+            event = CountsDropped(rule, record.count)
+            self._store.deferred.append(partial(self._reporter.emit, event))

@@ -1,0 +1,111 @@
+"""One worker's overload control: its gates, its upkeep, and the news of overload."""
+
+import time
+from functools import partial
+
+from guardrail._clients.addresses import Clients
+from guardrail._config.values import Mode
+from guardrail._core.context import Feature, GuardContext
+from guardrail._core.gate import Passage
+from guardrail._core.queue import LEVELS
+from guardrail._core.refusal import Refusals
+from guardrail._core.request import Request
+from guardrail._overload.controller import Arrival, Overload
+from guardrail._overload.gate import HoldGate, ShedGate
+from guardrail._overload.grouping import RouteLatencies
+from guardrail._overload.shedding import OverloadRecord
+from guardrail._overload.signals.cpu import CpuMeter, ProcessMeter
+from guardrail.events import OverloadEnded, OverloadStarted
+
+_UPDATE_EVERY = 0.25
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+
+
+class OverloadControl(Feature):
+    """Has a controller for each mode: shadow routes are never held, and would fill a common limit."""
+
+    def __init__(self, context: GuardContext) -> None:
+        self._context, store = context, context.store
+        self.controllers = {
+            mode: Overload(
+                store.record(OverloadRecord, mode), store.deferred.append, mode == "shadow"
+            )
+            for mode in ("enforce", "shadow")
+        }
+        self.overloaded_since: float | None = None
+        self._latencies = {mode: RouteLatencies() for mode in self.controllers}
+        self._held_routes: set[str] = set()
+        self._cpu, self._own_cpu = CpuMeter(), ProcessMeter()
+        self._update_at = time.monotonic() + _UPDATE_EVERY
+
+    def configure(self, clients: Clients, max_cpu: float | None) -> None:
+        self._clients, self._max_cpu = clients, max_cpu
+
+    def gates(
+        self,
+        route: str,
+        mode: Mode,
+        refusals: Refusals,
+        *,
+        method: str,
+        priority: str,
+        client_timeout: float | None,
+        is_catch_all: bool,
+    ) -> tuple[ShedGate, HoldGate]:
+        """Returns a route's first gate, and its last."""
+        context, controller, clients = self._context, self.controllers[mode], self._clients
+        latency_at = self._latencies[mode].of(route, is_catch_all)
+        level, is_write = LEVELS[priority], method not in _SAFE_METHODS
+
+        def describe(permit: Passage) -> Arrival:
+            request = permit.request
+            load, client = latency_at(request.path), clients.identify(request, is_for_a_limit=False)
+            return Arrival(load, level, client, is_write, request.blocks_a_thread, client_timeout)
+
+        on_hold = partial(self._held_routes.add, route)
+        return (
+            ShedGate(context, controller, refusals, describe, self.report),
+            HoldGate(context, controller, refusals, latency_at, on_hold),
+        )
+
+    def read_wait(self, request: Request) -> float:
+        """Returns how long a request queued in front of the guard. Call it with no lock held."""
+        wait = request.queue_wait()
+        return self.controllers["enforce"].offset.queued(wait) if wait else 0.0
+
+    def update(self) -> None:
+        if (now := time.monotonic()) < self._update_at:
+            return
+        self._update_at, store = now + _UPDATE_EVERY, self._context.store
+        cpu, cores_used = self._cpu.sample(now) if self._max_cpu else 0.0, self._own_cpu.sample(now)
+        with store.thread_lock:
+            for controller in self.controllers.values():
+                controller.limiter.cores_used = cores_used
+                if cpu is not None:
+                    controller.watermark.sample(cpu, self._max_cpu or 1.0)
+                controller.update(self._context.clock())
+        store.run_deferred()
+        self.before_snapshot()
+        self.report()
+
+    def before_snapshot(self) -> None:
+        """Publishes the adaptive limit, for each route that it has held back."""
+        with self._context.store.thread_lock:
+            limit = self.controllers["enforce"].limiter.limit
+            for route in self._held_routes:
+                self._context.counters(route).adaptive_limit = limit.value if limit else 0
+            if not limit:
+                self._held_routes.clear()
+
+    def report(self) -> None:
+        """Reports that overload has started or ended, if it has. Call it with no lock held."""
+        context, controllers = self._context, self.controllers
+        with context.store.thread_lock:
+            now, since = context.clock(), self.overloaded_since
+            cause = controllers["enforce"].cause(now) or controllers["shadow"].cause(now)
+            self.overloaded_since = (now if since is None else since) if cause else None
+            context.status.overloaded = bool(cause)
+        if cause and since is None:
+            context.reporter.emit(OverloadStarted(cause))
+        elif not cause and since is not None:
+            context.reporter.emit(OverloadEnded(now - since))

@@ -1,0 +1,78 @@
+"""One worker's rate limits, and the gates that count against them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+
+from guardrail._clients.figures import open_status, retire_statuses, status_name
+from guardrail._clients.keys import KeySources
+from guardrail._clients.tables import ClientTables
+from guardrail._config.owner import Owner
+from guardrail._config.values import Clock, Mode
+from guardrail._core.context import Feature, GuardContext
+from guardrail._core.gate import Gate
+from guardrail._core.refusal import Refusals
+from guardrail._rate_limit.claims import BoundLimit
+from guardrail._rate_limit.gate import RateGate, RedisRateGate, Use
+from guardrail._rate_limit.in_redis import RedisRates
+from guardrail._rate_limit.lookups import LookupGate
+from guardrail._rate_limit.rates import bind_rates
+from guardrail._rate_limit.settings import RateLimit
+
+OwnedLimits = tuple[Owner, tuple[RateLimit, ...]]
+
+
+class RateLimits(Feature):
+    """Binds each rule's limits once, however many routes they cover."""
+
+    def __init__(
+        self,
+        context: GuardContext,
+        tables: ClientTables,
+        in_redis: RedisRates | None,
+        own_clock: Clock | None,
+    ) -> None:
+        self._context, self._tables = context, tables
+        self._in_redis, self._own_clock = in_redis, own_clock
+        # With the settings themselves, so that no id in a key is used again.
+        self._bound: dict[object, tuple[list[BoundLimit], object]] = {}
+
+    def configure(self, owned: Iterable[OwnedLimits], sources: KeySources) -> None:
+        """Adopts new rules. Gates must then be made anew."""
+        self._bound, self._sources = {}, sources
+        names = {status_name(o.name, each.describe()) for o, limits in owned for each in limits}
+        retire_statuses(self._context.store, but=names, of_caps=False)
+
+    def gate(
+        self,
+        owned: Iterable[OwnedLimits],
+        mode: Mode,
+        refusals: Refusals,
+        named_by: Mapping[str, str],
+        look_ahead: Sequence[Gate] = (),
+        use: Use = "rule",
+    ) -> RateGate | None:
+        """Returns the gate of those limits that are in that mode, if there are any."""
+        limits = [each for owner, own in owned if own for each in self._bind(owner, own, mode)]
+        arguments, redis = (self._context, limits, refusals, named_by, use), self._context.redis
+        if not limits:
+            return None
+        if use in ("usage", "reset"):
+            return LookupGate(*arguments, rates=self._in_redis, resets=use == "reset")
+        if redis and self._in_redis:
+            return RedisRateGate(
+                *arguments, redis=redis, rates=self._in_redis, look_ahead=look_ahead
+            )
+        return RateGate(*arguments)
+
+    def _bind(self, owner: Owner, limits: tuple[RateLimit, ...], mode: Mode) -> list[BoundLimit]:
+        if found := self._bound.get(key := (owner, id(limits), mode)):
+            return found[0]
+        bound = []
+        for config, plans in bind_rates(owner, limits, mode, self._tables, self._own_clock):
+            name = status_name(owner.name, config.describe())
+            status = open_status(self._context.store, name, mode == "shadow", is_a_cap=False)
+            for rate in chain.from_iterable(plans.values()):
+                rate.status = status
+            bound.append(BoundLimit(config, plans, self._sources))
+        self._bound[key] = bound, limits
+        return bound

@@ -1,0 +1,160 @@
+"""The gate of all of a request's rate limits, so that it spends from all of them or from none.
+
+Its token is a `Spending`, and the key for that is the class, since a route has only one such gate.
+"""
+
+from collections.abc import Mapping, Sequence
+from math import ceil
+from time import time
+from typing import Any, Literal
+
+from guardrail._clients.functions import call_functions
+from guardrail._clients.keys import EVERYBODY, cause_of
+from guardrail._core.context import GuardContext, Redis
+from guardrail._core.counters import RATE_LIMIT
+from guardrail._core.gate import Gate, Passage, Verdict
+from guardrail._core.refusal import Cause, Refusal, Refusals
+from guardrail._core.waits import AskRedis, Pause, RunBlocking
+from guardrail._rate_limit.claims import BoundLimit
+from guardrail._rate_limit.in_redis import RedisRates, Spent
+from guardrail._rate_limit.spending import Claim, Decision, Spending
+from guardrail._redis.script import Operation
+from guardrail._shared.table import TableFull
+
+_READING_TIME = 0.001  # or a reset at a whole second would be announced for the next
+
+# By a rule, or by one of a handle's methods. A charge may overdraw, and is never given back.
+Use = Literal["rule", "spend", "charge", "usage", "reset"]
+
+
+class RateGate(Gate):
+    """Counts in this server's tables."""
+
+    policy, is_shared = "rate_limit", True
+
+    def __init__(
+        self,
+        context: GuardContext,
+        limits: Sequence[BoundLimit],
+        refusals: Refusals,
+        named_by: Mapping[str, str],
+        use: Use = "rule",
+    ) -> None:
+        self._context, self._limits, self._named_by = context, limits, named_by
+        self._refusals = {id(x.config): refusals.with_fallback(x.config.fallback) for x in limits}
+        self._is_charge = use == "charge"
+        self._has_functions = any(limit.has_functions for limit in limits)
+        self._same_for_all: list[Claim] = []
+        if use == "rule" and not context.redis and all(x.is_same_for_all for x in limits):
+            self.unused_hooks = ("prepare",)
+            self._same_for_all = [
+                Claim(rate, EVERYBODY, limit.fixed_cost)
+                for limit in limits
+                for rate in limit.first_plan
+            ]
+
+    def prepare(self, permit: Passage, now: float) -> Verdict:
+        for limit in self._limits if self._has_functions else ():
+            if wait := call_functions(permit, limit.functions(permit.request)):
+                return wait
+        claims: list[Claim] = []
+        for limit in self._limits:
+            try:
+                limit.add_claims(permit, claims)
+            except Exception as error:
+                self._context.reporter.once("a rate limit failed; the others still hold", error)
+        if claims:
+            permit.tokens[Spending] = Spending(claims)
+        return None
+
+    def enter(self, permit: Passage, now: float, decision: Decision | None = None) -> Verdict:
+        """`decision` is Redis's. The server counts all the same, or an outage would refill it."""
+        if (spending := permit.tokens.get(Spending)) is None:
+            if not self._same_for_all:
+                return None
+            spending = permit.tokens[Spending] = Spending(self._same_for_all)
+        elif spending.resets_at:  # it has been paced, which is no part of its wait for a slot
+            permit.arrived, permit.waited = now, 0.0
+            return None
+        try:
+            is_allowed = (decision is None or decision.is_allowed) and spending.spend(
+                now, permit.request.may_wait, self._is_charge
+            )
+        except TableFull as full:
+            return RunBlocking(full.grow)
+        if not (spending.adopt(decision) if decision else is_allowed):
+            return self._refusal(spending)
+        spending.resets_at = ceil(time() + spending.resets_in - _READING_TIME)
+        if spending.delay and not self._is_charge:
+            return Pause(self._context.store, spending.delay)
+        return None
+
+    def cause(self, permit: Passage) -> Cause:
+        claim: Claim = permit.tokens[Spending].deciding
+        rule, config = claim.rate.rule, claim.rate.config
+        return cause_of(rule, self._named_by, config.describe(), config.per, claim.client)
+
+    def undo(self, permit: Passage, now: float) -> None:
+        if (refund := self.refund(permit, None)) and self._context.redis:
+            self._context.redis.later(refund)
+
+    def refund(self, permit: Passage, status: int | None) -> Operation[None] | None:
+        spending = permit.tokens.get(Spending)
+        has_spent = spending and (spending.spent_at is not None or self in permit.tokens)
+        if spending and has_spent and not self._is_charge:
+            return self._refund_in_redis(permit, spending.refund(status))
+        return None
+
+    def _refund_in_redis(self, permit: Passage, claims: list[Claim]) -> Operation[None] | None:
+        return None
+
+    def _refusal(self, spending: Spending) -> Refusal:
+        rate, wait = spending.deciding.rate, spending.resets_in
+        rate.status.refusals += 1
+        values = rate.algorithm.capacity, 0, ceil(time() + wait)
+        return self._refusals[id(rate.config)].make(RATE_LIMIT, ceil(wait), values)
+
+
+class RedisRateGate(RateGate):
+    """Counts in Redis too, which decides for as long as it is usable."""
+
+    def __init__(
+        self, *arguments: Any, redis: Redis, rates: RedisRates, look_ahead: Sequence[Gate]
+    ) -> None:
+        """`look_ahead` are the later gates whose refusal would waste a round trip."""
+        super().__init__(*arguments)
+        self._redis, self._rates, self._look_ahead = redis, rates, look_ahead
+
+    def enter(self, permit: Passage, now: float, decision: Decision | None = None) -> Verdict:
+        spending, was_asked = permit.tokens.get(Spending), self in permit.tokens
+        if spent := self._spent_in_redis(permit):
+            decision = spent[0]
+        elif spending and not (spending.resets_at or was_asked) and self._redis.is_usable():
+            decision = None if self._is_charge else self._rates.known_refusal(spending.claims)
+            if decision is None:
+                return self._ask(permit, now, spending.claims)
+        return super().enter(permit, now, decision)
+
+    def cause(self, permit: Passage) -> Cause:
+        return permit.tokens.get(Cause) or super().cause(permit)
+
+    def _ask(self, permit: Passage, now: float, claims: Sequence[Claim]) -> Verdict:
+        for gate in self._look_ahead:
+            if refusal := gate.peek(permit, now):
+                permit.tokens[Cause] = gate.cause(permit)
+                return refusal
+        may_wait = permit.request.may_wait()
+        permit.tokens[self] = asked = self._rates.spend(claims, may_wait, self._is_charge)
+        return AskRedis(self._redis.connection, asked)
+
+    def _refund_in_redis(self, permit: Passage, claims: list[Claim]) -> Operation[None] | None:
+        spent = self._spent_in_redis(permit)
+        return (
+            self._rates.refund(claims, spent[1])
+            if claims and spent and spent[0].is_allowed
+            else None
+        )
+
+    def _spent_in_redis(self, permit: Passage) -> Spent | None:
+        asked: Operation[Spent] | None = permit.tokens.get(self)
+        return asked.result if asked else None

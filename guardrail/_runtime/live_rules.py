@@ -1,0 +1,275 @@
+"""One guard's rules in one process, with their overrides, bound to the store in use."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf
+
+from guardrail._clients.addresses import Clients
+from guardrail._config.errors import ConfigError
+from guardrail._core.context import GuardContext
+from guardrail._core.route import Route
+from guardrail._overload.signals.backlog import Backlogs
+from guardrail._overload.signals.status import WaitSignalStatus
+from guardrail._reporter import Reporter, log
+from guardrail._routing.modes import WHOLE_APP
+from guardrail._routing.overrides import Override
+from guardrail._routing.pattern import Pattern
+from guardrail._routing.route_names import RouteNames
+from guardrail._routing.router import Router
+from guardrail._routing.rulebook import OTHER_ROUTES, Rulebook, bind_rules, parse_rules
+from guardrail._routing.tables import RouteTable
+from guardrail._rules.references import caps_that_need_redis, unknown_functions, unknown_limits
+from guardrail._rules.rule import Limits, Rule
+from guardrail._rules.settings import Settings
+from guardrail._runtime.bind import Binder
+from guardrail._runtime.overrides import Overrides
+from guardrail._runtime.redis_store import RedisStore
+from guardrail._runtime.route_status import RouteStatus
+from guardrail._shared.discovery import Server
+from guardrail._shared.status import server_info
+from guardrail._shared.store import Store
+
+
+@dataclass(slots=True)
+class GuardedApp:
+    """An app that a guard is mounted on. Its router is replaced whenever anything changes."""
+
+    table: RouteTable
+    router: Router[Route]
+
+
+class LiveRules:
+    """Keeps each app's routes bound to the present settings, overrides and store."""
+
+    def __init__(self, settings: Settings) -> None:
+        _check_names(settings)
+        self.clock = settings.clock or time.monotonic
+        self.reporter = Reporter(settings.on_event)
+        self._adopt(settings)
+        name = settings.route_name
+        self.route_names = RouteNames(name, self.reporter) if name else None
+        self.checks: dict[type, Callable[[Settings], None]] = {}  # the adapters' own demands
+        self.server: Server | None = None  # once it has joined one
+        self.redis_store: RedisStore | None = None
+        self.wait_signal = WaitSignalStatus()
+        self.has_stale_rules = False  # its file cannot be used
+        self.is_resting = False  # see `can_rest`; any change ends it
+        self._apps: dict[int, GuardedApp] = {}  # by the id of the framework's object
+        self._changing = threading.RLock()
+        self._rebuild_at = -inf  # or else when the next override ends
+        self._inherited_overrides: Sequence[Override] = ()
+
+    @cached_property
+    def binder(self) -> Binder:
+        """Made on first use, so that a forked child that serves nothing pays nothing."""
+        return self._new_binder(Store(), None, self._inherited_overrides)
+
+    @cached_property
+    def overrides(self) -> Overrides:
+        return Overrides(self.store)
+
+    @cached_property
+    def backlogs(self) -> Backlogs:
+        return Backlogs(self.store)
+
+    @property
+    def store(self) -> Store:
+        return self.binder.store
+
+    @property
+    def context(self) -> GuardContext:
+        return self.binder.context
+
+    def app(self, table: RouteTable) -> GuardedApp:
+        """Returns the app that has these routes. It raises if they cannot be read."""
+        with self._changing:
+            if is_new := id(table.app) not in self._apps:
+                rulebook = Rulebook(*self._overridden(self.binder.overrides), table)
+                self._apps[id(table.app)] = GuardedApp(
+                    table, Router(rulebook, self.binder.route, self.reporter)
+                )
+            app = self._apps[id(table.app)]
+        if is_new:
+            self._report_typos(app)
+        return app
+
+    def apps(self) -> list[GuardedApp]:
+        """Returns the apps that have had a request."""
+        return list(self._apps.values())
+
+    def use(self, store: Store, server: Server | None, overrides: Sequence[Override] = ()) -> None:
+        """Moves to another store. Requests in flight finish in the one that admitted them."""
+        with self._changing:
+            old, new = self.binder, self._new_binder(store, server, overrides)
+            new.overload.overloaded_since = old.overload.overloaded_since
+            self.binder, self.overrides, self.backlogs = new, Overrides(store), Backlogs(store)
+            self._rebuild()
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Applies reloaded settings. Raises ConfigError, and then changes nothing."""
+        self._check(settings)
+        with self._changing:
+            self._adopt(settings)
+            self._rebuild()
+        self._after_change()
+
+    def unshared_overrides(self) -> list[Override]:
+        """Returns the overrides made before any server was joined, which go into the next store."""
+        return [] if self.server else self.overrides.active(self.clock())
+
+    def override(self, override: Override) -> None:
+        """Applies an override to all workers. Raises ConfigError if the adapter cannot obey it."""
+        self._check_override(override)
+        for event in self.overrides.apply(self.clock(), override):
+            self.reporter.emit(event)
+        self.follow_overrides()
+
+    def follow_overrides(self) -> None:
+        """Catches up with the overrides that others have made, and with those that have ended."""
+        if self.clock() < self._rebuild_at and not self.overrides.has_changed():
+            return
+        with self._changing:
+            before = self.binder.overrides
+            self._rebuild()
+            after = self.binder.overrides
+        self._after_change()
+        self._report_overrides(before, after)
+
+    def can_rest(self) -> bool:
+        """Returns whether no override can come from another process, and none is due to end."""
+        return self._rebuild_at == inf and not self.store.shared
+
+    def after_fork(self) -> None:
+        """Makes a child count alone. Routes are bound anew only if it serves a request."""
+        if "binder" in vars(self):
+            self._inherited_overrides = self.unshared_overrides()
+            vars(self).pop("binder").store.after_fork()
+            vars(self).pop("overrides", None)
+            vars(self).pop("backlogs", None)
+        self.server, self.wait_signal, self.is_resting = None, WaitSignalStatus(), False
+        self._changing, self._rebuild_at = threading.RLock(), -inf
+
+    def _adopt(self, settings: Settings) -> None:
+        self._rules, self.settings = parse_rules(settings), settings
+        self.metrics_path = settings.metrics_path  # read for each request, which a model makes slow
+        proxies, header = settings.trusted_proxies, settings.client_address_header
+        self.clients = Clients(proxies, self.reporter.once, header)
+
+    def _new_binder(
+        self, store: Store, server: Server | None, overrides: Sequence[Override]
+    ) -> Binder:
+        redis, info, in_store = self.redis_store, server_info(store), Overrides(store)
+        context = GuardContext(store, self.clock, self.reporter, redis, server is not None)
+        context.status.stale_rules = self.has_stale_rules
+        with store.lock:
+            info.write([self.settings.name, server and server.address])
+        for override in overrides:
+            in_store.apply(self.clock(), override)
+        binder = Binder(context, self.settings, redis)
+        self._configure(binder, in_store.active(self.clock()))
+        return binder
+
+    def _configure(self, binder: Binder, overrides: Sequence[Override]) -> None:
+        settings = self.settings
+        binder.configure(
+            settings, self.clients, bind_rules(*self._overridden(overrides)), overrides
+        )
+        expects_a_header = bool(settings.request_start_header)
+        self.wait_signal.configure(binder.context, settings.adaptive, expects_a_header)
+
+    def _rebuild(self) -> None:
+        """Gives each app a new router, for the present rules, overrides and store."""
+        binder, overrides = self.binder, self.overrides.follow(self.clock())
+        self._configure(binder, overrides)
+        self._rebuild_at = min((each.until or inf for each in overrides), default=inf)
+        self.is_resting = False
+        outermost, rules = self._overridden(overrides)
+        for app in self._apps.values():
+            old = app.router
+            router = Router(old.rulebook.with_rules(outermost, rules), binder.route, self.reporter)
+            router.take_over(old)
+            app.router = router
+            self._retire_routes(old, app)
+
+    def _overridden(
+        self, overrides: Sequence[Override]
+    ) -> tuple[Limits, list[tuple[Pattern, Rule]]]:
+        """Returns the guard's own limits and its rules, with the overrides applied."""
+        outermost: Limits = self.settings
+        rules = dict(self._rules)
+        for override in overrides:
+            if pattern := override.pattern:
+                pattern, rule = rules.get(pattern.key) or (pattern, Rule())
+                rules[pattern.key] = pattern, override.applied_to(rule)
+            elif override.route == WHOLE_APP:
+                outermost = override.applied_to(outermost)
+        return outermost, list(rules.values())
+
+    def _retire_routes(self, old: Router[Route], app: GuardedApp) -> None:
+        """Hides the cap and the breaker of each route that is gone. It keeps its counts."""
+        if old.rulebook is app.router.rulebook:
+            return
+        named = {OTHER_ROUTES, *app.table.names()}
+        named |= {pattern.name for pattern, _ in self._rules.values()}
+        named |= {override.route for override in self.binder.overrides}
+        for example in list(old.examples):
+            before, after = old.rulebook.policy(*example), app.router.rulebook.policy(*example)
+            name = before.route
+            is_gone = not after.is_guarded if after.route == name else name not in named
+            if is_gone and before.is_guarded:
+                RouteStatus().publish(self.store, name)
+
+    def _check(self, settings: Settings) -> None:
+        _check_names(settings)
+        for check in list(self.checks.values()):
+            check(settings)
+
+    def _check_override(self, override: Override) -> None:
+        if override.action == "set" and (override.pattern or override.route == WHOLE_APP):
+            rules = {override.route: Rule.read(override.settings)}
+            self._check(self.settings.model_copy(update={"rules": rules}))
+
+    def _after_change(self) -> None:
+        self.store.run_deferred()  # a cap may have grown, and let waiters in
+        for app in self.apps():
+            self._report_typos(app)
+
+    def _report_overrides(self, before: Sequence[Override], after: Sequence[Override]) -> None:
+        for ended in (each for each in before if each not in after):
+            log(logging.INFO, f"override ended: {ended}", facts=_facts("OverrideEnded", ended))
+        for new in (each for each in after if each not in before):
+            lasting = f" for {new.seconds_left(self.clock()):.0f} s" if new.until else ""
+            log(
+                logging.WARNING,
+                f"override in force{lasting}: {new}",
+                facts=_facts("OverrideStarted", new),
+            )
+            try:
+                self._check_override(new)  # the command line cannot know the adapter
+            except ConfigError as error:
+                log(logging.WARNING, f"part of that override has no effect: {error}")
+
+    def _report_typos(self, app: GuardedApp) -> None:
+        for pattern in app.router.rulebook.bindings.likely_typos():
+            self.reporter.once(f"the rule {pattern.name!r} matches no route of the app; a typo?")
+
+
+def _facts(event: str, override: Override) -> dict[str, object]:
+    details = {"route": override.route, "action": override.action, "settings": override.settings}
+    return {"guardrail_event": event, **details}
+
+
+def _check_names(settings: Settings) -> None:
+    """Checks what `Settings` cannot, as the command reads a file without its functions or Redis."""
+    rules, limits = settings.rules, settings.limits
+    problems = [
+        *unknown_limits(rules, limits),
+        *unknown_functions(settings, rules, limits, settings.functions),
+        *(() if settings.redis else caps_that_need_redis(settings, rules, limits)),
+    ]
+    if problems:
+        raise ConfigError(*problems)

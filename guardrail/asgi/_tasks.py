@@ -1,0 +1,55 @@
+"""The longer way for an ASGI request, which needs a second task: a pause, or a deadline."""
+
+import anyio
+from anyio.abc import TaskGroup
+
+from guardrail._adapter.asgi import App
+from guardrail._core.drivers import drive_async
+from guardrail._core.waits import Pause
+from guardrail.asgi._deadline import Deadline
+from guardrail.asgi._exchange import Exchange
+from guardrail.asgi._read_ahead import ReadAhead
+
+
+async def run_with_tasks(app: App, exchange: Exchange, pause: Pause | None) -> None:
+    """Takes the request through its pause, if it has one, and runs or refuses it."""
+    failure = None
+    async with anyio.create_task_group() as tasks:
+        try:
+            if pause is None or await _wait_for_turn(exchange, pause, tasks):
+                await _run(app, exchange, tasks)
+        except Exception as error:  # raised in here, it would be wrapped in a group
+            failure = error
+        tasks.cancel_scope.cancel()
+    if failure:
+        raise failure
+
+
+async def _wait_for_turn(exchange: Exchange, first: Pause, tasks: TaskGroup) -> bool:
+    """Returns whether the request may run. One whose client leaves is dropped."""
+    reader = ReadAhead(exchange.from_server, tasks, first.outlasts_client)
+
+    async def take_pause(pause: Pause) -> bool:
+        await pause.wait(reader.interrupt)
+        exchange.permit.client_left, pause.must_end = reader.client_left, reader.is_full
+        reader.interrupt = anyio.Event()
+        return pause.outlasts_client or not reader.client_left
+
+    if isinstance(step := await drive_async(exchange.permit, first, take_pause), Pause):
+        return False
+    reader.stop()
+    exchange.from_server = reader.receive
+    if step:
+        await exchange.refuse(step)
+    return step is None
+
+
+async def _run(app: App, exchange: Exchange, tasks: TaskGroup) -> None:
+    seconds = exchange.permit.route.options.response_timeout
+    if not seconds or exchange.raw["type"] != "http":
+        await exchange.run(app)
+        return
+    deadline = Deadline(exchange, seconds)
+    tasks.start_soon(deadline.watch)
+    with deadline.handler:
+        await app(exchange.raw, deadline.receive, deadline.send)

@@ -1,0 +1,22 @@
+"""The gate that keeps to a dependency's Retry-After."""
+
+from math import ceil
+
+from guardrail._core.counters import RATE_LIMIT
+from guardrail._core.gate import Gate, Passage
+from guardrail._core.refusal import Refusal, Refusals
+from guardrail._shared.status import Holdoff
+
+
+class HoldoffGate(Gate):
+    """Refuses calls for as long as the dependency has asked not to be called."""
+
+    def __init__(self, holdoff: Holdoff) -> None:
+        self._holdoff = holdoff
+
+    def enter(self, permit: Passage, now: float) -> Refusal | None:
+        if (seconds := self._holdoff.until - now) > 0:
+            return Refusals("GET", None).make(RATE_LIMIT, ceil(seconds))
+        return None
+
+    recheck = enter
