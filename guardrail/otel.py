@@ -36,6 +36,7 @@ def instrument(guard: Guard, meter_provider: metrics.MeterProvider | None = None
         meter = provider.get_meter(scope, version("guardrail-middleware"))
         own = {"guard": name} if (name := runtime.settings.name) else {}
         runtime.reporter.observer = _Requests(meter, own)
+        runtime.rebind()
         _ServerState(guard, own).export(meter)
 
 

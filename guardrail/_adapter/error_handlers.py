@@ -42,7 +42,7 @@ def django_response_to(request: Any, error: Exception) -> Any:
 def _note_escape(**details: object) -> None:
     """Django asks no hook about an error in a middleware, and is now making a 500 of it."""
     if (request := current.get()) and (error := sys.exception()) and refused_in(error):
-        request.escaped = error
+        request.drop_response(error)
 
 
 def _add_error_handler(framework: Any, app: Any) -> None:

@@ -38,10 +38,10 @@ class BaseExchange(Request, Transfer):
     permit: Permit
     outer: "BaseExchange | None"  # under the guard around this one
     waits: WaitReader[Any]
+    is_special: bool  # one of the next five is set, or the adapter keeps the response's start back
     inner: tuple[Permit, ...] = ()  # what its handler has spent from named rate limits
     holds: dict[object, Permit] | None = None  # named slots that must not outlast it
     escaped: BaseException | None = None  # a refusal; the 500 that the app makes of it is dropped
-    needs_settling = False  # the response's status may give something back
     saw_a_refusal = False  # its handler has, and may answer that itself
     is_passed_on = False  # its response is a refusal from further in
     _queue_wait: QueueWait | None = None
@@ -97,7 +97,7 @@ class BaseExchange(Request, Transfer):
         """Keeps a named limit's permit for the response's headers, and for refunds."""
         if not self.permit.status:
             self.inner = *self.inner[-_MOST_INNER:], permit
-            self.needs_settling |= permit.route.options.counts_by_status
+            self.is_special = True
 
     def keep_hold(self, name: object, permit: Permit) -> bool:
         """Keeps a named cap's slot, to free when the request ends. Returns False if it cannot.
@@ -108,7 +108,7 @@ class BaseExchange(Request, Transfer):
         if self.permit.is_released or (name is not permit and self.permit.status):
             return False
         if self.holds is None:
-            self.holds = {}
+            self.holds, self.is_special = {}, True
         return self.holds.setdefault(name, permit) is permit
 
     def forget_hold(self, name: object) -> Permit | None:
@@ -131,7 +131,7 @@ class BaseExchange(Request, Transfer):
             and is_free(status, headers, self.url(), options.has_handler)
         ):
             return self._refund(None, may_wait=True)
-        elif self.needs_settling or options.counts_by_status:
+        elif any(each.route.options.counts_by_status for each in (self.permit, *self.inner)):
             return self._refund(status, may_wait=True)
         return None
 
@@ -161,10 +161,14 @@ class BaseExchange(Request, Transfer):
 
     def was_not_served(self, outcome: int = IGNORED) -> None:
         """Records that its response is a refusal from further in, and gives back what it spent."""
-        self.permit.marked, self.is_passed_on = outcome, True
+        self.permit.marked, self.is_passed_on, self.is_special = outcome, True, True
         self.permit.record()
         self._refund(None)
         self.inner = ()  # the refusal has its own headers
+
+    def drop_response(self, refusal: BaseException) -> None:
+        """Records that the app is making a 500 of a refusal, which is to take its place."""
+        self.escaped, self.is_special = refusal, True
 
     def tell_outer_guards(self) -> None:
         """Records that this guard refuses, which is no failure to those around it."""
@@ -185,15 +189,19 @@ class BaseExchange(Request, Transfer):
         if permit.outcome == FAILURE and not (permit.status or permit.is_released):
             self._refund(SERVER_ERROR)
         permit.release()
+        if self.is_special:
+            self._release_holds()
+        if self.outer is None:
+            self.raw.pop(EXCHANGE, None)
+        elif self.raw.get(EXCHANGE) is self:
+            self.raw[EXCHANGE] = self.outer
+
+    def _release_holds(self) -> None:
+        was_broken_off = self.permit.client_left or not self.permit.is_complete
         while self.holds:
             name, held = self.holds.popitem()
-            if not (name is held and permit.is_complete and not permit.client_left):
+            if was_broken_off or name is not held:
                 held.release()
-        if self.raw.get(EXCHANGE) is self:
-            if self.outer:
-                self.raw[EXCHANGE] = self.outer
-            else:
-                del self.raw[EXCHANGE]
 
     def _refund(self, status: int | None, may_wait: bool = False) -> AskRedis | None:
         refunds = [each for permit in (self.permit, *self.inner) for each in permit.refund(status)]
@@ -212,7 +220,7 @@ current = ContextVar[BaseExchange | None]("guardrail request", default=None)
 def noted(refused: Refused) -> Refused:
     """Tells the current request of a refusal that is about to be raised, and returns that."""
     if exchange := current.get():
-        exchange.saw_a_refusal = exchange.needs_settling = True
+        exchange.saw_a_refusal = exchange.is_special = True
     return refused
 
 

@@ -163,11 +163,16 @@ class Middleware:
         return Response(200, exposition(self.guard), CONTENT_TYPE)
 
 
+def may_be_same_path(path: str, wanted: str) -> bool:
+    """Returns False for most paths that are not the wanted one, and does so quickly."""
+    return wanted.rstrip("/").rpartition("/")[2] in path
+
+
 def is_same_path(path: str, wanted: str) -> bool:
     """Returns whether two paths differ at most in slashes, which rules ignore too."""
-    if wanted.rstrip("/").rpartition("/")[2] not in path:  # spares most requests the rest
-        return False
-    return [*filter(None, path.split("/"))] == [*filter(None, wanted.split("/"))]
+    return may_be_same_path(path, wanted) and [*filter(None, path.split("/"))] == [
+        *filter(None, wanted.split("/"))
+    ]
 
 
 def _takes_arguments(app: Any, count: int) -> bool:

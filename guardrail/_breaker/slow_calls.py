@@ -48,8 +48,8 @@ class SlowCallTracker:
 
     def __init__(self, record: SlowCallRecord, worker: int) -> None:
         self.record, self._worker, self._likely_free = record, worker, 0
-        self._due, self._owner, self._client = map(
-            view_of, (record.due, record.owner, record.client)
+        self._due, self._owner, self._client = (
+            view_of(record, x) for x in ("due", "owner", "client")
         )
 
     def add(self, now: float, due: float, client: int) -> Tracked | None:

@@ -57,7 +57,7 @@ class CapLimiter:
 
     def __init__(self, record: CapRecord, workers: Workers, defer: Defer) -> None:
         self.record, self._workers = record, workers
-        self._held = view_of(record.held)
+        self._held = view_of(record, "held")
         self._queue = WaitQueue(len(LEVELS), defer)
         self.limit = 0
         self.queue_size: int | None = None

@@ -21,23 +21,23 @@ from guardrail._core.waits import Pause, Wait
 from guardrail._redis.script import Operation
 
 _NO_REQUEST = Request()
+_FIRST_BUCKET = BUCKETS[0]
 
 
 class Permit(Passage):
     """The right of one request to run. It knows no feature, and only calls its route's hooks."""
 
-    __slots__ = ("route", "is_released", "_rest", "_paused_at", "_awaits_chunk")
+    __slots__ = ("route", "is_released", "awaits_chunk", "_rest", "_paused_at")
 
     _rest: tuple[Hooks, Hooks] | None  # after a wait, the hooks to prepare and to enter
     _paused_at: float | None
 
     def __init__(self, route: Route, request: Request) -> None:
-        self.route, self.request = route, request
-        self.clock, self.tokens = route.context.clock, {}
+        self.route, self.request, self.clock = route, request, route.clock
+        self.tokens, self.status, self.paused_for = {}, 0, 0.0
         self.waited = self.started = self.outcome = self.latency = self.marked = None
         self.pause = self._rest = self._paused_at = None
-        self.status, self.paused_for = 0, 0.0
-        self.client_left = self.is_complete = self.is_released = self._awaits_chunk = False
+        self.client_left = self.is_complete = self.is_released = self.awaits_chunk = False
 
     def admit(self) -> Refusal | Wait | None:
         """Returns None if the request may run, a refusal, or a wait after which to call again."""
@@ -45,13 +45,17 @@ class Permit(Passage):
         try:
             if route.deferred:  # the collector may have queued another request's release
                 self._run_deferred()
-            if self._rest is None:
-                self.arrived = route.context.last_arrival = now = self.clock()
-                prepare, enter = route.prepare, route.enter
-            else:
-                now, (prepare, enter) = self.clock(), self._rest
+            now = self.clock()
+            if self._rest is not None:
+                prepare, enter = self._rest
                 if self.pause and self.pause.outlasts_client:
                     self.client_left |= self.request.has_left()
+            else:
+                if now < route.shortcut_until and route.shortcut:
+                    self.route = route = route.shortcut
+                else:
+                    route.context.last_arrival = now
+                self.arrived, prepare, enter = now, route.prepare, route.enter
             for hook in prepare:
                 try:
                     verdict = hook(self, now)
@@ -61,7 +65,8 @@ class Permit(Passage):
                     self._rest = prepare[prepare.index(hook) :], enter
                     return self._stop(hook, verdict)
             with route.lock:
-                now = self.clock()
+                if enter:
+                    now = self.clock()
                 for hook in enter:
                     try:
                         if (verdict := hook(self, now)) is not None:
@@ -69,50 +74,59 @@ class Permit(Passage):
                     except Exception as error:
                         self._skip(hook, error)
                 else:
-                    self._start(now)
+                    self.started, self.awaits_chunk = now, route.awaits_chunk
+                    route.starts[0] += 1
+                    if self.waited is not None or self.pause:
+                        self._end_queueing(now)
+                    if route.started:
+                        self._call(route.started, now)
             if verdict is not None:
                 if hook in route.enter:
                     self._rest = (), route.recheck + route.enter[route.enter.index(hook) :]
                 return self._stop(hook, verdict)
-            if route.is_counted and (observer := route.context.reporter.observer):
-                observer.admitted(route.name, self.waited or 0.0)
+            if route.observer:
+                route.observer.admitted(route.name, self.waited or 0.0)
             if route.deferred:
                 self._run_deferred()
+            return None
         except Exception as error:
             self._log("admission failed, so a request may have run unguarded", error)
-        return verdict if isinstance(verdict, Refusal) else None
+            return verdict if isinstance(verdict, Refusal) else None
 
     def record(self, outcome: int = SUCCESS, status: int = 0) -> None:
         """Counts the outcome, or the status with which the response has started.
 
         Only the first call counts, except that a success stands only if the response is completed.
         """
-        route = self.route
+        route, decides = self.route, True
         if self.marked is not None:
             outcome = self.marked
-        elif outcome == FAILURE or status in route.options.failure_statuses:
+        elif status in route.failure_statuses or outcome == FAILURE:
             outcome = ABANDONED if self.client_left else FAILURE
-        self.status = status or self.status
+        if status:
+            self.status = status
+            if self.awaits_chunk and route.options.times_first_chunk and outcome == SUCCESS:
+                decides = False
         try:
             with route.response_lock:
                 now = self.clock()
                 if self.outcome is not None:
                     self._break_off(now, outcome)
-                elif self.started is not None and not (
-                    route.options.times_first_chunk and status and outcome == SUCCESS
-                ):
+                elif decides and self.started is not None:
                     if self._paused_at is not None:
                         self._end_pause(now)
                     self.outcome = outcome
                     self.latency = latency = now - self.started
-                    route.latencies[bisect_left(BUCKETS, latency)] += 1
-                    route.counters.latency_sum += latency
+                    route.latencies[
+                        0 if latency <= _FIRST_BUCKET else bisect_left(BUCKETS, latency)
+                    ] += 1
+                    route.latency_sum[0] += latency
                     if route.decided:
                         self._call(route.decided, now)
                 if route.responded and status:
                     self._call(route.responded, now)
-            if (observer := route.context.reporter.observer) and status and route.is_counted:
-                observer.annotate(route.name, self.waited or 0.0)
+            if route.observer and status:
+                route.observer.annotate(route.name, self.waited or 0.0)
             if route.deferred:
                 self._run_deferred()
         except Exception as error:
@@ -122,11 +136,12 @@ class Permit(Passage):
         """Records that the client's wait is over, which the start of a stream does not show.
 
         An empty body counts as if it had come with the start, however long the stream stayed open.
+        The call is needed only while it `awaits_chunk`.
         """
         if self.outcome is None and self.status:
             self.record()
-        if self._awaits_chunk and self.outcome is not None and self.started is not None:
-            self._awaits_chunk, route = False, self.route
+        if self.awaits_chunk and self.outcome is not None and self.started is not None:
+            self.awaits_chunk, route = False, self.route
             self._call(route.first_chunk, self.latency if is_empty else self.clock() - self.started)
             if route.deferred:
                 self._run_deferred()
@@ -137,21 +152,18 @@ class Permit(Passage):
             return
         self.is_released, route = True, self.route
         try:
-            if self.started is None:
-                self._withdraw()
-            else:
-                if self.outcome is None:
-                    self.record(ABANDONED)
-                if self._awaits_chunk:
-                    self._call(route.first_chunk, None)
-                with route.leave_lock:
-                    if route.left:
-                        self._call(route.left, self.clock())
-                    route.outcomes[ABANDONED if self.outcome is None else self.outcome] += 1
-            if (observer := route.context.reporter.observer) and route.is_counted:
-                outcome = ABANDONED if self.outcome is None else self.outcome
+            if self.outcome is None:
+                self._abandon()
+            if self.awaits_chunk:
+                self._call(route.first_chunk, None)
+            outcome = ABANDONED if self.outcome is None else self.outcome
+            with route.leave_lock:
+                if route.left and self.started is not None:
+                    self._call(route.left, self.clock())
+                route.outcomes[outcome] += 1
+            if route.observer:
                 ending = None if outcome == REFUSED_INSIDE else OUTCOMES[outcome]
-                observer.ended(route.name, ending, self.latency)
+                route.observer.ended(route.name, ending, self.latency)
             if route.deferred:
                 self._run_deferred()
         except Exception as error:
@@ -188,17 +200,11 @@ class Permit(Passage):
             self._end_pause(self.clock())
         self._run_deferred()
 
-    def _start(self, now: float) -> None:
-        route = self.route
-        self.started, self._awaits_chunk = now, True
-        route.counters.started += 1
-        if self.pause:
-            self._set_pause(None)
+    def _end_queueing(self, now: float) -> None:
+        self._set_pause(None)
         if self.waited is not None:
             self.waited += now - self.arrived
-            route.counters.add_queueing_time(self.waited)
-        if route.started:
-            self._call(route.started, now)
+            self.route.counters.add_queueing_time(self.waited)
 
     def _stop(self, hook: Any, verdict: Verdict) -> Refusal | Wait | None:
         """Acts on a gate's verdict, with no lock held."""
@@ -221,7 +227,9 @@ class Permit(Passage):
         with route.lock:
             now = self.clock()
             cause = gate_of(hook).cause(self) if context.reporter.listeners else Cause()
-            self._undo(now)
+            if self.pause:
+                self._set_pause(None)
+            self._call(route.undo, now)
             context.count_refusal(route.name, refusal.reason, route.is_shadow)
         self.is_released, self.request = True, _NO_REQUEST
         if route.name:  # a named limit's refusal is reported by the request that it ends
@@ -230,22 +238,19 @@ class Permit(Passage):
                 request, refusal.reason, refusal.retry_after, route.is_shadow, cause, waited
             )
 
-    def _withdraw(self) -> None:
-        """Ends a request that never ran, because its client left or its task was cancelled."""
-        route, counters = self.route, self.route.counters
+    def _abandon(self) -> None:
+        """Ends a request that has no outcome, because its client left or its task was cancelled."""
+        route = self.route
+        if self.started is not None:
+            self.record(ABANDONED)
+            return
         with route.lock:
             now = self.clock()
-            if self.pause and self.waited is not None:
-                counters.add_queueing_time(self.waited + now - self.arrived)
-            self._undo(now)
-            counters.started += 1
-            counters.unanswered += 1
-            route.outcomes[ABANDONED] += 1
-
-    def _undo(self, now: float) -> None:
-        if self.pause:
-            self._set_pause(None)
-        self._call(self.route.undo, now)
+            if self.pause:
+                self._end_queueing(now)
+            self._call(route.undo, now)
+            route.counters.started += 1
+            route.counters.unanswered += 1
 
     def _set_pause(self, pause: Pause | None) -> None:
         """Keeps the route's count of queued requests. Call it under the thread lock."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 from guardrail._config.fallback import Fallback
@@ -10,7 +11,7 @@ from guardrail._config.values import SERVER_ERRORS
 from guardrail._core.context import GuardContext
 from guardrail._core.counters import REASONS, Counters
 from guardrail._core.gate import Gate
-from guardrail._core.refusal import Cause, Cors
+from guardrail._core.refusal import SERVER_ERROR, Cause, Cors
 from guardrail._core.request import Request
 from guardrail._shared.store import view_of
 from guardrail.events import RequestRefused
@@ -50,8 +51,20 @@ class Route:
         self.is_shadow, self.deferred = is_shadow, context.store.deferred
         self.preflight: Route | None = None  # for OPTIONS: what a CORS preflight gets instead
         self.counters = context.counters(name) if is_counted else Counters()
-        self.latencies = view_of(self.counters.latency)
-        self.outcomes = view_of(self.counters.outcomes)
+        self.observer = context.reporter.observer if is_counted else None
+        # Until that time, requests may take a route that lacks some gates: see `open_shortcut`.
+        self.shortcut: Route | None = None
+        self.shortcut_until = -inf
+        # What every request reads or writes, in the form that is quickest to reach.
+        self.clock, self.failure_statuses = context.clock, self.options.failure_statuses
+        # Any status of these may give something back, or be made of a refusal.
+        self.special_statuses: Container[int] = self.options.free_statuses | {SERVER_ERROR}
+        if self.options.counts_by_status:
+            self.special_statuses = range(1000)
+        self.starts, self.outcomes = (view_of(self.counters, x) for x in ("started", "outcomes"))
+        self.latencies, self.latency_sum = (
+            view_of(self.counters, x) for x in ("latency", "latency_sum")
+        )
 
         hooks = self._hooks
         self.prepare, self.enter, self.recheck = hooks("prepare"), hooks("enter"), hooks("recheck")
@@ -59,10 +72,16 @@ class Route:
         self.paused, self.resumed, self.refund = hooks("paused"), hooks("resumed"), hooks("refund")
         self.decided, self.responded = hooks("decided"), hooks("responded")
         self.first_chunk, self.broke_off = hooks("first_chunk"), hooks("broke_off")
+        self.awaits_chunk = bool(self.first_chunk) or self.options.times_first_chunk
         self.left = hooks("left")[::-1]
         self.lock = self._lock_for(self.enter)
         self.response_lock = self._lock_for(self.decided + self.responded)
         self.leave_lock = self._lock_for(self.left)
+
+    def open_shortcut(self, until: float) -> None:
+        """Sends requests by the shortcut until then, unless another than the caller's is running."""
+        if self.shortcut and self.counters.in_flight() <= 1:
+            self.shortcut_until = until
 
     def report_refusal(
         self,

@@ -13,12 +13,16 @@ from guardrail._core.refusal import Refusal, Refusals
 from guardrail._core.waits import Pause
 from guardrail._overload.controller import Arrival, Overload
 from guardrail._overload.latency import RouteLatency
+from guardrail._overload.limiter import QUICK
 
 
 class HoldGate(Gate):
     """Counts a request into the app, and keeps it back while the adaptive limit has no room."""
 
     policy = "overload"
+    # A route that responds at once, with nothing else in flight, has no queue inside the app. So its
+    # requests need neither gate before the next sample is due, and this is given that time.
+    on_quick_response: Callable[[float], None] | None = None
 
     def __init__(
         self,
@@ -61,6 +65,8 @@ class HoldGate(Gate):
             permit.client_left |= permit.request.has_left()
         with self._store.thread_lock:
             self._count_out(permit, permit.clock(), latency)
+            if latency is not None and latency <= QUICK and self.on_quick_response:
+                self.on_quick_response(self._overload.next_sample)
 
     def _hold(self, permit: Passage, now: float, arrival: Arrival) -> Refusal | Pause | None:
         if arrival.waiter and permit.pause:
@@ -83,6 +89,8 @@ class HoldGate(Gate):
 
 class ShedGate(Gate):
     """Samples a request's wait when a sample is due, and refuses one that has waited too long."""
+
+    policy = "overload"
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from guardrail._overload.limit import ConcurrencyLimit
 from guardrail._overload.ranking import RANKS
 from guardrail._overload.stragglers import Stragglers
 
-_QUICK = 0.001  # seconds; such a response waited in no queue
+QUICK = 0.001  # seconds; such a response waited in no queue
 _CPU_BOUND = 0.85  # of the one core that the GIL allows
 _MOST_UNHELD = 2  # or a flood of new paths would all pass the limit
 _ALIKE = 4  # a route that is so many times quicker or slower does not wait in the same queue
@@ -80,10 +80,10 @@ class AdaptiveLimiter:
     ) -> None:
         """Counts a request out. `concurrency` is what it was as it started, if it was sampled."""
         self.count(load, -1)
-        if self.limit and not load.is_on_time and (latency is None or latency > _QUICK):
+        if self.limit and not load.is_on_time and (latency is None or latency > QUICK):
             self.limit.note_end(now, latency, concurrency)
             self._stragglers.note_end(now, latency)
-        if latency is not None and (latency > _QUICK or concurrency or not load.is_on_time):
+        if latency is not None and (latency > QUICK or concurrency or not load.is_on_time):
             self._learn(now, load, latency)
         if self.limit:
             self.update(now)
@@ -124,7 +124,7 @@ class AdaptiveLimiter:
             if load.is_on_time and not is_on_time:
                 limit.note_joined(now, load.in_flight)
         self._set_on_time(load, is_on_time)
-        if latency > _QUICK:
+        if latency > QUICK:
             self._all.note_latency(latency)
             own, common = load.find_queue(now, latency), self._all.find_queue(now, latency)
             # Threads that share the GIL respond too erratically for any trend to show.

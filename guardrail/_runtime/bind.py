@@ -1,7 +1,6 @@
 """Turns rules into routes. This is the only list of features, and it gives their order."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -20,6 +19,7 @@ from guardrail._core.queue import LEVELS
 from guardrail._core.refusal import Cors, Refusals
 from guardrail._core.route import Route, RouteOptions
 from guardrail._overload.feature import OverloadControl
+from guardrail._overload.gate import HoldGate
 from guardrail._rate_limit.feature import RateLimits
 from guardrail._rate_limit.free_responses import PREFLIGHT_SUCCESSES, REDIRECTS
 from guardrail._routing.modes import BoundRule, defining_rule, is_guarded
@@ -132,29 +132,38 @@ class Binder:
         rules: ResolvedRules,
         method: str,
         extra: Mapping[Mode, Sequence[Gate]] | None = None,
-        is_preflight: bool = False,
+        free_preflights: frozenset[int] | None = None,
     ) -> Route:
-        """Returns a route, and shows it in snapshots. `extra` are the caller's own gates, by mode."""
+        """Returns a route, and shows it in snapshots.
+
+        `extra` are the caller's own gates, by mode. For a preflight's route, `free_preflights` are
+        the statuses that may spend nothing.
+        """
         context, name, extra = self.context, rules.route, extra or {}
+        is_preflight, options = free_preflights is not None, self._options(rules, free_preflights)
         if (
             not rules.is_guarded
         ):  # it has no gates and no counts, but its handler may meet a refusal
-            return Route(context, name, (), self._options(rules))
+            return Route(context, name, (), options)
         forced = None if is_preflight else rules.forced_by(self.overrides)
         gates, shadow_gates = self.gates(rules, method, forced, extra.get("enforce", ())), []
         if shadow := rules.shadow:
             shadow_gates = self.gates(shadow, method, forced, extra.get("shadow", ()))
             second = Route(context, name, shadow_gates, self._options(shadow), is_shadow=True)
             gates.append(ShadowGate(second))
-        route = Route(context, name, gates, self._options(rules), is_counted=True)
+        route = Route(context, name, gates, options, is_counted=True)
+        if hold := next((each for each in gates if isinstance(each, HoldGate)), None):
+            others = [each for each in gates if each.policy != hold.policy]
+            route.shortcut = Route(context, name, others, options, is_counted=True)
+            hold.on_quick_response = route.open_shortcut
         if not is_preflight:
             self._publish(rules, forced, gates, shadow_gates)
         if method == "OPTIONS" and not is_preflight:
             own = for_preflights(rules, has_cors=bool(self._cors))
-            route.preflight = preflight = self.route(own, method, is_preflight=True)
-            if is_counted_by_a_stand_in(rules) and rules.takes_any_method:
-                free = preflight.options.free_statuses | PREFLIGHT_SUCCESSES
-                preflight.options = replace(preflight.options, free_statuses=free)
+            is_free = is_counted_by_a_stand_in(rules) and rules.takes_any_method
+            route.preflight = self.route(
+                own, method, None, PREFLIGHT_SUCCESSES if is_free else frozenset()
+            )
         return route
 
     def named_route(self, rule: BoundRule, method: Method, by_key: bool) -> Route:
@@ -176,7 +185,7 @@ class Binder:
             self.context, "", [gate] if gate else [], options, is_shadow=rule.mode == "shadow"
         )
 
-    def _options(self, rules: ResolvedRules) -> RouteOptions:
+    def _options(self, rules: ResolvedRules, free: frozenset[int] | None = None) -> RouteOptions:
         settings = rules.settings
         own = rules.budgets if rules.is_guarded else ()
         rates = [x for rule in own for mode in _MODES for x in rule.rate_limits(mode)]
@@ -190,7 +199,7 @@ class Binder:
             fallback=settings.fallback,
             cors=self._cors,
             has_handler=rules.has_handler,
-            free_statuses=REDIRECTS if rates else frozenset(),
+            free_statuses=REDIRECTS.union(free or ()) if rates else frozenset(),
             counts_by_status=any(each.count_statuses for each in rates),
         )
 

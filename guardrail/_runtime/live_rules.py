@@ -117,6 +117,11 @@ class LiveRules:
             self._rebuild()
         self._after_change()
 
+    def rebind(self) -> None:
+        """Binds every route anew, as after an exporter has been added."""
+        with self._changing:
+            self._rebuild()
+
     def unshared_overrides(self) -> list[Override]:
         """Returns the overrides made before any server was joined, which go into the next store."""
         return [] if self.server else self.overrides.active(self.clock())

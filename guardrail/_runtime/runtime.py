@@ -1,5 +1,7 @@
 """One guard in one process: its rules, and the parts that keep them up to date."""
 
+import weakref
+
 from guardrail._introspection import is_on_an_event_loop
 from guardrail._rules.settings import Settings
 from guardrail._runtime.background import Background
@@ -20,6 +22,7 @@ class Runtime(LiveRules):
     def __init__(self, settings: Settings, label: str = "", file: RulesFile | None = None) -> None:
         """`label` tells this guard from the others in a worker, in the same way in every worker."""
         super().__init__(settings)
+        self.reference = weakref.ref(self)
         self.sharing, self.watchdog = Sharing(self, label), StallWatchdog(self)
         self.redis = RedisClient(self) if settings.redis else None
         self.background = Background(self, self.sharing, self.watchdog, self.redis, file)

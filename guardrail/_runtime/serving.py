@@ -12,7 +12,10 @@ class Serving:
         self._runtime: weakref.ref[Runtime] | None = None
         self._with_redis: weakref.ref[Runtime] | None = None
         self.on_a_server = False
-        self.requests = 0  # grows with each request until a server is joined
+        self.requests = 0  # changes with the first request after a `look`, or under another guard
+        self.noted: weakref.ref[Runtime] | None = (
+            None  # the guard whose requests would not change it
+        )
 
     @property
     def runtime(self) -> Runtime | None:
@@ -28,12 +31,15 @@ class Serving:
             self._with_redis = weakref.ref(runtime)
 
     def note_request(self, runtime: Runtime) -> None:
-        latest = self._runtime() if self._runtime else None
-        if not (self.on_a_server and latest):
-            if latest is not runtime:
-                self._runtime = weakref.ref(runtime)
+        if not (self.on_a_server and self.runtime):
+            self._runtime = self.noted = runtime.reference
             self.on_a_server = runtime.server is not None
             self.requests += 1
+
+    def look(self) -> int:
+        """Returns `requests`, and makes sure that the next request changes that."""
+        self.noted = None
+        return self.requests
 
 
 serving = Serving()

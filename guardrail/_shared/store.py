@@ -15,9 +15,12 @@ R = TypeVar("R", bound=Structure)
 _LOCK_WAIT = 0.01
 
 
-def view_of(array: "Array[Any]") -> "memoryview[Any]":
-    """Returns a view of a record's array, whose items are quicker to reach than through ctypes."""
-    view: memoryview[Any] = memoryview(array).cast("B").cast(array._type_._type_)
+def view_of(record: Structure, field: str) -> "memoryview[Any]":
+    """Returns a record's number or array as a view, which is quicker to reach than ctypes."""
+    kind: Any = next(each[1] for each in record._fields_ if each[0] == field)
+    start = getattr(type(record), field).offset
+    code = kind._type_._type_ if issubclass(kind, Array) else kind._type_
+    view: memoryview[Any] = memoryview(record).cast("B")[start : start + sizeof(kind)].cast(code)
     return view
 
 

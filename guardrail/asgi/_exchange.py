@@ -39,15 +39,17 @@ class Exchange(BaseExchange):
         self,
         route: Route,
         method: str,
+        path: str,
         scope: Scope,
         receive: Receive,
         send: Send,
         waits: AsgiWaitReader,
     ) -> None:
-        self.raw, self.method, self.path = scope, method, scope["path"]  # a router may change that
+        self.raw, self.method, self.path = scope, method, path  # a router may change the scope's
         self.from_server = self._from_socket = receive  # the first may come to read ahead
         self._to_server, self.waits = send, waits
         self.permit = Permit(self.choose_route(route) if route.preflight else route, self)
+        self.is_special = self.is_watched = False
         self.outer = scope.get(EXCHANGE)
         scope[EXCHANGE] = self
 
@@ -99,42 +101,40 @@ class Exchange(BaseExchange):
         return message
 
     async def send(self, message: Message) -> None:
-        permit, kind, is_last = self.permit, message["type"], False
-        if (self.escaped or self.kept_back is not None) and await self._is_withheld(message):
+        permit, is_last = self.permit, False
+        if self.is_special and await self._is_withheld(message):
             return
-        if kind == _START:
-            status, options = message["status"], permit.route.options
-            is_special = self.needs_settling or options.counts_by_status or status == SERVER_ERROR
-            if is_special or status in options.free_statuses:
+        if (kind := message["type"]) == _START:
+            status = message["status"]
+            if self.is_special or status in permit.route.special_statuses:
                 message = await self._settle(message)
                 if self.escaped:
                     return
             permit.record(SUCCESS, status)
-            if Spending in permit.tokens or self.inner:
+            if Spending in permit.tokens or self.is_special:
                 message = self._with_rate_headers(message)
         elif kind in _BODIES:
-            body, is_last = message.get("body"), not message.get("more_body")
-            if is_last and self.is_passed_on and self._has_unread_body():
+            is_last = not message.get("more_body")
+            if self.is_special and is_last and self.is_passed_on and self._has_unread_body():
                 message = await self._discard_before(message)
-            if is_last or body:
-                permit.first_chunk(not body and kind == _BODY)
-            if body and self.is_watched:
-                self.moved += (size := len(body))
-                if size > self.pending:  # or else it may wait for an earlier one
-                    self.pending = size
+            if permit.awaits_chunk and (is_last or message.get("body")):
+                permit.first_chunk(is_empty=kind == _BODY and not message.get("body"))
         try:
-            if self.is_watched:
+            if not self.is_watched:
+                await self._to_server(message)
+            else:
+                if "body" in message:
+                    self.moved += (size := len(message["body"]))
+                    if size > self.pending:  # or else it may wait for an earlier one
+                        self.pending = size
                 self.sending_since = permit.clock()
-                try:
-                    await self._to_server(message)
-                finally:
-                    self.sending_since = None
+                await self._to_server(message)
+                self.sending_since = None
                 if self.is_cut:
                     raise CutOff
-            else:
-                await self._to_server(message)
-        except OSError:  # how ASGI 2.4 tells of a disconnect
-            permit.client_left = True
+        except BaseException as error:
+            self.sending_since = None
+            permit.client_left |= isinstance(error, OSError)  # as ASGI 2.4 tells of a disconnect
             raise
         if is_last:
             permit.is_complete = True
@@ -143,6 +143,7 @@ class Exchange(BaseExchange):
         """Keeps the response's start until a body comes, so that another can take its place."""
         if not self.permit.status:
             self._keepers, self.kept_back = self._keepers + 1, self.kept_back or []
+            self.is_special = True
 
     async def let_start_go(self, at_once: bool = False) -> None:
         """Ends one `keep_start_back`, or `at_once` all. The last sends what was kept."""
@@ -151,6 +152,12 @@ class Exchange(BaseExchange):
             kept, self.kept_back = self.kept_back, None
             for message in kept or ():
                 await self.send(message)
+
+    async def end_response(self) -> None:
+        """Acts on the app's return: raises a refusal that it hid, or sends what was kept back."""
+        if self.escaped:
+            raise self.escaped
+        await self.let_start_go(at_once=True)
 
     def refuse(self, refusal: Refusal) -> Awaitable[None]:
         self.tell_outer_guards()
@@ -169,7 +176,7 @@ class Exchange(BaseExchange):
     async def _is_withheld(self, message: Message) -> bool:
         kept, kind = self.kept_back, message["type"]
         if self.escaped or kept is None:
-            return True
+            return bool(self.escaped)
         if kind == _START and message["status"] == SERVER_ERROR:
             self.escaped = refusal_behind()  # that can be seen only now
         elif kind == _BODY and not message.get("body") and message.get("more_body"):
@@ -186,7 +193,7 @@ class Exchange(BaseExchange):
         """Makes any refund before the start is sent, as the client may ask again at once."""
         status, headers = start["status"], []
         if status == SERVER_ERROR and (error := refusal_behind()):
-            self.escaped = error
+            self.drop_response(error)
             return start
         if status in self.permit.route.options.free_statuses:
             start = {**start, "headers": list(start.get("headers", ()))}

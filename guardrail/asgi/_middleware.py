@@ -6,22 +6,22 @@ from pydantic import Field
 
 from guardrail._adapter.asgi import App, Receive, Scope, Send, header, send_response
 from guardrail._adapter.exchange import current
-from guardrail._adapter.middleware import Address, Middleware, is_same_path
+from guardrail._adapter.middleware import Address, Middleware, is_same_path, may_be_same_path
 from guardrail._config.signatures import takes
 from guardrail._core.counters import FAILURE
-from guardrail._core.drivers import decline_pause, drive_async
-from guardrail._core.refusal import Refusal
+from guardrail._core.route import Route
 from guardrail._core.threads import in_thread
 from guardrail._routing.frameworks.litestar import LitestarTable
 from guardrail._routing.frameworks.starlette import mount_path
 from guardrail._routing.pattern import WEBSOCKET
 from guardrail._rules.settings import Settings
 from guardrail._runtime.live_rules import GuardedApp
+from guardrail._runtime.serving import serving
 from guardrail._runtime.sharing import next_label
 from guardrail._shared.discovery import Server
 from guardrail.asgi._exchange import Exchange
 from guardrail.asgi._litestar import app_being_built, serve_before_routing
-from guardrail.asgi._tasks import run_with_tasks
+from guardrail.asgi._tasks import run_after_waits
 from guardrail.asgi._waits import AsgiWaitReader
 from guardrail.asgi._websockets import WebSocketExchange
 from guardrail.guard import Guard
@@ -50,46 +50,46 @@ class Guardrail(Middleware):
         if self._is_per_handler and (litestar := app_being_built()):
             self._label = litestar.state.setdefault("guardrail_label", next_label(None))
             if self._runtime.settings.metrics_path:
-                serve_before_routing(litestar, self._serve_metrics)
+                serve_before_routing(litestar, self._is_for_metrics, self._serve_metrics)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        is_http = scope["type"] == "http"
-        if self._failed or not (is_http or scope["type"] == "websocket"):
-            self._label = "root" if scope["type"] == "lifespan" else self._label
-            await (self._failed or self.app)(scope, receive, send)
-            return
-        if (guarded := self._guarded) is None or self._runtime.server is None:
+        is_http, guarded = scope["type"] == "http", self._guarded
+        if not is_http or guarded is None:
+            if self._failed or not (is_http or scope["type"] == "websocket"):
+                self._label = "root" if scope["type"] == "lifespan" else self._label
+                await (self._failed or self.app)(scope, receive, send)
+                return
             guarded = self._get_ready((scope, receive), scope.get("server"))
-        runtime, table = self._runtime, guarded.table
-        path, root = scope["path"], scope.get("root_path") or ""
-        if self._is_per_handler and isinstance(table, LitestarTable):
-            path, root = table.path_before_routing(scope), ""
-        elif runtime.metrics_path and is_http and await self._serve_metrics(scope, send):
+        runtime = self._runtime
+        if runtime.server is None and not (
+            serving.noted is runtime.reference
+            and runtime.is_resting
+            and scope.get("server") == self._not_a_server
+        ):
+            self._get_ready((scope, receive), scope.get("server"))
+        if runtime.metrics_path and not self._is_per_handler and self._is_for_metrics(scope):
+            await self._serve_metrics(scope, send)
             return
-        method = scope["method"] if is_http else WEBSOCKET
-        name = names.of(scope) if (names := runtime.route_names) and is_http else None
-        host = (table.reads_host and header(scope, "host")) or ""
-        if (route := guarded.router.find(method, path, name, root, host)) is None:
+        method, path = scope["method"] if is_http else WEBSOCKET, scope["path"]
+        if self._goes_by_path:
+            route = guarded.router.find(method, path, None, scope.get("root_path") or "")
+        else:
+            route = self._find_route(guarded, scope, method)
+        if route is None:
             await self.app(scope, receive, send)
             return
 
         kind = Exchange if is_http else WebSocketExchange
-        exchange = kind(route, method, scope, receive, send, self._waits)
+        exchange = kind(route, method, path, scope, receive, send, self._waits)
         permit, token = exchange.permit, current.set(exchange)
         try:
-            if (step := permit.admit()) is not None:
-                step = await drive_async(permit, step, decline_pause)
-                if isinstance(step, Refusal):
-                    await exchange.refuse(step)
-                    return
-            if step or route.options.response_timeout:
-                await run_with_tasks(self.app, exchange, step)
+            step = permit.admit()
+            if step is None and is_http and not route.options.response_timeout:
+                await self.app(scope, exchange.receive, exchange.send)
             else:
-                await exchange.run(self.app)
-            if exchange.escaped:
-                raise exchange.escaped
-            if exchange.kept_back:
-                await exchange.let_start_go(at_once=True)
+                await run_after_waits(self.app, exchange, step)
+            if exchange.is_special:
+                await exchange.end_response()
             if permit.outcome is None:
                 permit.record(FAILURE)  # the server will respond with a 500
         except Exception as error:
@@ -103,13 +103,24 @@ class Guardrail(Middleware):
             exchange.close()
             current.reset(token)
 
-    async def _serve_metrics(self, scope: Scope, send: Send) -> bool:
-        """Returns whether the request was for the metrics."""
+    def _find_route(self, guarded: GuardedApp, scope: Scope, method: str) -> Route | None:
+        table, names = guarded.table, self._runtime.route_names
+        path, root = scope["path"], scope.get("root_path") or ""
+        if self._is_per_handler and isinstance(table, LitestarTable):
+            path, root = table.path_before_routing(scope), ""
+        name = names.of(scope) if names and method != WEBSOCKET else None
+        host = (table.reads_host and header(scope, "host")) or ""
+        return guarded.router.find(method, path, name, root, host)
+
+    def _is_for_metrics(self, scope: Scope) -> bool:
+        wanted = self._runtime.metrics_path or ""
+        if scope["type"] != "http" or not may_be_same_path(scope["path"], wanted):
+            return False
         table = (self._guarded or self._get_ready((scope, None), scope.get("server"))).table
-        path = table.route_path(scope.get("root_path") or "", scope["path"])
-        if is_for_them := is_same_path(path, self._runtime.metrics_path or ""):
-            await send_response(scope, send, await in_thread(self._metrics))
-        return is_for_them
+        return is_same_path(table.route_path(scope.get("root_path") or "", scope["path"]), wanted)
+
+    async def _serve_metrics(self, scope: Scope, send: Send) -> None:
+        await send_response(scope, send, await in_thread(self._metrics))
 
     def _adopt(self, guard: Guard) -> None:
         super()._adopt(guard)
@@ -122,9 +133,11 @@ class Guardrail(Middleware):
 
     def _first_request(self, request: tuple[Scope, Receive]) -> GuardedApp:
         self._share_one_guard(litestar := request[0].get("litestar_app"))
-        if self._is_per_handler:
-            return self._read_routes(litestar)
-        return self._read_routes(self.app, request[0].get("app"))
+        apps = [litestar] if self._is_per_handler else [self.app, request[0].get("app")]
+        guarded = self._read_routes(*apps)
+        needs_more = self._is_per_handler or self._runtime.route_names or guarded.table.reads_host
+        self._goes_by_path = not needs_more
+        return guarded
 
     def _join(self, server: Server, request: tuple[Scope, Receive]) -> None:
         assert self._guarded

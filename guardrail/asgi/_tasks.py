@@ -1,17 +1,29 @@
-"""The longer way for an ASGI request, which needs a second task: a pause, or a deadline."""
+"""The longer way for an ASGI request. A pause and a deadline each need a second task."""
 
 import anyio
 from anyio.abc import TaskGroup
 
 from guardrail._adapter.asgi import App
-from guardrail._core.drivers import drive_async
-from guardrail._core.waits import Pause
+from guardrail._core.drivers import decline_pause, drive_async
+from guardrail._core.refusal import Refusal
+from guardrail._core.waits import Pause, Wait
 from guardrail.asgi._deadline import Deadline
 from guardrail.asgi._exchange import Exchange
 from guardrail.asgi._read_ahead import ReadAhead
 
 
-async def run_with_tasks(app: App, exchange: Exchange, pause: Pause | None) -> None:
+async def run_after_waits(app: App, exchange: Exchange, first: Refusal | Wait | None) -> None:
+    """Runs or refuses a request whose permit has given that answer."""
+    step = await drive_async(exchange.permit, first, decline_pause)
+    if isinstance(step, Refusal):
+        await exchange.refuse(step)
+    elif step or exchange.permit.route.options.response_timeout:
+        await _run_with_tasks(app, exchange, step)
+    else:
+        await exchange.run(app)
+
+
+async def _run_with_tasks(app: App, exchange: Exchange, pause: Pause | None) -> None:
     """Takes the request through its pause, if it has one, and runs or refuses it."""
     failure = None
     async with anyio.create_task_group() as tasks:

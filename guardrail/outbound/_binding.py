@@ -66,7 +66,7 @@ class Binding:
         self._runtime: Runtime | None = None
         self._own: Runtime | None = None
         self._bound: tuple[object, Bound] | None = None  # with the rules that it was bound under
-        self._requests_seen = serving.requests
+        self._requests_seen = serving.look()
         self.healthy_in: tuple[GuardContext, int] | None = (
             None  # the round whose health check passed
         )
@@ -74,7 +74,7 @@ class Binding:
     def runtime(self) -> Runtime:
         if (runtime := self._runtime) is None or self._requests_seen != serving.requests:
             with self._rebinding:
-                requests = serving.requests
+                requests = serving.look()
                 self._runtime = runtime = self._choose_runtime()
                 self._requests_seen = requests
         return runtime

@@ -46,6 +46,8 @@ class Exchange(BaseExchange):
         self.raw, self.method, self.path = environ, method, path
         self._to_server, self.waits = start, waits
         self.permit = Permit(self.choose_route(route) if route.preflight else route, self)
+        self.is_special = self.is_watched = self.is_cut = False
+        self.sending_since = None
         self.outer = environ.get(EXCHANGE)
         environ[EXCHANGE] = self
         store = route.context.store
@@ -89,19 +91,16 @@ class Exchange(BaseExchange):
 
     def start_response(self, status: str, headers: Any, *exc_info: Any, **named: Any) -> Any:
         permit, self.headers = self.permit, headers
-        if self.escaped:
+        if self.is_special and self.escaped:
             return _write_nothing
         if (digits := status[:3]).isdigit():
-            code, options = int(digits), permit.route.options
-            is_special = self.needs_settling or options.counts_by_status
-            if (is_special or code in options.free_statuses) and (
-                wait := self.settle(code, headers)
-            ):
+            code = int(digits)
+            is_special = self.is_special or code in permit.route.special_statuses
+            if is_special and (wait := self.settle(code, headers)):
                 wait.block()  # before the client can ask again
             permit.record(SUCCESS, code)
-        if (Spending in permit.tokens or self.inner) and (
-            values := rate_values(permit, self.inner)
-        ):
+        has_rates = Spending in permit.tokens or self.is_special
+        if has_rates and (values := rate_values(permit, self.inner)):
             limit, left, reset = values
             ours = (_LIMIT, f"{limit}"), (_REMAINING, f"{left}"), (_RESET, f"{reset}")
             headers = with_rate_headers(headers, ours)
