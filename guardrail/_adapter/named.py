@@ -15,6 +15,7 @@ from guardrail._core.request import Request, Transfer
 from guardrail._core.route import Route
 from guardrail._core.waits import Pause, Wait
 from guardrail._introspection import is_on_an_event_loop
+from guardrail._rate_limit.headers import SHOWN
 from guardrail._rate_limit.settings import RateLimit, whole_cost
 from guardrail._rate_limit.spending import Claim, Spending
 from guardrail._routing.modes import named_rule
@@ -157,7 +158,7 @@ class Use(Request):
             self._keep_spent(spending.claims)
         elif spending and exchange and method != "usage":
             if route.is_shadow or (method == "charge" and self._is_plan_unknown()):
-                spending.resets_at = 0  # it has no headers
+                permit.tokens.pop(SHOWN, None)
             exchange.add_inner(permit)
         return permit
 

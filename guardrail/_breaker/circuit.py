@@ -15,13 +15,12 @@
 
 from collections.abc import Callable, Set
 from ctypes import Structure, c_double, c_int64, c_uint8, c_uint32
-from math import inf
 from typing import Any, NamedTuple
 
 from guardrail._breaker.settings import MOST_PROBES, Breaker
-from guardrail._breaker.slow_calls import SlowCallTracker, Tracked
-from guardrail._breaker.window import FAILED, SLOW, Window
-from guardrail._core.counters import FAILURE, IGNORED, REFUSED_INSIDE, SUCCESS
+from guardrail._breaker.slow_calls import SlowCallTracker
+from guardrail._breaker.window import FAILED, Window
+from guardrail._core.counters import FAILURE
 from guardrail._shared.workers import Workers
 
 CLOSED, OPEN, HALF_OPEN = range(3)
@@ -30,7 +29,6 @@ NOT_A_PROBE, BYSTANDER = -1, -2
 _UPLOAD_GRACE = 0.1  # seconds, in all; a body that has already arrived takes far less
 _ROUNDS_TO_BLAME = 2
 _MOST_DOUBLINGS = 60
-_ROUNDING = 1e-9  # 0.7 + 0.1 < 0.8, yet a call that takes exactly the limit is not slow
 
 Ticket = tuple[int, int]  # the generation that admitted a call, and its number as a probe
 
@@ -88,7 +86,6 @@ class Circuit:
         """`cap` is the most calls that can run at once."""
         # Gives a number for the client of a `caller`, or 0. It is asked only when needed.
         self.client_of: Callable[[Any], int] = lambda caller: 0
-        self._slow_from = (config.slow_call_duration or inf) + _ROUNDING
         self.config, self.record, self._window = config, record, window
         self._on_transition, self.slow_calls = on_transition, slow_calls
         self._workers, self._cap = workers, cap
@@ -98,31 +95,21 @@ class Circuit:
     ) -> Ticket | None:
         """Returns None to refuse. `earlier` is the ticket of a call that has had to wait."""
         record = self.record
-        if record.state != CLOSED or (self.slow_calls and self.slow_calls.overdue(now)):
-            self.review(now)
-            if earlier and earlier[0] == record.generation:
-                return earlier
-            if record.state != CLOSED:
-                if record.state == HALF_OPEN and (probe := self._probe(now)):
-                    return probe
-                is_bystander = record.culprit and record.culprit != self.client_of(caller)
-                return (record.generation, BYSTANDER) if is_bystander else None
-        return record.generation, NOT_A_PROBE
+        self.review(now)
+        if earlier and earlier[0] == record.generation:
+            return earlier
+        if record.state == CLOSED:
+            return record.generation, NOT_A_PROBE
+        if record.state == HALF_OPEN and (probe := self._probe(now)):
+            return probe
+        is_bystander = record.culprit and record.culprit != self.client_of(caller)
+        return (record.generation, BYSTANDER) if is_bystander else None
 
-    def track(self, now: float, ticket: Ticket, started: float, caller: object) -> Tracked | None:
-        """Counts the call as slow for as long as it runs too long, until `pause` or `report`."""
-        if self.slow_calls and ticket[0] == self.record.generation:
-            return self.slow_calls.add(now, started + self._slow_from, self.client_of(caller))
-        return None
-
-    def pause(self, since: float, ticket: Ticket, call: Tracked | None) -> None:
+    def pause(self, since: float, ticket: Ticket) -> None:
         """Records that a call waits for its client. `since` is now, less its earlier waits."""
         generation, probe = ticket
-        if generation == self.record.generation:
-            if call and self.slow_calls:
-                self.slow_calls.remove(call)
-            if probe >= 0:
-                self.record.probe_due[probe] = _paused(since)
+        if probe >= 0 and generation == self.record.generation:
+            self.record.probe_due[probe] = _paused(since)
 
     def resume(self, now: float, ticket: Ticket, since: float) -> Ticket | None:
         """Returns the ticket to go on with: None for a probe whose place has been taken."""
@@ -134,34 +121,14 @@ class Circuit:
         record.probe_due[probe] = _after(now, self.config.probe_timeout)
         return ticket
 
-    def report(
-        self,
-        now: float,
-        ticket: Ticket,
-        outcome: int,
-        latency: float,
-        call: Tracked | None = None,
-        caller: object = None,
-    ) -> bool:
-        """Records how a call ended, and returns whether it was slow."""
-        is_current = ticket[0] == self.record.generation
-        if call and self.slow_calls and is_current:
-            self.slow_calls.remove(call)
-        # A call that was slow by the time that its client left was still slow.
-        is_slow = latency > self._slow_from and outcome not in (IGNORED, REFUSED_INSIDE)
-        verdict = (FAILED if outcome == FAILURE else 0) | (SLOW if is_slow else 0)
-        if not verdict and outcome != SUCCESS:
-            self.withdraw(ticket)
-        elif ticket[1] != NOT_A_PROBE:
+    def report(self, now: float, ticket: Ticket, verdict: int, caller: object = None) -> None:
+        """Records the end of a call of this generation. `verdict` has FAILED and SLOW as bits."""
+        if ticket[1] != NOT_A_PROBE:
             self._report_probe(now, ticket, verdict, caller)
-        elif is_current:
-            self._window.add(now, verdict)
+        elif self._window.add(now, verdict):  # calls that hang are judged as others arrive
             if verdict:
                 self._blame(self.client_of(caller))
-            totals = self._window.record
-            if totals.failures or totals.slow:  # calls that hang are judged as others arrive
-                self._judge(now)
-        return is_slow
+            self._judge(now)
 
     def report_broken_off(self, now: float, ticket: Ticket, outcome: int, caller: object) -> None:
         """Records that a call which had responded well did not complete its response."""

@@ -52,25 +52,27 @@ class SlowCallTracker:
             view_of(record, x) for x in ("due", "owner", "client")
         )
 
-    def add(self, now: float, due: float, client: int) -> Tracked | None:
+    def add(self, due: float, client: int) -> Tracked | None:
         """Tracks a call that is slow from `due` on. Returns None if there is no free entry."""
-        record = self.record
-        if due < now:
-            record.latest_due = now
-            self._count_overdue(self._worker, client)
-            return _OVERDUE, due
-        entry = self._likely_free
-        if self._due[entry]:
+        entry, dues = self._likely_free, self._due
+        if dues[entry]:
+            entry = (entry + 1) % _ENTRIES
             try:
-                entry = self._due.tolist().index(0)
+                entry = dues.tolist().index(0) if dues[entry] else entry
             except ValueError:
                 return None
-        self._likely_free = (entry + 1) % _ENTRIES
+            self._likely_free = entry
         self._owner[entry], self._client[entry] = self._worker, client
-        if due < record.next_due:
-            record.next_due = due
-        self._due[entry] = due
+        if due < self.record.next_due:
+            self.record.next_due = due
+        dues[entry] = due
         return entry, due
+
+    def add_overdue(self, now: float, due: float, client: int) -> Tracked:
+        """Tracks a call that is slow already."""
+        self.record.latest_due = now
+        self._count_overdue(self._worker, client)
+        return _OVERDUE, due
 
     def remove(self, call: Tracked) -> None:
         entry, due = call

@@ -11,6 +11,8 @@ Totals = tuple[int, int, int]  # calls, failures and slow calls
 class WindowRecord(Structure):
     """The totals of the calls that are in a window."""
 
+    failures: int
+    slow: int
     _fields_ = [
         ("calls", c_int64),
         ("failures", c_int64),
@@ -26,7 +28,8 @@ class TimeWindow:
     def __init__(self, record: WindowRecord, seconds: float) -> None:
         self.record, self._width = record, seconds / _BUCKETS
 
-    def add(self, now: float, verdict: int) -> None:
+    def add(self, now: float, verdict: int) -> int:
+        """Adds a call. Returns 0 unless the window now holds a failed or a slow one."""
         record = self.record
         if now / self._width >= record.position + 1:
             self._slide(now)
@@ -34,6 +37,7 @@ class TimeWindow:
         if verdict:
             record.failures += 1 if verdict & FAILED else 0
             record.slow += 1 if verdict & SLOW else 0
+        return record.failures or record.slow
 
     def turn_to_failure(self, now: float) -> None:
         """Counts a call that was added as a success as a failure instead."""
@@ -83,13 +87,14 @@ class CountWindow:
     def __init__(self, record: WindowRecord, ring: memoryview) -> None:
         self.record, self._ring = record, ring
 
-    def add(self, now: float, verdict: int) -> None:
+    def add(self, now: float, verdict: int) -> int:
         record = self.record
         entry = record.position % len(self._ring)
         self._put(entry, verdict | _CALL)
         record.position = entry + 1
         if entry == 0:
             self._recount()
+        return record.failures or record.slow
 
     def turn_to_failure(self, now: float) -> None:
         if (entry := self._newest_success()) >= 0:

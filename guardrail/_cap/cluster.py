@@ -112,14 +112,14 @@ class ClusterGate(CapGate):
             if lease.state != "held":
                 return self._wait_or_refuse(permit, now, claim, lease)
         self._set_awaiting(claim, False)
-        if self._holders is not None and (transfer := permit.request.watch_transfer()):
-            self._holders[self, permit] = transfer
+        if self.holders is not None:
+            self.holders[permit] = permit.request.watch_transfer()
         return None
 
     def left(self, permit: Passage, now: float) -> None:
         if claim := permit.tokens.pop(self, None):
-            if self._holders:
-                self._holders.pop((self, permit), None)
+            if self.holders:
+                self.holders.pop(permit, None)
             self._set_awaiting(claim, False)
             for lease in claim.leases.values():
                 self._leases.release(lease)

@@ -47,7 +47,7 @@ class CapGate(Gate):
     ) -> None:
         self.cap, self.use, self.rule = cap, use, cap.owner.name
         self._context, self._stalls = context, stalls
-        self._holders = stalls.holders if use.cuts_stalls else None
+        self.holders = stalls.holders if use.cuts_stalls else None
         self.unused_hooks = () if use.frees_on_response else ("responded",)
 
     def keys(self, permit: Passage) -> Sequence[bytes]:
@@ -83,7 +83,7 @@ class CapGate(Gate):
 
     def before_waiting(self, permit: Passage, now: float) -> Unlocked | None:
         """Returns what must be done before a request waits for a full cap, or is refused."""
-        if self._holders is not None and self._stalls.is_review_due(now):
+        if self.holders is not None and self._stalls.is_review_due(now):
             self._stalls.put_off_review(now)
             return Unlocked(self._stalls.review)
         if self.use.queueing_time and permit.waited is None:
@@ -107,22 +107,24 @@ class TotalGate(CapGate):
         self.limiter, self._with_waiters = limiter, with_waiters
 
     def enter(self, permit: Passage, now: float) -> Verdict:
-        tokens = permit.tokens
+        tokens, limiter = permit.tokens, self.limiter
         if self in tokens:
             if not (granted := tokens[self].granted):
                 return self.refuse(QUEUE_TIMEOUT if granted is None else QUEUE_FULL)
-        elif not self.limiter.acquire(now, self.use.level):
+        elif (limiter.record.contended or not limiter.take(0)) and not limiter.acquire(
+            now, self.use.level
+        ):
             return self.before_waiting(permit, now) or self._queue(permit, now)
         tokens[self] = True
-        if self._holders is not None and (transfer := permit.request.watch_transfer()):
-            self._holders[self, permit] = transfer
+        if self.holders is not None:
+            self.holders[permit] = permit.request.watch_transfer()
         return None
 
     def left(self, permit: Passage, now: float) -> None:
         token: bool | Waiter = permit.tokens.pop(self, False)
         if token is True:
-            if self._holders:
-                self._holders.pop((self, permit), None)
+            if self.holders:
+                self.holders.pop(permit, None)
             self.limiter.release(now)
         elif token and token.granted:  # at the very moment at which it gave up
             self.limiter.release(now)
@@ -184,14 +186,14 @@ class KeyedGate(CapGate):
             except TableFull as full:
                 return RunBlocking(full.grow)
             claim.rows.append(row)
-        if self._holders is not None and (transfer := permit.request.watch_transfer()):
-            self._holders[self, permit] = transfer
+        if self.holders is not None:
+            self.holders[permit] = permit.request.watch_transfer()
         return None
 
     def left(self, permit: Passage, now: float) -> None:
         if claim := permit.tokens.get(self):
-            if self._holders:
-                self._holders.pop((self, permit), None)
+            if self.holders:
+                self.holders.pop(permit, None)
             while claim.rows:
                 self.limiter.free(claim.rows.pop())
 

@@ -57,7 +57,8 @@ class CapLimiter:
 
     def __init__(self, record: CapRecord, workers: Workers, defer: Defer) -> None:
         self.record, self._workers = record, workers
-        self._held = view_of(record, "held")
+        self._table, self._index = workers.table, workers.index
+        self._held = self._all_held = view_of(record, "held")  # the second ends at the last worker
         self._queue = WaitQueue(len(LEVELS), defer)
         self.limit = 0
         self.queue_size: int | None = None
@@ -68,7 +69,7 @@ class CapLimiter:
         ahead = self._ahead(now, _rank(level, _LEVEL_STEP - 1, now)) if record.contended else 0
         if self.take(ahead):
             return True
-        if record.workers_version == self._workers.table.version:
+        if record.workers_version == self._table.version:
             return False
         self.refresh(now)
         return self.acquire(now, level)
@@ -76,15 +77,17 @@ class CapLimiter:
     def take(self, reserved: int) -> bool:
         """Takes a slot, if one is free beyond so many."""
         # Taking before counting keeps the cap even if this worker is stopped in between.
-        held, workers = self._held, self._workers
-        held[workers.index] += 1
-        if sum(held[: workers.table.size]) + reserved <= self.limit:
+        held, index = self._held, self._index
+        held[index] += 1
+        if len(self._all_held) != self._table.size:
+            self._all_held = held[: self._table.size]
+        if sum(self._all_held) + reserved <= self.limit:
             return True
-        held[workers.index] -= 1
+        held[index] -= 1
         return False
 
     def release(self, now: float) -> None:
-        self._held[self._workers.index] -= 1
+        self._held[self._index] -= 1
         if self.record.contended:
             self.refresh(now)
 
@@ -98,7 +101,7 @@ class CapLimiter:
         self, now: float, level: int, blocks_a_thread: bool, client: int = 0
     ) -> Waiter | None:
         """Returns None if the queue is full, and has nobody with a weaker claim to displace."""
-        record, size = self.record, self._workers.table.size
+        record, size = self.record, self._table.size
         room = self.queue_room(blocks_a_thread, self.limit)
         if not record.contended:
             record.last_turns[:] = [0] * _CLIENTS
@@ -123,12 +126,12 @@ class CapLimiter:
 
     def looks_full(self) -> bool:
         """Guesses, with no lock, whether a request would have to wait."""
-        is_full = sum(self._held[: self._workers.table.size]) >= self.limit
+        is_full = sum(self._held[: self._table.size]) >= self.limit
         return bool(self.record.contended or is_full)
 
     def held(self, now: float) -> int:
         self.refresh(now)
-        return int(sum(self._held[: self._workers.table.size]))
+        return int(sum(self._held[: self._table.size]))
 
     def has_waiters(self) -> bool:
         """Returns whether any request waits in this worker."""
@@ -136,13 +139,13 @@ class CapLimiter:
 
     def refresh(self, now: float) -> None:
         """Frees what departed workers held, and serves whoever can have a slot now."""
-        self._workers.table.forget_departed(self.record)
+        self._table.forget_departed(self.record)
         if self.record.contended or self.has_waiters():
             self.dispatch(now)
 
     def dispatch(self, now: float) -> None:
         """Hands free slots to this worker's waiters, and notifies the workers whose turn it is."""
-        record, own, size = self.record, self._workers.index, self._workers.table.size
+        record, own, size = self.record, self._index, self._table.size
         self._drop_displaced()
         self._publish()
         while first := self._queue.first():
@@ -173,15 +176,15 @@ class CapLimiter:
         record = self.record
         return sum(
             waiting
-            for i, waiting in enumerate(record.waiting[: self._workers.table.size])
+            for i, waiting in enumerate(record.waiting[: self._table.size])
             if waiting and (record.first_rank[i][:], i) < (rank, own) and self._is_in_line(now, i)
         )
 
     def _displace(self, level: int, turn: int) -> bool:
         """Asks for the place of a lower priority in any worker, or of a later turn in this one."""
-        record, own = self.record, self._workers.index
+        record, own = self.record, self._index
         for lower in range(len(LEVELS) - 1, level, -1):
-            for index in (own, *range(self._workers.table.size)):
+            for index in (own, *range(self._table.size)):
                 if record.by_level[index][lower] > record.displaced[index][lower]:
                     record.displaced[index][lower] += 1
                     if index != own:
@@ -193,7 +196,7 @@ class CapLimiter:
         return is_later
 
     def _drop_displaced(self) -> None:
-        displaced = self.record.displaced[self._workers.index]
+        displaced = self.record.displaced[self._index]
         if any(counts := displaced[:]):
             for queue, count in zip(self._queue.by_level, counts, strict=True):
                 for _ in range(min(count, len(queue))):
@@ -201,7 +204,7 @@ class CapLimiter:
             displaced[:] = [0] * len(LEVELS)
 
     def _publish(self) -> None:
-        record, own = self.record, self._workers.index
+        record, own = self.record, self._index
         if first := self._queue.first():
             record.first_rank[own][:] = _rank(first.level, first.turn, first.since)
             record.contended = True

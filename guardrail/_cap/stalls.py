@@ -4,7 +4,7 @@ import socket
 import threading
 from dataclasses import dataclass
 from math import inf
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from guardrail._clients import connections
 from guardrail._core.context import GuardContext
@@ -17,8 +17,9 @@ _SLOWEST = 1000  # bytes a second: each one makes up for that much waiting, so a
 _SLOWEST_UNSEEN, _LONGEST_UNSEEN = 100_000, 50.0
 
 
+@runtime_checkable
 class SlotHolder(Protocol):
-    """A cap's gate, as far as stalls go. Call its methods under the store's lock."""
+    """A cap's gate, as far as stalls go: the key of a permit's token. Call its methods under the store's lock."""
 
     rule: str
 
@@ -63,7 +64,7 @@ class StalledClients:
     """Watches the requests that hold slots in one worker, under any cap."""
 
     def __init__(self, context: GuardContext) -> None:
-        self.holders: dict[tuple[SlotHolder, Passage], Transfer] = {}  # change it under the lock
+        self.holders: dict[Passage, Transfer | None] = {}  # change it under the lock
         self._context, self._next_review = context, -inf
         self._progress: dict[Transfer, _Progress] = {}
         self._reviewing = threading.Lock()
@@ -81,17 +82,20 @@ class StalledClients:
             return
         try:
             now, holders = self._context.clock(), self.holders.copy()
-            self._progress = {x: self._progress.get(x) or _Progress() for x in holders.values()}
+            transfers = filter(None, holders.values())
+            self._progress = {x: self._progress.get(x) or _Progress() for x in transfers}
             for transfer, progress in self._progress.items():
                 if progress.stalled_for(transfer, now) >= (transfer.stall_timeout() or inf):
                     self._cut_if_needed(transfer, [k for k, v in holders.items() if v is transfer])
         finally:
             self._reviewing.release()
 
-    def _cut_if_needed(self, transfer: Transfer, slots: list[tuple[SlotHolder, Passage]]) -> None:
+    def _cut_if_needed(self, transfer: Transfer, permits: list[Passage]) -> None:
         store = self._context.store
         with store.lock:
-            full = [g for g, permit in slots if (g, permit) in self.holders and g.is_full(permit)]
+            held = (each for each in permits if each in self.holders)
+            slots = [(x, each) for each in held for x in each.tokens if isinstance(x, SlotHolder)]
+            full = [gate for gate, permit in slots if gate.is_full(permit)]
         if not full:
             return
         # It must never go on without its slots, or stalling would be a way past the cap.

@@ -90,6 +90,7 @@ class Clients:
         """`header` holds the address, in place of X-Forwarded-For."""
         self._header = header and header.lower()
         self._trusted = Networks(trusted_proxies) if trusted_proxies else None
+        self.has_proxies = bool(trusted_proxies)
         self._private = Networks(["unix", *map(ip_network, _PRIVATE)])
         self._warn = warn
         self._watching = _WATCH_FOR
@@ -167,4 +168,10 @@ def client_numbers(clients: Clients, secret: bytes) -> Callable[[Request], int]:
     def hashed(key: bytes) -> int:
         return int.from_bytes(blake2b(key, key=secret, digest_size=4).digest()) or 1
 
+    @lru_cache(maxsize=_RECENT_PEERS)
+    def of_peer(peer: str | None) -> int:
+        return hashed(_key_of_peer(peer))
+
+    if not clients.has_proxies:
+        return lambda request: of_peer(request.peer()) if request.has_client else 0
     return lambda request: hashed(clients.identify(request, False)) if request.has_client else 0

@@ -29,26 +29,23 @@ Verdict: TypeAlias = Refusal | Wait | Unlocked | None
 class Passage:
     """What gates know of one request's way through its route. `Permit` keeps it up to date."""
 
-    __slots__ = (
-        *("request", "clock", "tokens", "arrived", "waited", "started", "paused_for", "pause"),
-        *("status", "outcome", "latency", "marked", "client_left", "is_complete"),
-    )
-
     request: Request
     clock: Clock
     tokens: dict[object, Any]
     arrived: float
-    waited: float | None  # before it arrived, if that was measured; once it has started, in all
-    started: float | None  # moved on by `paused_for`
-    paused_for: float  # the time spent waiting for the client's upload
-    pause: Pause | None  # its latest, until it starts
-    status: int  # 0 until its response starts
+    waited: float | None = (
+        None  # before it arrived, if that was measured; once it has started, in all
+    )
+    started: float | None = None  # moved on by `paused_for`
+    paused_for = 0.0  # the time spent waiting for the client's upload
+    pause: Pause | None = None  # its latest, until it starts
+    status = 0  # until its response starts
     outcome: int | None
-    latency: float | None
+    latency: float | None = None
     marked: int | None  # the outcome that its handler has asked for
     # The adapter sets these two, which decide whether an error is the route's failure.
     client_left: bool
-    is_complete: bool
+    is_complete = False
 
 
 class Gate:
@@ -70,6 +67,9 @@ class Gate:
         """Returns the refusal that `enter` would make at once, if any. It takes nothing."""
         return None
 
+    def waits(self, permit: Passage, now: float) -> None:
+        """Records that the request does not start yet, as some gate makes it wait."""
+
     def recheck(self, permit: Passage, now: float) -> Refusal | None:
         """May yet refuse a request that has passed this gate, and then waited at a later one."""
         return None
@@ -80,9 +80,6 @@ class Gate:
 
     def undo(self, permit: Passage, now: float) -> None:
         """Gives back all that it holds for a request that will not run, which may be nothing."""
-
-    def started(self, permit: Passage, now: float) -> None:
-        """Records that the request has passed every gate."""
 
     def paused(self, permit: Passage, now: float) -> None:
         """Records that the app waits for the client's upload."""

@@ -1,7 +1,7 @@
 """One request's way through its route's gates, from start to end. An adapter calls, in turn:
 
     admit        may the request run? `drivers.py` takes any wait, and asks again
-    record       its response has started, or it has failed: its latency and outcome count
+    respond      its response has started; or `record`, if it has an outcome and no status
     first_chunk  its client's wait is over
     release      the app is done, or will never run: all that it holds goes back, exactly once
 
@@ -20,24 +20,22 @@ from guardrail._core.route import Hooks, Route, gate_of
 from guardrail._core.waits import Pause, Wait
 from guardrail._redis.script import Operation
 
-_NO_REQUEST = Request()
-_FIRST_BUCKET = BUCKETS[0]
+_NO_REQUEST, _NO_CAUSE = Request(), Cause()
+_FIRST = BUCKETS[0]
 
 
 class Permit(Passage):
     """The right of one request to run. It knows no feature, and only calls its route's hooks."""
 
-    __slots__ = ("route", "is_released", "awaits_chunk", "_rest", "_paused_at")
-
-    _rest: tuple[Hooks, Hooks] | None  # after a wait, the hooks to prepare and to enter
-    _paused_at: float | None
+    awaits_chunk = False
 
     def __init__(self, route: Route, request: Request) -> None:
+        # Reading a default from the class is slow, so what every request reads is set here.
         self.route, self.request, self.clock = route, request, route.clock
-        self.tokens, self.status, self.paused_for = {}, 0, 0.0
-        self.waited = self.started = self.outcome = self.latency = self.marked = None
-        self.pause = self._rest = self._paused_at = None
-        self.client_left = self.is_complete = self.is_released = self.awaits_chunk = False
+        self.tokens, self.outcome, self.marked = {}, None, None
+        self.is_released = self.client_left = False
+        self._rest: tuple[Hooks, Hooks] | None = None  # after a wait: what to prepare and enter
+        self._paused_at: float | None = None
 
     def admit(self) -> Refusal | Wait | None:
         """Returns None if the request may run, a refusal, or a wait after which to call again."""
@@ -46,87 +44,106 @@ class Permit(Passage):
             if route.deferred:  # the collector may have queued another request's release
                 self._run_deferred()
             now = self.clock()
-            if self._rest is not None:
-                prepare, enter = self._rest
-                if self.pause and self.pause.outlasts_client:
-                    self.client_left |= self.request.has_left()
-            else:
-                if now < route.shortcut_until and route.shortcut:
+            if self._rest is None:
+                self.arrived = now
+                if now < route.shortcut_until:
                     self.route = route = route.shortcut
                 else:
                     route.context.last_arrival = now
-                self.arrived, prepare, enter = now, route.prepare, route.enter
-            for hook in prepare:
-                try:
-                    verdict = hook(self, now)
-                except Exception as error:
-                    self._skip(hook, error)
-                if verdict is not None:
-                    self._rest = prepare[prepare.index(hook) :], enter
-                    return self._stop(hook, verdict)
+                prepare, enter = route.prepare, route.enter
+            else:
+                prepare, enter = self._rest
+                if self.pause and self.pause.outlasts_client:
+                    self.client_left |= self.request.has_left()
+            if prepare:
+                for hook in prepare:
+                    try:
+                        verdict = hook(self, now)
+                    except Exception as error:
+                        self._skip(hook, error)
+                    if verdict is not None:
+                        self._rest = prepare[prepare.index(hook) :], enter
+                        with route.lock:
+                            cause = self._halt(hook, verdict, self.clock())
+                        return self._act_on(hook, verdict, cause)
             with route.lock:
                 if enter:
                     now = self.clock()
-                for hook in enter:
-                    try:
-                        if (verdict := hook(self, now)) is not None:
+                    for hook in enter:
+                        try:
+                            verdict = hook(self, now)
+                        except Exception as error:
+                            self._skip(hook, error)
+                        if verdict is not None:
                             break
-                    except Exception as error:
-                        self._skip(hook, error)
-                else:
+                if verdict is None:
                     self.started, self.awaits_chunk = now, route.awaits_chunk
                     route.starts[0] += 1
-                    if self.waited is not None or self.pause:
+                    if self._rest or prepare:  # or else nothing has measured a wait
                         self._end_queueing(now)
-                    if route.started:
-                        self._call(route.started, now)
+                else:
+                    if hook in route.enter:
+                        self._rest = (), route.recheck + route.enter[route.enter.index(hook) :]
+                    cause = self._halt(hook, verdict, now)
             if verdict is not None:
-                if hook in route.enter:
-                    self._rest = (), route.recheck + route.enter[route.enter.index(hook) :]
-                return self._stop(hook, verdict)
+                return self._act_on(hook, verdict, cause)
             if route.observer:
                 route.observer.admitted(route.name, self.waited or 0.0)
             if route.deferred:
                 self._run_deferred()
-            return None
         except Exception as error:
             self._log("admission failed, so a request may have run unguarded", error)
             return verdict if isinstance(verdict, Refusal) else None
+        return None
 
-    def record(self, outcome: int = SUCCESS, status: int = 0) -> None:
-        """Counts the outcome, or the status with which the response has started.
+    def respond(self, status: int) -> None:
+        """Records that the response has started, and counts the outcome that its status means.
+
+        For one of the route's `plain_statuses`, setting `status` and calling `record` is the same.
+        """
+        route, self.status = self.route, status
+        if status in route.options.failure_statuses:
+            self.record(FAILURE)
+        elif self.marked or not (self.awaits_chunk and route.options.times_first_chunk):
+            self.record()
+        try:
+            if route.responded:
+                with route.response_lock:
+                    self._call(route.responded, self.clock())
+            if route.observer:
+                route.observer.annotate(route.name, self.waited or 0.0)
+        except Exception as error:
+            self._log("a response could not be recorded", error)
+        self._run_deferred()
+
+    def record(self, outcome: int = SUCCESS) -> None:
+        """Counts the outcome and the latency.
 
         Only the first call counts, except that a success stands only if the response is completed.
         """
-        route, decides = self.route, True
+        route = self.route
         if self.marked is not None:
             outcome = self.marked
-        elif status in route.failure_statuses or outcome == FAILURE:
-            outcome = ABANDONED if self.client_left else FAILURE
-        if status:
-            self.status = status
-            if self.awaits_chunk and route.options.times_first_chunk and outcome == SUCCESS:
-                decides = False
+        elif self.client_left and outcome == FAILURE:
+            outcome = ABANDONED
         try:
             with route.response_lock:
                 now = self.clock()
                 if self.outcome is not None:
                     self._break_off(now, outcome)
-                elif decides and self.started is not None:
+                elif self.started is not None:
                     if self._paused_at is not None:
                         self._end_pause(now)
                     self.outcome = outcome
                     self.latency = latency = now - self.started
-                    route.latencies[
-                        0 if latency <= _FIRST_BUCKET else bisect_left(BUCKETS, latency)
-                    ] += 1
+                    route.latencies[bisect_left(BUCKETS, latency) if latency > _FIRST else 0] += 1
                     route.latency_sum[0] += latency
                     if route.decided:
-                        self._call(route.decided, now)
-                if route.responded and status:
-                    self._call(route.responded, now)
-            if route.observer and status:
-                route.observer.annotate(route.name, self.waited or 0.0)
+                        for hook in route.decided:
+                            try:
+                                hook(self, now)
+                            except Exception as error:
+                                self._skip(hook, error)
             if route.deferred:
                 self._run_deferred()
         except Exception as error:
@@ -152,14 +169,18 @@ class Permit(Passage):
             return
         self.is_released, route = True, self.route
         try:
-            if self.outcome is None:
-                self._abandon()
+            if (outcome := self.outcome) is None:
+                outcome = self._abandon()
             if self.awaits_chunk:
                 self._call(route.first_chunk, None)
-            outcome = ABANDONED if self.outcome is None else self.outcome
             with route.leave_lock:
                 if route.left and self.started is not None:
-                    self._call(route.left, self.clock())
+                    now = self.clock()
+                    for hook in route.left:
+                        try:
+                            hook(self, now)
+                        except Exception as error:
+                            self._skip(hook, error)
                 route.outcomes[outcome] += 1
             if route.observer:
                 ending = None if outcome == REFUSED_INSIDE else OUTCOMES[outcome]
@@ -201,13 +222,35 @@ class Permit(Passage):
         self._run_deferred()
 
     def _end_queueing(self, now: float) -> None:
-        self._set_pause(None)
+        if self.pause:
+            self._set_pause(None)
         if self.waited is not None:
             self.waited += now - self.arrived
             self.route.counters.add_queueing_time(self.waited)
 
-    def _stop(self, hook: Any, verdict: Verdict) -> Refusal | Wait | None:
-        """Acts on a gate's verdict, with no lock held."""
+    def _halt(self, hook: Any, verdict: Verdict, now: float) -> Cause:
+        """Records a gate's verdict, under the lock. Returns its cause, if anybody listens."""
+        route, cause = self.route, _NO_CAUSE
+        if not isinstance(verdict, Refusal):
+            self._call(route.waits, now)
+            if isinstance(verdict, Pause):
+                self._set_pause(verdict)
+            return cause
+        if route.context.reporter.listeners:
+            try:
+                cause = gate_of(hook).cause(self)
+            except Exception as error:
+                self._skip(hook, error)
+        if self.pause:
+            self._set_pause(None)
+        self._call(route.undo, now)
+        route.context.count_refusal(route.name, verdict.reason, route.is_shadow)
+        self.waited = (self.waited or 0.0) + now - self.arrived
+        return cause
+
+    def _act_on(self, hook: Any, verdict: Verdict, cause: Cause) -> Refusal | Wait | None:
+        """Does what follows from a verdict, with no lock held."""
+        route = self.route
         if isinstance(verdict, Unlocked):
             try:
                 verdict.function()
@@ -215,35 +258,20 @@ class Permit(Passage):
                 self._skip(hook, error)
             return self.admit()
         if isinstance(verdict, Refusal):
-            self._refuse(hook, verdict)
-        elif isinstance(verdict, Pause):
-            with self.route.context.store.thread_lock:
-                self._set_pause(verdict)
-        self._run_deferred()
+            request, self.request, self.is_released = self.request, _NO_REQUEST, True
+            if route.name:  # a named limit's refusal is reported by the request that it ends
+                facts = verdict.reason, verdict.retry_after, route.is_shadow, cause, self.waited
+                route.report_refusal(request, *facts)
+        if route.deferred:
+            self._run_deferred()
         return verdict
 
-    def _refuse(self, hook: Any, refusal: Refusal) -> None:
-        route, context, request = self.route, self.route.context, self.request
-        with route.lock:
-            now = self.clock()
-            cause = gate_of(hook).cause(self) if context.reporter.listeners else Cause()
-            if self.pause:
-                self._set_pause(None)
-            self._call(route.undo, now)
-            context.count_refusal(route.name, refusal.reason, route.is_shadow)
-        self.is_released, self.request = True, _NO_REQUEST
-        if route.name:  # a named limit's refusal is reported by the request that it ends
-            waited = (self.waited or 0.0) + now - self.arrived
-            route.report_refusal(
-                request, refusal.reason, refusal.retry_after, route.is_shadow, cause, waited
-            )
-
-    def _abandon(self) -> None:
+    def _abandon(self) -> int:
         """Ends a request that has no outcome, because its client left or its task was cancelled."""
         route = self.route
         if self.started is not None:
             self.record(ABANDONED)
-            return
+            return ABANDONED if self.outcome is None else self.outcome
         with route.lock:
             now = self.clock()
             if self.pause:
@@ -251,6 +279,7 @@ class Permit(Passage):
             self._call(route.undo, now)
             route.counters.started += 1
             route.counters.unanswered += 1
+        return ABANDONED
 
     def _set_pause(self, pause: Pause | None) -> None:
         """Keeps the route's count of queued requests. Call it under the thread lock."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import lru_cache
 from math import inf
 from typing import Any
 
@@ -23,7 +24,7 @@ Hooks = tuple[Callable[..., Any], ...]
 class RouteOptions:
     """The settings that belong to no gate: the permit and the adapters go by them."""
 
-    failure_statuses: Container[int] = SERVER_ERRORS
+    failure_statuses: frozenset[int] = SERVER_ERRORS
     times_first_chunk: bool = False  # a success is decided only by its first chunk
     response_timeout: float | None = None
     stall_timeout: float | None = None
@@ -36,6 +37,15 @@ class RouteOptions:
 
 class Route:
     """A name, its gates, and for each hook the methods to call and the lock that they need."""
+
+    __slots__ = (
+        *("context", "name", "gates", "options", "is_counted", "is_shadow", "deferred", "clock"),
+        *("preflight", "shortcut", "shortcut_until", "observer", "plain_statuses", "awaits_chunk"),
+        *("counters", "starts", "outcomes", "latencies", "latency_sum"),
+        *("prepare", "enter", "waits", "recheck", "undo", "paused", "resumed", "refund"),
+        *("decided", "responded", "first_chunk", "broke_off", "left"),
+        *("lock", "response_lock", "leave_lock"),
+    )
 
     def __init__(
         self,
@@ -52,15 +62,11 @@ class Route:
         self.preflight: Route | None = None  # for OPTIONS: what a CORS preflight gets instead
         self.counters = context.counters(name) if is_counted else Counters()
         self.observer = context.reporter.observer if is_counted else None
-        # Until that time, requests may take a route that lacks some gates: see `open_shortcut`.
-        self.shortcut: Route | None = None
+        # Until that time, requests take a route that lacks the gates which have set it.
+        self.shortcut = self
         self.shortcut_until = -inf
         # What every request reads or writes, in the form that is quickest to reach.
-        self.clock, self.failure_statuses = context.clock, self.options.failure_statuses
-        # Any status of these may give something back, or be made of a refusal.
-        self.special_statuses: Container[int] = self.options.free_statuses | {SERVER_ERROR}
-        if self.options.counts_by_status:
-            self.special_statuses = range(1000)
+        self.clock = context.clock
         self.starts, self.outcomes = (view_of(self.counters, x) for x in ("started", "outcomes"))
         self.latencies, self.latency_sum = (
             view_of(self.counters, x) for x in ("latency", "latency_sum")
@@ -68,20 +74,22 @@ class Route:
 
         hooks = self._hooks
         self.prepare, self.enter, self.recheck = hooks("prepare"), hooks("enter"), hooks("recheck")
-        self.started, self.undo = hooks("started"), hooks("undo")[::-1]
+        self.waits, self.undo = hooks("waits"), hooks("undo")[::-1]
         self.paused, self.resumed, self.refund = hooks("paused"), hooks("resumed"), hooks("refund")
         self.decided, self.responded = hooks("decided"), hooks("responded")
         self.first_chunk, self.broke_off = hooks("first_chunk"), hooks("broke_off")
         self.awaits_chunk = bool(self.first_chunk) or self.options.times_first_chunk
         self.left = hooks("left")[::-1]
+        # A response with one of these is a success, and nothing more need be done about it.
+        self.plain_statuses: Container[int] = ()
+        options = self.options
+        if not (
+            self.responded or self.observer or options.times_first_chunk or options.counts_by_status
+        ):
+            self.plain_statuses = _plain(options.failure_statuses, options.free_statuses)
         self.lock = self._lock_for(self.enter)
         self.response_lock = self._lock_for(self.decided + self.responded)
         self.leave_lock = self._lock_for(self.left)
-
-    def open_shortcut(self, until: float) -> None:
-        """Sends requests by the shortcut until then, unless another than the caller's is running."""
-        if self.shortcut and self.counters.in_flight() <= 1:
-            self.shortcut_until = until
 
     def report_refusal(
         self,
@@ -113,6 +121,12 @@ class Route:
     def _lock_for(self, hooks: Hooks) -> AbstractContextManager[object]:
         store = self.context.store
         return store.lock if any(gate_of(hook).is_shared for hook in hooks) else store.thread_lock
+
+
+@lru_cache(maxsize=64)
+def _plain(failures: frozenset[int], free: frozenset[int]) -> frozenset[int]:
+    """Leaves out server errors too, as a 500 may have been made of a refusal."""
+    return frozenset(range(200, SERVER_ERROR)) - failures - free
 
 
 def gate_of(hook: Any) -> Gate:

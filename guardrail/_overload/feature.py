@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from math import inf
 
 from guardrail._clients.addresses import Clients
 from guardrail._config.values import Mode
@@ -10,6 +11,7 @@ from guardrail._core.gate import Passage
 from guardrail._core.queue import LEVELS
 from guardrail._core.refusal import Refusals
 from guardrail._core.request import Request
+from guardrail._core.route import Route
 from guardrail._overload.controller import Arrival, Overload
 from guardrail._overload.gate import HoldGate, ShedGate
 from guardrail._overload.grouping import RouteLatencies
@@ -35,6 +37,7 @@ class OverloadControl(Feature):
         self.overloaded_since: float | None = None
         self._latencies = {mode: RouteLatencies() for mode in self.controllers}
         self._held_routes: set[str] = set()
+        self._shortcuts: set[Route] = set()
         self._cpu, self._own_cpu = CpuMeter(), ProcessMeter()
         self._update_at = time.monotonic() + _UPDATE_EVERY
 
@@ -65,7 +68,7 @@ class OverloadControl(Feature):
         on_hold = partial(self._held_routes.add, route)
         return (
             ShedGate(context, controller, refusals, describe, self.report),
-            HoldGate(context, controller, refusals, latency_at, on_hold),
+            HoldGate(context, controller, refusals, latency_at, on_hold, self._shortcuts),
         )
 
     def read_wait(self, request: Request) -> float:
@@ -84,6 +87,8 @@ class OverloadControl(Feature):
                 if cpu is not None:
                     controller.watermark.sample(cpu, self._max_cpu or 1.0)
                 controller.update(self._context.clock())
+            while self._shortcuts:  # the next sample may be due sooner now
+                self._shortcuts.pop().shortcut_until = -inf
         store.run_deferred()
         self.before_snapshot()
         self.report()

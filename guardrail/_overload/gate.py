@@ -10,6 +10,7 @@ from guardrail._core.context import GuardContext
 from guardrail._core.counters import OVERLOAD
 from guardrail._core.gate import Gate, Passage, Verdict
 from guardrail._core.refusal import Refusal, Refusals
+from guardrail._core.route import Route
 from guardrail._core.waits import Pause
 from guardrail._overload.controller import Arrival, Overload
 from guardrail._overload.latency import RouteLatency
@@ -20,9 +21,6 @@ class HoldGate(Gate):
     """Counts a request into the app, and keeps it back while the adaptive limit has no room."""
 
     policy = "overload"
-    # A route that responds at once, with nothing else in flight, has no queue inside the app. So its
-    # requests need neither gate before the next sample is due, and this is given that time.
-    on_quick_response: Callable[[float], None] | None = None
 
     def __init__(
         self,
@@ -31,8 +29,11 @@ class HoldGate(Gate):
         refusals: Refusals,
         latency_at: Callable[[str], RouteLatency],
         on_hold: Callable[[], None],
+        shortcuts: set[Route],
     ) -> None:
-        """`latency_at` gives what is known of the requests to a path."""
+        """`latency_at` gives what is known of a path. `shortcuts` are the routes with an open one."""
+        self.route: Route | None = None  # its own, if that has a shortcut
+        self._shortcuts = shortcuts
         self._store, self._overload, self._limiter = context.store, overload, overload.limiter
         self._refusals, self._latency_at, self._on_hold = refusals, latency_at, on_hold
 
@@ -65,8 +66,12 @@ class HoldGate(Gate):
             permit.client_left |= permit.request.has_left()
         with self._store.thread_lock:
             self._count_out(permit, permit.clock(), latency)
-            if latency is not None and latency <= QUICK and self.on_quick_response:
-                self.on_quick_response(self._overload.next_sample)
+            # A route that responds at once, with nothing else in flight, has no queue inside the
+            # app. So its requests need neither gate until the next sample is due.
+            route, is_quick = self.route, latency is not None and latency <= QUICK
+            if route and is_quick and route.counters.in_flight() <= 1:
+                route.shortcut_until = self._overload.next_sample
+                self._shortcuts.add(route)
 
     def _hold(self, permit: Passage, now: float, arrival: Arrival) -> Refusal | Pause | None:
         if arrival.waiter and permit.pause:

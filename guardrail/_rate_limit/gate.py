@@ -15,7 +15,9 @@ from guardrail._core.counters import RATE_LIMIT
 from guardrail._core.gate import Gate, Passage, Verdict
 from guardrail._core.refusal import Cause, Refusal, Refusals
 from guardrail._core.waits import AskRedis, Pause, RunBlocking
+from guardrail._rate_limit.algorithms import UNLIMITED
 from guardrail._rate_limit.claims import BoundLimit
+from guardrail._rate_limit.headers import SHOWN
 from guardrail._rate_limit.in_redis import RedisRates, Spent
 from guardrail._rate_limit.spending import Claim, Decision, Spending
 from guardrail._redis.script import Operation
@@ -69,22 +71,28 @@ class RateGate(Gate):
 
     def enter(self, permit: Passage, now: float, decision: Decision | None = None) -> Verdict:
         """`decision` is Redis's. The server counts all the same, or an outage would refill it."""
-        if (spending := permit.tokens.get(Spending)) is None:
+        tokens = permit.tokens
+        if Spending not in tokens:
             if not self._same_for_all:
                 return None
-            spending = permit.tokens[Spending] = Spending(self._same_for_all)
-        elif spending.resets_at:  # it has been paced, which is no part of its wait for a slot
+            spending = tokens[Spending] = Spending(self._same_for_all)
+        elif (
+            spending := tokens[Spending]
+        ).delay:  # it has been paced: no part of its wait for a slot
             permit.arrived, permit.waited = now, 0.0
             return None
         try:
-            is_allowed = (decision is None or decision.is_allowed) and spending.spend(
-                now, permit.request.may_wait, self._is_charge
-            )
+            if decision is None or decision.is_allowed:
+                spent = spending.spend(now, permit.request, self._is_charge)
         except TableFull as full:
             return RunBlocking(full.grow)
-        if not (spending.adopt(decision) if decision else is_allowed):
+        if decision is not None:
+            spent = spending.adopt(decision)
+        if spent is None:
             return self._refusal(spending)
-        spending.resets_at = ceil(time() + spending.resets_in - _READING_TIME)
+        left, resets_in = spent
+        if (limit := spending.deciding.rate.algorithm.capacity) != UNLIMITED:
+            tokens[SHOWN] = limit, int(left), ceil(time() + resets_in - _READING_TIME)
         if spending.delay and not self._is_charge:
             return Pause(self._context.store, spending.delay)
         return None
@@ -101,15 +109,21 @@ class RateGate(Gate):
     def refund(self, permit: Passage, status: int | None) -> Operation[None] | None:
         spending = permit.tokens.get(Spending)
         has_spent = spending and (spending.spent_at is not None or self in permit.tokens)
-        if spending and has_spent and not self._is_charge:
-            return self._refund_in_redis(permit, spending.refund(status))
-        return None
+        if not (spending and has_spent) or self._is_charge:
+            return None
+        free = spending.refund(status)
+        if status is None:
+            permit.tokens.pop(SHOWN, None)
+        elif SHOWN in permit.tokens and spending.deciding in free:
+            limit, left, reset = permit.tokens[SHOWN]
+            permit.tokens[SHOWN] = limit, left + int(spending.deciding.cost), reset
+        return self._refund_in_redis(permit, free)
 
     def _refund_in_redis(self, permit: Passage, claims: list[Claim]) -> Operation[None] | None:
         return None
 
     def _refusal(self, spending: Spending) -> Refusal:
-        rate, wait = spending.deciding.rate, spending.resets_in
+        rate, wait = spending.deciding.rate, spending.over_by
         rate.status.refusals += 1
         values = rate.algorithm.capacity, 0, ceil(time() + wait)
         return self._refusals[id(rate.config)].make(RATE_LIMIT, ceil(wait), values)
@@ -129,7 +143,7 @@ class RedisRateGate(RateGate):
         spending, was_asked = permit.tokens.get(Spending), self in permit.tokens
         if spent := self._spent_in_redis(permit):
             decision = spent[0]
-        elif spending and not (spending.resets_at or was_asked) and self._redis.is_usable():
+        elif spending and not (spending.delay or was_asked) and self._redis.is_usable():
             decision = None if self._is_charge else self._rates.known_refusal(spending.claims)
             if decision is None:
                 return self._ask(permit, now, spending.claims)

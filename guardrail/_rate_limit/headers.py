@@ -5,11 +5,10 @@ from typing import TypeVar
 
 from guardrail._core.gate import Passage
 from guardrail._core.refusal import RATE_HEADERS, RateValues
-from guardrail._rate_limit.algorithms import UNLIMITED
-from guardrail._rate_limit.spending import Spending
 
 Text = TypeVar("Text", bound=str | bytes)
 
+SHOWN = "rate values"  # the key of a permit's `RateValues` among its tokens
 _NAMES = [name.lower() for name in RATE_HEADERS]
 _REMAINING = _NAMES[1], _NAMES[1].encode()
 _ALL = frozenset([*_NAMES, *map(str.encode, _NAMES)])
@@ -17,13 +16,10 @@ _ALL = frozenset([*_NAMES, *map(str.encode, _NAMES)])
 
 def rate_values(permit: Passage, later: Iterable[Passage]) -> RateValues | None:
     """Returns the headers' values for the limit with the least left or, among equals, the last."""
-    tightest = None
-    for each in permit, *later:
-        spending = each.tokens.get(Spending)
-        if spending and spending.resets_at:
-            limit, left = spending.deciding.rate.algorithm.capacity, int(spending.remaining)
-            if limit != UNLIMITED and (tightest is None or left <= tightest[1]):
-                tightest = limit, left, spending.resets_at
+    tightest: RateValues | None = permit.tokens.get(SHOWN)
+    for each in later:
+        if (values := each.tokens.get(SHOWN)) and (not tightest or values[1] <= tightest[1]):
+            tightest = values
     return tightest
 
 
@@ -31,7 +27,7 @@ def with_rate_headers(
     headers: Iterable[tuple[Text, Text]], ours: Sequence[tuple[Text, Text]]
 ) -> list[tuple[Text, Text]]:
     """Adds ours. If the app has sent such headers too, the limit that has less left is shown."""
-    given = list(headers)
+    given = [*headers]
     for name, _ in given:
         if name.lower() in _ALL:
             break

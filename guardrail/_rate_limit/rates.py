@@ -22,7 +22,7 @@ class BoundRate:
 
     __slots__ = (
         *("name", "rule", "config", "period", "algorithm", "table", "hasher", "clock_offset"),
-        "status",
+        *("is_lasting", "status"),
     )
 
     status: LimitStatus  # a worker sets it
@@ -38,6 +38,7 @@ class BoundRate:
     ) -> None:
         self.name, self.rule, self.config, self.period = name, rule, config, period
         self.algorithm, self.table, self.clock_offset = algorithm, table, table.parts.clock_offset
+        self.is_lasting = period >= _LASTING_FROM
         self.hasher = blake2b(f"{name}\0".encode(), key=table.parts.secret, digest_size=KEY_SIZE)
 
 

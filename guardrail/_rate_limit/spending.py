@@ -3,10 +3,12 @@
 rates.lua does the same inside Redis: change both together.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
+from guardrail._core.request import Request
+from guardrail._rate_limit.algorithms import Spent
 from guardrail._rate_limit.entry import Entry
 from guardrail._rate_limit.rates import BoundRate
 from guardrail._shared.bucket import CLEAR_AT, Bucket, blank
@@ -18,9 +20,10 @@ Left = tuple[int, float]  # what a key may still spend, and the seconds until th
 class Claim(Entry):
     """What one request asks of one rate. Use it under the store's lock, once it is made."""
 
-    __slots__ = ("rate", "client", "cost", "stored")
+    __slots__ = ("rate", "client", "cost", "stored", "wait")
 
     stored: "Bucket | None"  # its bucket, if the table has one for it
+    wait: float  # until it may be spent
 
     def __init__(self, rate: BoundRate, client: bytes, cost: int) -> None:
         """`client` is empty for a limit on everybody together."""
@@ -54,65 +57,58 @@ class Claim(Entry):
 
 
 class Decision(NamedTuple):
-    """The fields of that name in `Spending`, as Redis has decided them."""
+    """What Redis has decided of a request's claims."""
 
     is_allowed: bool
-    deciding: int
+    deciding: int  # that claim's place
     remaining: float
-    resets_in: float
+    resets_in: float  # until more is free; after a refusal, until this request would be allowed
     delay: float
 
 
 class Spending:
     """One request's claims, and what became of them. Use it under the store's lock."""
 
-    __slots__ = ("claims", "spent_at", "deciding", "remaining", "resets_in", "delay", "resets_at")
-
     deciding: Claim  # the one that has least left or, after a refusal, is furthest over
-    remaining: float
-    resets_in: float  # until more is free; after a refusal, until this request would be allowed
-    delay: float  # how long to pace the request before it runs
-    resets_at: int  # for the response's headers, as a Unix time; 0 if it is to have none
+    over_by: float  # after a refusal, the seconds until this request would be allowed
+    spent_at: float | None = None
 
     def __init__(self, claims: Sequence[Claim]) -> None:
-        self.claims, self.resets_at = claims, 0
-        self.spent_at: float | None = None
+        self.claims = claims
+        self.delay = 0.0  # how long to pace the request before it runs
 
-    def spend(self, now: float, may_wait: Callable[[], bool], is_charge: bool) -> bool:
-        """Spends, unless a limit refuses. A charge is never refused. Raises `TableFull`."""
-        claims, delay, longest, are_stored = self.claims, 0.0, 0.0, True
+    def spend(self, now: float, request: Request, is_charge: bool) -> Spent | None:
+        """Returns what is left of the deciding claim, or None to refuse. Raises `TableFull`.
+
+        A charge is never refused.
+        """
+        claims = self.claims
         for claim in claims:
             if claim.client or claim.stored is None:  # a total is alone in its table, and stays
                 claim.look_up()
-                are_stored = are_stored and claim.stored is not None
-            algorithm = claim.rate.algorithm
-            if wait := algorithm.wait(claim, now + claim.rate.clock_offset, claim.cost):
-                delay = max(delay, wait)
-                if algorithm.max_wait and may_wait():
-                    wait -= algorithm.max_wait
-                if wait > longest:
-                    self.deciding, longest = claim, wait
-        if longest and not is_charge:
-            self.remaining, self.resets_in = 0.0, longest
-            return False
-        if not are_stored:  # this can fail, so it comes before anything is spent
-            self._store(now)
-        least = inf
+            rate = claim.rate
+            claim.wait = rate.algorithm.wait(claim, now + rate.clock_offset, claim.cost)
+        if len(claims) == 1 and not (claim.wait or claim.stored is None or rate.is_lasting):
+            self.deciding, self.spent_at = claim, now
+            return rate.algorithm.spend(claim, now + rate.clock_offset, claim.cost)
+        if not is_charge and self._is_refused(request):
+            return None
+        self._store(now)  # this can fail, so it comes before anything is spent
+        least, self.spent_at = (inf, 0.0), now
         for claim in claims:
             rate = claim.rate
-            left, resets_in = rate.algorithm.spend(claim, now + rate.clock_offset, claim.cost)
-            if (clear_at := claim.bucket[CLEAR_AT]) > (header := rate.table.header)[EXPIRES]:
-                header[EXPIRES] = clear_at
-            if left < least:
-                self.deciding, least, self.resets_in = claim, left, resets_in
-        self.remaining, self.delay, self.spent_at = least if least > 0.0 else 0.0, delay, now
-        return True
+            spent = rate.algorithm.spend(claim, now + rate.clock_offset, claim.cost)
+            rate.table.header[EXPIRES] = max(rate.table.header[EXPIRES], claim.bucket[CLEAR_AT])
+            self.delay = max(self.delay, claim.wait)
+            if spent[0] < least[0]:
+                self.deciding, least = claim, spent
+        return max(0.0, least[0]), least[1]
 
-    def adopt(self, decision: Decision) -> bool:
-        """Takes Redis's decision in place of this server's, and returns whether it allows."""
-        _, number, self.remaining, self.resets_in, self.delay = decision
-        self.deciding = self.claims[number]
-        return decision.is_allowed
+    def adopt(self, decision: Decision) -> Spent | None:
+        """Takes Redis's decision in place of this server's, and returns what `spend` does."""
+        self.deciding, self.delay = self.claims[decision.deciding], decision.delay
+        self.over_by = decision.resets_in
+        return (max(0.0, decision.remaining), decision.resets_in) if decision.is_allowed else None
 
     def refund(self, status: int | None) -> list[Claim]:
         """Gives back all, or what that status does not count. Returns those claims."""
@@ -121,16 +117,23 @@ class Spending:
         if self.spent_at is not None:
             for claim in free:
                 claim.refund(self.spent_at)
-        if status is None:
-            self.resets_at = 0
-        elif self.resets_at and self.deciding in free:
-            self.remaining += self.deciding.cost
         return free
 
     def keep_spent(self, others: Sequence[Claim]) -> None:
         """Makes sure that nothing is given back, if it shares a count with those claims."""
         if any(ours.key == other.key for ours in self.claims for other in others):
             self.claims = ()
+
+    def _is_refused(self, request: Request) -> bool:
+        """Finds the claim that is furthest over what pacing can make up for."""
+        self.over_by = 0.0
+        for claim in self.claims:
+            if wait := claim.wait:
+                if (max_wait := claim.rate.algorithm.max_wait) and request.may_wait():
+                    wait -= max_wait
+                if wait > self.over_by:
+                    self.deciding, self.over_by = claim, wait
+        return self.over_by > 0.0
 
     def _store(self, now: float) -> None:
         for claim in self.claims:

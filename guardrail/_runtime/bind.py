@@ -155,7 +155,7 @@ class Binder:
         if hold := next((each for each in gates if isinstance(each, HoldGate)), None):
             others = [each for each in gates if each.policy != hold.policy]
             route.shortcut = Route(context, name, others, options, is_counted=True)
-            hold.on_quick_response = route.open_shortcut
+            hold.route = route
         if not is_preflight:
             self._publish(rules, forced, gates, shadow_gates)
         if method == "OPTIONS" and not is_preflight:

@@ -8,9 +8,8 @@ from typing import Any
 
 from guardrail._breaker.circuit import CLOSED, Circuit, CircuitRecord, Transition
 from guardrail._breaker.settings import Breaker
-from guardrail._breaker.window import CountWindow, WindowRecord
+from guardrail._breaker.window import FAILED, SLOW, CountWindow, WindowRecord
 from guardrail._cap.leases import Leases
-from guardrail._core.counters import FAILURE, SUCCESS
 from guardrail._rate_limit.in_redis import RedisRates
 from guardrail._redis.connection import RedisConnection
 from guardrail._redis.script import Operation
@@ -106,7 +105,8 @@ class RedisStore:
                 self._settled_at = now + _SETTLES_IN
                 self.leases.renew_soon()
             if ticket := self._circuit.admit(now):
-                self._circuit.report(now, ticket, FAILURE if error else SUCCESS, seconds)
+                slow = SLOW if seconds > self._slow_from else 0
+                self._circuit.report(now, ticket, slow | (FAILED if error else 0))
         if self.is_down():
             self.leases.give_up_waiting()
         if self._transitions:

@@ -56,7 +56,7 @@ class ShadowGate(Gate):
 
     def responded(self, permit: Passage, now: float) -> None:
         permit.tokens[_HAS_RESPONDED] = True
-        self._repeat(permit, partial(Permit.record, status=permit.status))
+        self._repeat(permit, partial(Permit.respond, status=permit.status))
 
     def first_chunk(self, permit: Passage, latency: float | None) -> None:
         if latency is not None:

@@ -10,15 +10,13 @@ from guardrail._adapter.asgi import App, Message, Receive, Scope, Send, header, 
 from guardrail._adapter.escaped import refusal_behind
 from guardrail._adapter.exchange import EXCHANGE, BaseExchange
 from guardrail._clients import descriptors
-from guardrail._core.counters import SUCCESS
 from guardrail._core.permit import Permit
-from guardrail._core.refusal import RATE_HEADERS, SERVER_ERROR, Refusal
+from guardrail._core.refusal import RATE_HEADERS, SERVER_ERROR, RateValues, Refusal
 from guardrail._core.request import CutOff
 from guardrail._core.response import Response
 from guardrail._core.route import Route
 from guardrail._rate_limit.free_responses import Url
-from guardrail._rate_limit.headers import rate_values, with_rate_headers
-from guardrail._rate_limit.spending import Spending
+from guardrail._rate_limit.headers import SHOWN, rate_values, with_rate_headers
 from guardrail.asgi._peers import connected_peer
 from guardrail.asgi._waits import AsgiWaitReader
 
@@ -101,30 +99,26 @@ class Exchange(BaseExchange):
         return message
 
     async def send(self, message: Message) -> None:
-        permit, is_last = self.permit, False
-        if self.is_special and await self._is_withheld(message):
-            return
-        if (kind := message["type"]) == _START:
-            status = message["status"]
-            if self.is_special or status in permit.route.special_statuses:
-                message = await self._settle(message)
-                if self.escaped:
-                    return
-            permit.record(SUCCESS, status)
-            if Spending in permit.tokens or self.is_special:
-                message = self._with_rate_headers(message)
-        elif kind in _BODIES:
-            is_last = not message.get("more_body")
-            if self.is_special and is_last and self.is_passed_on and self._has_unread_body():
-                message = await self._discard_before(message)
-            if permit.awaits_chunk and (is_last or message.get("body")):
-                permit.first_chunk(is_empty=kind == _BODY and not message.get("body"))
+        permit, kind = self.permit, message["type"]
+        if self.is_special or (
+            kind == _START and message["status"] not in permit.route.plain_statuses
+        ):
+            if (amended := await self._amend(message)) is None:
+                return
+            message = amended
+        elif kind == _START:
+            permit.status = message["status"]
+            permit.record()
+            if SHOWN in permit.tokens:
+                message = _with_rate_values(message, permit.tokens[SHOWN])
+        elif permit.awaits_chunk:
+            self._note_chunk(message)
         try:
             if not self.is_watched:
                 await self._to_server(message)
             else:
-                if "body" in message:
-                    self.moved += (size := len(message["body"]))
+                if "body" in message and (size := len(message["body"])):
+                    self.moved += size
                     if size > self.pending:  # or else it may wait for an earlier one
                         self.pending = size
                 self.sending_since = permit.clock()
@@ -136,7 +130,7 @@ class Exchange(BaseExchange):
             self.sending_since = None
             permit.client_left |= isinstance(error, OSError)  # as ASGI 2.4 tells of a disconnect
             raise
-        if is_last:
+        if kind in _BODIES and not message.get("more_body"):
             permit.is_complete = True
 
     def keep_start_back(self) -> None:
@@ -173,6 +167,28 @@ class Exchange(BaseExchange):
             self.raw, self._to_server, response, self.own_headers(), before_the_end
         )
 
+    async def _amend(self, message: Message) -> Message | None:
+        """Returns what to send for a message that needs more than recording, if anything."""
+        if await self._is_withheld(message):
+            return None
+        if message["type"] == _START:
+            message = await self._settle(message)
+            if self.escaped:
+                return None
+            self.permit.respond(message["status"])
+            values = rate_values(self.permit, self.inner)
+            return _with_rate_values(message, values) if values else message
+        is_last = message["type"] in _BODIES and not message.get("more_body")
+        if is_last and self.is_passed_on and self._has_unread_body():
+            message = await self._discard_before(message)
+        self._note_chunk(message)
+        return message
+
+    def _note_chunk(self, message: Message) -> None:
+        kind, body = message["type"], message.get("body")
+        if kind in _BODIES and (body or not message.get("more_body")):
+            self.permit.first_chunk(is_empty=kind == _BODY and not body)
+
     async def _is_withheld(self, message: Message) -> bool:
         kept, kind = self.kept_back, message["type"]
         if self.escaped or kept is None:
@@ -202,16 +218,6 @@ class Exchange(BaseExchange):
             await wait.wait()
         return start
 
-    def _with_rate_headers(self, start: Message) -> Message:
-        """Returns a copy, as the app may send the same message again."""
-        if (values := rate_values(self.permit, self.inner)) is None:
-            return start
-        limit, left, reset = values
-        ours = (_LIMIT, b"%d" % limit), (_REMAINING, b"%d" % left), (_RESET, b"%d" % reset)
-        copy = dict(start)
-        copy["headers"] = with_rate_headers(start.get("headers", ()), ours)
-        return copy
-
     async def _receive_upload(self) -> Message:
         self.begin_read()
         message: Message = {}
@@ -237,3 +243,10 @@ class Exchange(BaseExchange):
         with anyio.move_on_after(discarding.MOST_SECONDS), suppress(OSError):
             while left > 0 and (message := await self.from_server()).get("more_body"):
                 left -= len(message.get("body", b""))
+
+
+def _with_rate_values(start: Message, values: RateValues) -> Message:
+    """Returns a copy, as the app may send the same message again."""
+    limit, left, reset = values
+    ours = (_LIMIT, b"%d" % limit), (_REMAINING, b"%d" % left), (_RESET, b"%d" % reset)
+    return {**start, "headers": with_rate_headers(start.get("headers", ()), ours)}

@@ -32,7 +32,7 @@ class WebSocketExchange(Exchange):
         if status and not permit.status:
             if wait := self.settle(status, ()):
                 await wait.wait()
-            permit.record(SUCCESS, status)
+            permit.respond(status)
             permit.is_complete = True  # how the connection ends says nothing of the route
         await self._to_server(message)
 

@@ -7,21 +7,21 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from guardrail._adapter.discarding import has_a_body_to_discard
 from guardrail._adapter.exchange import EXCHANGE, BaseExchange
 from guardrail._clients import descriptors
-from guardrail._core.counters import FAILURE, SUCCESS
+from guardrail._core.counters import FAILURE
 from guardrail._core.permit import Permit
 from guardrail._core.refusal import RATE_HEADERS, Refusal
 from guardrail._core.response import Headers
 from guardrail._core.route import Route
 from guardrail._introspection import is_in_gevent
 from guardrail._rate_limit.free_responses import Url
-from guardrail._rate_limit.headers import rate_values, with_rate_headers
-from guardrail._rate_limit.spending import Spending
+from guardrail._rate_limit.headers import SHOWN, rate_values, with_rate_headers
 from guardrail._shared.workers import Workers
 from guardrail.wsgi._discarding import may_discard, then_discard
 from guardrail.wsgi._protocol import header, send_response
 from guardrail.wsgi._waits import WsgiWaitReader
 
 _LIMIT, _REMAINING, _RESET = RATE_HEADERS
+_CODES = {str(code): code for code in range(100, 1000)}
 _URL_KEYS = "wsgi.url_scheme", "HTTP_HOST", "SCRIPT_NAME", "QUERY_STRING"
 
 
@@ -93,14 +93,17 @@ class Exchange(BaseExchange):
         permit, self.headers = self.permit, headers
         if self.is_special and self.escaped:
             return _write_nothing
-        if (digits := status[:3]).isdigit():
-            code = int(digits)
-            is_special = self.is_special or code in permit.route.special_statuses
-            if is_special and (wait := self.settle(code, headers)):
+        code = _CODES.get(status[:3], 0)
+        if code in permit.route.plain_statuses and not self.is_special:
+            permit.status = code
+            permit.record()
+        elif code:
+            if wait := self.settle(code, headers):
                 wait.block()  # before the client can ask again
-            permit.record(SUCCESS, code)
-        has_rates = Spending in permit.tokens or self.is_special
-        if has_rates and (values := rate_values(permit, self.inner)):
+            permit.respond(code)
+        if (SHOWN in permit.tokens or self.is_special) and (
+            values := rate_values(permit, self.inner)
+        ):
             limit, left, reset = values
             ours = (_LIMIT, f"{limit}"), (_REMAINING, f"{left}"), (_RESET, f"{reset}")
             headers = with_rate_headers(headers, ours)

@@ -68,7 +68,7 @@ class Requests(RuleBasedStateMachine):
         _, permit = self.running[which % len(self.running)]
         if status == "ignored":
             permit.mark(IGNORED)
-        permit.record(status=200 if status == "ignored" else status)
+        permit.respond(200 if status == "ignored" else status)
         if ends:
             self.finish_or_cancel(which)
 
@@ -125,7 +125,7 @@ class Requests(RuleBasedStateMachine):
                 self.clock.advance(40)
                 permit = self.permit(path)
                 assert permit.admit() is None
-                permit.record(status=200)
+                permit.respond(200)
                 permit.release()
         assert {r.breaker.state for r in self.guard.snapshot().routes.values()} == {"closed"}
 

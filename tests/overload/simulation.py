@@ -276,7 +276,7 @@ class _Model:
         request, permit = exchange.request, exchange.permit
         request.answered = self.now
         if not request.refused:
-            permit.record(status=200)
+            permit.respond(200)
             permit.first_chunk()
         permit.release()
         self._end(request, is_served=not request.refused)

@@ -67,7 +67,7 @@ class Run:
             self._follow(request, admit(request.permit))
 
     def _finish(self, request):
-        request.permit.record(status=request.status)
+        request.permit.respond(request.status)
         request.permit.release()
 
 
