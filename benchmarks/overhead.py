@@ -1,8 +1,12 @@
-"""The time that guardrail and its peers add to a request, interleaved in one run."""
+"""The time that guardrail and its peers add to a request, interleaved in one run.
+
+Arguments, if there are any, name the sections to run.
+"""
 
 import asyncio
 import contextlib
 import logging
+import sys
 from ipaddress import ip_address
 
 import flask_limiter
@@ -16,7 +20,7 @@ from ratelimit.backends.simple import MemoryBackend
 from slowapi.util import get_remote_address
 
 from benchmarks.timing import Connection, asgi_requests, empty_asgi, microseconds, wsgi_requests
-from guardrail import Breaker, Guard, Guardrail, RateLimit, Rule, WSGIGuardrail
+from guardrail import Breaker, Dependency, Guard, Guardrail, RateLimit, Rule, WSGIGuardrail
 from guardrail._shared.shared import SharedStore
 
 PLENTY = 10**9
@@ -183,6 +187,52 @@ async def by_user(connection):
     show_added(await microseconds(connection, contenders), bare, "slowapi", ", 5,000 users in turn")
 
 
+async def wsgi(connection):
+    def empty(environ, start_response):
+        start_response("200 OK", [("Content-Length", "2")])
+        return [b"ok"]
+
+    apps = {
+        "an empty WSGI app": empty,
+        "guardrail, defaults": WSGIGuardrail(empty),
+        "guardrail, cap, slow-call breaker, rate": WSGIGuardrail(empty, **WITH_SLOW_CALLS),
+        "guardrail, per-client rate": WSGIGuardrail(empty, **PER_CLIENT),
+    }
+    contenders = {name: wsgi_requests(connection, app) for name, app in apps.items()}
+    show_added(await microseconds(connection, contenders), "an empty WSGI app")
+
+
+async def outgoing(connection):
+    """Each call has a cap and a breaker, and runs inside a worker that has joined its server."""
+
+    def plain():
+        pass
+
+    async def coroutine():
+        pass
+
+    def calls(function):
+        async def run(turns):
+            for _ in range(turns):
+                if (result := function()) is not None:
+                    await result
+
+        return run
+
+    await asgi_requests(connection, app := Guardrail(empty_asgi))(1)
+    for function in plain, coroutine:
+        ours = Dependency(function.__name__, max_concurrency=100, breaker=Breaker()).protect
+        theirs = pyresilience.resilient(
+            bulkhead=pyresilience.BulkheadConfig(max_concurrent=100),
+            circuit_breaker=pyresilience.CircuitBreakerConfig(sliding_window_size=100),
+        )
+        bare = f"an empty {function.__name__} function"
+        functions = {bare: function, "guardrail": ours(function), "pyresilience": theirs(function)}
+        times = await microseconds(connection, {name: calls(f) for name, f in functions.items()})
+        show_added(times, bare, "pyresilience")
+    del app  # its guard had to live until here
+
+
 async def sharing(connection):
     apps = {"one process": Guardrail(empty_asgi, share="process", **EVERYTHING)}
     with contextlib.ExitStack() as siblings:
@@ -254,8 +304,9 @@ async def scale(connection):
 
 async def main():
     logging.getLogger("guardrail").setLevel(logging.ERROR)
-    for section in middlewares, slow_calls, rate_limiters, by_user, sharing, scale:
-        await section(Connection())
+    for section in outgoing, middlewares, slow_calls, wsgi, rate_limiters, by_user, sharing, scale:
+        if section.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            await section(Connection())
 
 
 if __name__ == "__main__":

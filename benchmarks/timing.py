@@ -97,7 +97,8 @@ def wsgi_requests(connection, app):
         for _ in range(count):
             body = app(environ.copy(), start_response)
             b"".join(body)
-            body.close()
+            if hasattr(body, "close"):
+                body.close()
 
     return run
 

@@ -10,7 +10,7 @@ MOST_BYTES, MOST_SECONDS = 64 << 20, 2.0
 
 def has_a_body_to_discard(request: Request) -> bool:
     """Returns False also after `Expect`, as reading would ask the client for its body."""
-    length = request.header("content-length")
-    return bool((length != "0" and length) or request.header("transfer-encoding")) and not (
-        request.header("expect")
+    has_a_length = request.header("content-length") not in (None, "", "0")
+    return bool(has_a_length or request.header("transfer-encoding")) and not request.header(
+        "expect"
     )

@@ -38,8 +38,8 @@ class BaseExchange(Request, Transfer):
     permit: Permit
     outer: "BaseExchange | None"  # under the guard around this one
     waits: WaitReader[Any]
-    is_special: bool  # one of the next five is set, or the adapter keeps the response's start back
-    inner: tuple[Permit, ...] = ()  # what its handler has spent from named rate limits
+    inner: tuple[Permit, ...]  # what its handler has spent from named rate limits
+    is_special: bool  # its response needs a closer look, as when one of the next four is set
     holds: dict[object, Permit] | None = None  # named slots that must not outlast it
     escaped: BaseException | None = None  # a refusal; the 500 that the app makes of it is dropped
     saw_a_refusal = False  # its handler has, and may answer that itself
@@ -96,8 +96,9 @@ class BaseExchange(Request, Transfer):
     def add_inner(self, permit: Permit) -> None:
         """Keeps a named limit's permit for the response's headers, and for refunds."""
         if not self.permit.status:
-            self.inner = *self.inner[-_MOST_INNER:], permit
-            self.is_special = True
+            self.inner = (*self.inner[-_MOST_INNER:], permit) if self.inner else (permit,)
+            if permit.route.options.counts_by_status:
+                self.is_special = True
 
     def keep_hold(self, name: object, permit: Permit) -> bool:
         """Keeps a named cap's slot, to free when the request ends. Returns False if it cannot.
@@ -131,7 +132,9 @@ class BaseExchange(Request, Transfer):
             and is_free(status, headers, self.url(), options.has_handler)
         ):
             return self._refund(None, may_wait=True)
-        elif any(each.route.options.counts_by_status for each in (self.permit, *self.inner)):
+        elif options.counts_by_status or (
+            self.inner and any(each.route.options.counts_by_status for each in self.inner)
+        ):
             return self._refund(status, may_wait=True)
         return None
 

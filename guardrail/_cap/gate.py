@@ -165,6 +165,7 @@ class KeyedGate(CapGate):
     def __init__(self, *arguments: Any, limiter: KeyedLimiter, resolver: KeyResolver) -> None:
         super().__init__(*arguments)
         self.limiter, self._resolver = limiter, resolver
+        self._refusals = self.use.refusals.with_fallback(self.cap.config.fallback)
 
     def prepare(self, permit: Passage, now: float) -> Verdict:
         resolver = self._resolver
@@ -210,4 +211,4 @@ class KeyedGate(CapGate):
 
     def refuse(self, reason: int) -> Refusal:
         self.limiter.status.refusals += 1
-        return self.use.refusals.with_fallback(self.cap.config.fallback).make(CLIENT_CONCURRENCY)
+        return self._refusals.make(CLIENT_CONCURRENCY)

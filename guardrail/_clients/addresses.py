@@ -35,7 +35,8 @@ def packed(text: str | None) -> bytes | None:
         return None
     try:
         if ":" not in text:
-            return inet_pton(AF_INET, text.strip(' \t"'))
+            # Most names are no address, and an exception would be a slow way to learn that.
+            return inet_pton(AF_INET, text.strip(' \t"')) if text.count(".") == 3 else None
         text = text.strip(' \t"')
         if text.count(":") == 1:
             return inet_pton(AF_INET, text.partition(":")[0])

@@ -114,7 +114,8 @@ class Permit(Passage):
                 route.observer.annotate(route.name, self.waited or 0.0)
         except Exception as error:
             self._log("a response could not be recorded", error)
-        self._run_deferred()
+        if route.deferred:
+            self._run_deferred()
 
     def record(self, outcome: int = SUCCESS) -> None:
         """Counts the outcome and the latency.

@@ -37,6 +37,11 @@ class Claim(Entry):
         self.stored = self.table.find(self.key, self.table.buckets)
         self.bucket = self.stored or blank()
 
+    def store(self, now: float, in_use: Sequence[bytes] = ()) -> None:
+        """Gives a new client an entry, but none of those `in_use`. Raises `TableFull`."""
+        self.stored = stored = self.table.add(self.key, now + self.rate.clock_offset, in_use)
+        stored[:], self.bucket = self.bucket, stored
+
     def left(self, now: float) -> Left:
         """Returns what is left. With nothing left, the time is until one more may be spent."""
         self.look_up()
@@ -88,12 +93,18 @@ class Spending:
                 claim.look_up()
             rate = claim.rate
             claim.wait = rate.algorithm.wait(claim, now + rate.clock_offset, claim.cost)
-        if len(claims) == 1 and not (claim.wait or claim.stored is None or rate.is_lasting):
+        if len(claims) == 1 and not (claim.wait or rate.is_lasting):  # nothing to weigh or to note
+            if claim.stored is None:
+                claim.store(now)
             self.deciding, self.spent_at = claim, now
             return rate.algorithm.spend(claim, now + rate.clock_offset, claim.cost)
         if not is_charge and self._is_refused(request):
             return None
-        self._store(now)  # this can fail, so it comes before anything is spent
+        for claim in claims:  # this can fail, so it comes before anything is spent
+            if claim.stored is None:
+                claim.store(
+                    now, [x.key for x in claims if x.table is claim.table and x is not claim]
+                )
         least, self.spent_at = (inf, 0.0), now
         for claim in claims:
             rate = claim.rate
@@ -134,11 +145,3 @@ class Spending:
                 if wait > self.over_by:
                     self.deciding, self.over_by = claim, wait
         return self.over_by > 0.0
-
-    def _store(self, now: float) -> None:
-        for claim in self.claims:
-            if claim.stored is None:
-                others = [c.key for c in self.claims if c.table is claim.table and c is not claim]
-                claim.stored = claim.table.add(claim.key, now + claim.rate.clock_offset, others)
-                claim.stored[:] = claim.bucket
-                claim.bucket = claim.stored

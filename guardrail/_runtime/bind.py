@@ -12,6 +12,7 @@ from guardrail._cap.settings import OwnedCap
 from guardrail._clients.addresses import Clients, client_numbers
 from guardrail._clients.keys import KeySources
 from guardrail._clients.tables import ClientTables
+from guardrail._config.owner import DEPENDENCY
 from guardrail._config.values import SERVER_ERRORS, Mode
 from guardrail._core.context import Feature, GuardContext
 from guardrail._core.gate import Gate
@@ -91,7 +92,9 @@ class Binder:
             LEVELS[settings.priority],
             settings.max_queueing_time,
             frees_on_response=settings.release == "response",
-            cuts_stalls=mode == "enforce" and bool(settings.stall_timeout),
+            cuts_stalls=mode == "enforce"
+            and bool(settings.stall_timeout)
+            and not name.startswith(DEPENDENCY),
             read_wait=self.overload.read_wait,
             client_number=self._client_number,
         )

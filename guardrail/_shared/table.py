@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager
 from itertools import pairwise
 from math import inf
+from typing import Any
 
 from guardrail._shared.bucket import (
     CLEAR_AT,
@@ -45,6 +46,7 @@ class _Sets:
         self.ways, self.width = min(_WAYS, entries), width
         self.count, self.shift = entries // self.ways, 3 * level  # other bits in each level
         self.size = entries * (KEY_SIZE + 8 * width)
+        self._blank = blank(width)
         self.keys = memory[: entries * KEY_SIZE]
         self.floats = memory[entries * KEY_SIZE : self.size].cast("d")
 
@@ -52,7 +54,9 @@ class _Sets:
         """The first entry of a key's set, and one field of each: `inf` for the keys in use."""
         first = self.first(key)
         start = first * self.width + field
-        values = list(self.floats[start : start + self.ways * self.width : self.width])
+        values: list[Any] = self.floats[
+            start : start + self.ways * self.width : self.width
+        ].tolist()
         for way in range(self.ways) if in_use else ():
             if bytes(self.keys[(first + way) * KEY_SIZE :][:KEY_SIZE]) in in_use:
                 values[way] = inf
@@ -73,7 +77,7 @@ class _Sets:
 
     def give(self, entry: int, key: bytes) -> Bucket:
         row = self.row(entry)
-        row[:] = blank(self.width)
+        row[:] = self._blank
         self.keys[entry * KEY_SIZE : (entry + 1) * KEY_SIZE] = key
         return row
 

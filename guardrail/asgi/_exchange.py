@@ -11,7 +11,7 @@ from guardrail._adapter.escaped import refusal_behind
 from guardrail._adapter.exchange import EXCHANGE, BaseExchange
 from guardrail._clients import descriptors
 from guardrail._core.permit import Permit
-from guardrail._core.refusal import RATE_HEADERS, SERVER_ERROR, RateValues, Refusal
+from guardrail._core.refusal import RATE_HEADERS, SERVER_ERROR, Refusal
 from guardrail._core.request import CutOff
 from guardrail._core.response import Response
 from guardrail._core.route import Route
@@ -48,7 +48,7 @@ class Exchange(BaseExchange):
         self._to_server, self.waits = send, waits
         self.permit = Permit(self.choose_route(route) if route.preflight else route, self)
         self.is_special = self.is_watched = False
-        self.outer = scope.get(EXCHANGE)
+        self.outer, self.inner = scope.get(EXCHANGE), ()
         scope[EXCHANGE] = self
 
     def header(self, name: str) -> str | None:
@@ -109,8 +109,8 @@ class Exchange(BaseExchange):
         elif kind == _START:
             permit.status = message["status"]
             permit.record()
-            if SHOWN in permit.tokens:
-                message = _with_rate_values(message, permit.tokens[SHOWN])
+            if self.inner or SHOWN in permit.tokens:
+                message = self._with_rate_headers(message)
         elif permit.awaits_chunk:
             self._note_chunk(message)
         try:
@@ -176,8 +176,7 @@ class Exchange(BaseExchange):
             if self.escaped:
                 return None
             self.permit.respond(message["status"])
-            values = rate_values(self.permit, self.inner)
-            return _with_rate_values(message, values) if values else message
+            return self._with_rate_headers(message)
         is_last = message["type"] in _BODIES and not message.get("more_body")
         if is_last and self.is_passed_on and self._has_unread_body():
             message = await self._discard_before(message)
@@ -218,6 +217,14 @@ class Exchange(BaseExchange):
             await wait.wait()
         return start
 
+    def _with_rate_headers(self, start: Message) -> Message:
+        """Returns a copy, as the app may send the same message again."""
+        if (values := rate_values(self.permit, self.inner)) is None:
+            return start
+        limit, left, reset = values
+        ours = (_LIMIT, b"%d" % limit), (_REMAINING, b"%d" % left), (_RESET, b"%d" % reset)
+        return {**start, "headers": with_rate_headers(start.get("headers", ()), ours)}
+
     async def _receive_upload(self) -> Message:
         self.begin_read()
         message: Message = {}
@@ -243,10 +250,3 @@ class Exchange(BaseExchange):
         with anyio.move_on_after(discarding.MOST_SECONDS), suppress(OSError):
             while left > 0 and (message := await self.from_server()).get("more_body"):
                 left -= len(message.get("body", b""))
-
-
-def _with_rate_values(start: Message, values: RateValues) -> Message:
-    """Returns a copy, as the app may send the same message again."""
-    limit, left, reset = values
-    ours = (_LIMIT, b"%d" % limit), (_REMAINING, b"%d" % left), (_RESET, b"%d" % reset)
-    return {**start, "headers": with_rate_headers(start.get("headers", ()), ours)}

@@ -9,6 +9,7 @@ from guardrail._adapter.exchange import current
 from guardrail._adapter.middleware import Address, Middleware, is_same_path, may_be_same_path
 from guardrail._config.signatures import takes
 from guardrail._core.counters import FAILURE
+from guardrail._core.refusal import Refusal
 from guardrail._core.route import Route
 from guardrail._core.threads import in_thread
 from guardrail._routing.frameworks.litestar import LitestarTable
@@ -86,6 +87,9 @@ class Guardrail(Middleware):
             step = permit.admit()
             if step is None and is_http and not route.options.response_timeout:
                 await self.app(scope, exchange.receive, exchange.send)
+            elif isinstance(step, Refusal):
+                await exchange.refuse(step)
+                return
             else:
                 await run_after_waits(self.app, exchange, step)
             if exchange.is_special:

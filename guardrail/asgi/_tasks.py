@@ -12,8 +12,8 @@ from guardrail.asgi._exchange import Exchange
 from guardrail.asgi._read_ahead import ReadAhead
 
 
-async def run_after_waits(app: App, exchange: Exchange, first: Refusal | Wait | None) -> None:
-    """Runs or refuses a request whose permit has given that answer."""
+async def run_after_waits(app: App, exchange: Exchange, first: Wait | None) -> None:
+    """Takes a request through its waits, and then runs or refuses it."""
     step = await drive_async(exchange.permit, first, decline_pause)
     if isinstance(step, Refusal):
         await exchange.refuse(step)

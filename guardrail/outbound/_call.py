@@ -21,16 +21,17 @@ from guardrail.outbound._retry_budget import backoff
 class Call:
     """A function's call. HTTP has a subclass, which overrides the methods at the end."""
 
+    failed = False  # a fallback may stand in
+    _value: Any = None
+    _error: Exception | None = None
+    _has_result = False
+
     def __init__(self, binding: Binding, timeout: float | None, judge: Judge | None = None) -> None:
         self._judge = judge or binding.judge
         self.binding, self.settings, self.timeout = binding, binding.settings, timeout
         self._deadline = time.monotonic() + timeout if timeout else None
         self._is_health_check = bool(self.settings.health_check) and checking.get() is binding
         self._attempts = 0
-        self._value: Any = None
-        self._error: Exception | None = None
-        self._has_result = False
-        self.failed = False  # a fallback may stand in
 
     def time_left(self) -> float | None:
         return None if self._deadline is None else max(0.0, self._deadline - time.monotonic())

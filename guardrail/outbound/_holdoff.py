@@ -7,6 +7,8 @@ from guardrail._core.gate import Gate, Passage
 from guardrail._core.refusal import Refusal, Refusals
 from guardrail._shared.status import Holdoff
 
+_REFUSALS = Refusals("GET", None)
+
 
 class HoldoffGate(Gate):
     """Refuses calls for as long as the dependency has asked not to be called."""
@@ -16,7 +18,7 @@ class HoldoffGate(Gate):
 
     def enter(self, permit: Passage, now: float) -> Refusal | None:
         if (seconds := self._holdoff.until - now) > 0:
-            return Refusals("GET", None).make(RATE_LIMIT, ceil(seconds))
+            return _REFUSALS.make(RATE_LIMIT, ceil(seconds))
         return None
 
     recheck = enter

@@ -55,26 +55,31 @@ async def run_async(call: Call, function: Callable[[], Awaitable[Any]]) -> Any:
 
 def admit(call: Call, attempt: Attempt) -> None:
     """Raises `Refused`, or returns once the attempt may run."""
-
-    def take_pause(pause: Pause) -> bool:
-        call.shorten(pause).block()
-        return True
-
-    if call.admitted(attempt, drive(attempt.permit, attempt.permit.admit(), take_pause)):
+    step = attempt.permit.admit()
+    ended = drive(attempt.permit, step, partial(_take_pause, call)) if step else None
+    if call.admitted(attempt, ended):
         result = _invoke(call, attempt, partial(_check_health, call), lambda late: None)
         call.health_checked(attempt, result is not _LATE and result)
 
 
 async def admit_async(call: Call, attempt: Attempt) -> None:
-    async def take_pause(pause: Pause) -> bool:
-        await call.shorten(pause).wait()
-        return True
-
-    if call.admitted(
-        attempt, await drive_async(attempt.permit, attempt.permit.admit(), take_pause)
-    ):
+    step = attempt.permit.admit()
+    ended = (
+        await drive_async(attempt.permit, step, partial(_take_pause_async, call)) if step else None
+    )
+    if call.admitted(attempt, ended):
         result = await _invoke_async(call, partial(_check_health_async, call))
         call.health_checked(attempt, result is not _LATE and result)
+
+
+def _take_pause(call: Call, pause: Pause) -> bool:
+    call.shorten(pause).block()
+    return True
+
+
+async def _take_pause_async(call: Call, pause: Pause) -> bool:
+    await call.shorten(pause).wait()
+    return True
 
 
 def _try(call: Call, function: Callable[[], Any]) -> float | None:

@@ -48,7 +48,7 @@ class Exchange(BaseExchange):
         self.permit = Permit(self.choose_route(route) if route.preflight else route, self)
         self.is_special = self.is_watched = self.is_cut = False
         self.sending_since = None
-        self.outer = environ.get(EXCHANGE)
+        self.outer, self.inner = environ.get(EXCHANGE), ()
         environ[EXCHANGE] = self
         store = route.context.store
         # gevent's own server says that it is not multithreaded, and yet serves many at once.
@@ -101,9 +101,7 @@ class Exchange(BaseExchange):
             if wait := self.settle(code, headers):
                 wait.block()  # before the client can ask again
             permit.respond(code)
-        if (SHOWN in permit.tokens or self.is_special) and (
-            values := rate_values(permit, self.inner)
-        ):
+        if (self.inner or SHOWN in permit.tokens) and (values := rate_values(permit, self.inner)):
             limit, left, reset = values
             ours = (_LIMIT, f"{limit}"), (_REMAINING, f"{left}"), (_RESET, f"{reset}")
             headers = with_rate_headers(headers, ours)
