@@ -11,6 +11,8 @@ from guardrail import Breaker, Guardrail, RateLimit, WSGIGuardrail
 
 OPTIONS = {
     "none": None,
+    "only wraps send": None,
+    "pyresilience": None,
     "defaults": {},
     "fixed cap": {"max_concurrency": 20, "adaptive": False},
     "cap and breaker": {"max_concurrency": 1000, "breaker": Breaker()},
@@ -50,3 +52,33 @@ wsgi.add_url_rule("/sleep", "sleep", lambda: time.sleep(0.04) or "")
 if OPTIONS is not None:
     asgi.add_middleware(Guardrail, **OPTIONS)
     wsgi.wsgi_app = WSGIGuardrail(wsgi.wsgi_app, **OPTIONS)
+
+
+def with_pyresilience(app):
+    import pyresilience  # only this benchmark needs it
+    from pyresilience.contrib.fastapi import ResilientMiddleware
+
+    config = pyresilience.ResilienceConfig(
+        bulkhead=pyresilience.BulkheadConfig(max_concurrent=1000),
+        circuit_breaker=pyresilience.CircuitBreakerConfig(sliding_window_size=100),
+        rate_limiter=pyresilience.RateLimiterConfig(max_calls=10**9),
+    )
+    return ResilientMiddleware(app, config)
+
+
+def wrapping_send(app):
+    """Returns the least that a middleware must do in order to see responses."""
+
+    async def middleware(scope, receive, send):
+        async def watched(message):
+            await send(message)
+
+        await app(scope, receive, watched)
+
+    return middleware
+
+
+if os.environ["GUARD"] == "only wraps send":
+    asgi.add_middleware(wrapping_send)
+elif os.environ["GUARD"] == "pyresilience":
+    asgi.add_middleware(with_pyresilience)

@@ -13,6 +13,7 @@ SERVERS = {
     "Flask, gunicorn gthread": (f"{GUNICORN} -w 2 --threads 4", "benchmarks.apps:wsgi"),
 }
 GUARDS = ("none", "defaults", "cap and breaker", "everything")
+ASGI_PEERS = ("only wraps send", "pyresilience")
 # Two starts of the same server differ by a few percent, however long each is measured.
 STARTS, ROUNDS = 5, 3
 
@@ -24,9 +25,9 @@ def requests_a_second(server):
     return float(re.search(r"Requests/sec:\s+([\d.]+)", report)[1])
 
 
-def rounds_of_one_start(command, app):
+def rounds_of_one_start(command, app, guards):
     with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(serve(command, app, {"GUARD": g})) for g in GUARDS]
+        servers = [stack.enter_context(serve(command, app, {"GUARD": g})) for g in guards]
         for server in servers:
             server.get("/empty")
         for server in servers:  # both workers warm up
@@ -36,9 +37,10 @@ def rounds_of_one_start(command, app):
 
 def main():
     for title, (command, app) in SERVERS.items():
-        rounds = [rates for _ in range(STARTS) for rates in rounds_of_one_start(command, app)]
+        guards = GUARDS + ASGI_PEERS if app.endswith("asgi") else GUARDS
+        rounds = [r for _ in range(STARTS) for r in rounds_of_one_start(command, app, guards)]
         print(f"{title}: {statistics.median(rates[0] for rates in rounds):,.0f} a second bare")
-        for column, guard in enumerate(GUARDS[1:], 1):
+        for column, guard in enumerate(guards[1:], 1):
             low, kept, high = statistics.quantiles(rates[column] / rates[0] for rates in rounds)
             print(f"  {guard:18}{kept:.1%} (quartiles {low:.1%} to {high:.1%})", flush=True)
 

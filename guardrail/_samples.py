@@ -80,7 +80,7 @@ def samples(snapshot: Snapshot, detailed_routes: int) -> Iterator[_Sample]:
     yield "workers_blind", {}, sum(worker.blind for worker in snapshot.workers)
     yield "workers_stalled", {}, sum(bool(worker.stalled_for) for worker in snapshot.workers)
     yield "workers_with_stale_rules", {}, sum(worker.stale_rules for worker in snapshot.workers)
-    yield "workers_with_redis_down", {}, sum(worker.redis_down for worker in snapshot.workers)
+    yield "workers_with_redis_down", {}, len([x for x in snapshot.workers if x.redis_down])
     yield "shared_state", {}, int(snapshot.shared)
     yield "overrides", {}, len(snapshot.overrides)
 

@@ -21,10 +21,10 @@ _NO_LIMIT = Usage(None, None, 0.0)
 class Limit:
     """What `guard.limit(name)` returns. It follows reloads of the rules.
 
-    A key is text, a number or an id. Inside a request it defaults to the client's address, or to
-    what the limit's `per` says, and the response gets the limit's headers. The cost defaults to the
-    limit's own, which is 1 unless it says otherwise. The methods whose names start with "a" are for
-    async code, and never block the event loop.
+    A key is text, a number or an id. Inside a request it defaults to what the limit's `per` says
+    or, for a rate limit, to the client's address, and the response gets the limit's headers. The
+    cost defaults to the limit's own, or 1. The methods whose names start with "a" are for async
+    code, and never block the event loop.
     """
 
     def __init__(self, runtime: Runtime, name: str) -> None:

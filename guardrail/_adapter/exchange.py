@@ -32,7 +32,7 @@ _MOST_INNER = 100  # that can be given back; a handler may spend in a loop
 
 
 class BaseExchange(Request, Transfer):
-    """The `Request` that gates see. It holds the permit, and those of its handler's named limits."""
+    """The `Request` that gates see. It holds its own permit, and those of its named limits."""
 
     has_client = True
     permit: Permit

@@ -1,4 +1,4 @@
-"""A named limit, as the app's own code uses it. Each use takes a permit through a route of one gate."""
+"""A named limit in the app's own code. Each use takes a permit through a route of one gate."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -37,7 +37,7 @@ class WaitReader(Generic[Raw]):
         return signal, wait
 
     def has_left(self, request: Raw) -> bool:
-        """Returns whether the client has surely gone. It never raises, and may be asked repeatedly."""
+        """Returns whether the client has surely gone. It never raises, and can be asked again."""
         try:
             return self._has_left(request)
         except Exception as error:

@@ -24,7 +24,7 @@ _ROUNDING = 1e-9  # 0.7 + 0.1 < 0.8, yet a call that takes exactly the limit is 
 
 
 def after_cool_down(seconds_left: float) -> int:
-    """Returns a Retry-After for an open breaker: the cool-down that is left, plus up to a quarter."""
+    """Returns an open breaker's Retry-After: the cool-down that is left, plus up to a quarter."""
     if not seconds_left:
         return soon()
     whole = ceil(seconds_left - 1e-9) or 1  # a float's error must not add a second

@@ -19,7 +19,7 @@ _SLOWEST_UNSEEN, _LONGEST_UNSEEN = 100_000, 50.0
 
 @runtime_checkable
 class SlotHolder(Protocol):
-    """A cap's gate, as far as stalls go: the key of a permit's token. Call its methods under the store's lock."""
+    """A cap's gate, found among the keys of a permit's tokens. Use it under the store's lock."""
 
     rule: str
 

@@ -83,7 +83,7 @@ class KeyResolver:
 
 
 def cause_of(owner: str, named_by: Mapping[str, str], text: str, per: object, key: bytes) -> Cause:
-    """Returns the cause of a limit's refusal. `named_by` has the rule that uses each named limit."""
+    """Returns the cause of a limit's refusal. `named_by` maps named limits to their rules."""
     name = key[1:].decode(errors="replace") if is_a_function(per) and key[:1] == b"=" else None
     if not owner.startswith(NAMED):
         return Cause(owner, text, name)

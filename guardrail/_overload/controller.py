@@ -124,9 +124,10 @@ class Overload:
         return self._refuses(now, arrival, arrival.in_front + arrival.held if has_left else None)
 
     def note_start(self, now: float, arrival: Arrival) -> None:
-        """Takes in that a sampled request runs, once `limiter` has counted it."""
+        """Records that a sampled request starts. Call it once `limiter` has counted it."""
         arrival.concurrency = self.limiter.concurrency
-        self.limiter.note_unheld(+arrival.is_unheld)
+        if arrival.is_unheld:
+            self.limiter.note_unheld(+1)
         self._shedder.note_admission(now, arrival.in_front + arrival.held)
         self.stop_holding(now, arrival)
 
@@ -138,7 +139,8 @@ class Overload:
     def note_end(self, now: float, arrival: Arrival, latency: float | None, has_left: bool) -> None:
         """Counts a sampled request out. `latency` is the time to its first chunk, if it had one."""
         load = arrival.load
-        self.limiter.note_unheld(-arrival.is_unheld)
+        if arrival.is_unheld:
+            self.limiter.note_unheld(-1)
         if latency is not None:
             # A route that is merely slow asks for little, so a long latency is cut short.
             self._ranking.note_work(load, arrival.client, min(latency, _ASSUMED / 4))
@@ -193,7 +195,7 @@ class Overload:
     def _note_departure(
         self, now: float, arrival: Arrival, after: float, inside: float = 0
     ) -> None:
-        """Takes in a client that left `after` so long, of which it waited `inside` the app."""
+        """Records that a client left `after` so many seconds, some spent `inside` the app."""
         held = arrival.held if self.limiter.limit else 0.0  # a limit that was lifted was wrong
         queued = max(arrival.in_front + held + inside, self._waited(arrival))
         self.limiter.note_departure()

@@ -24,7 +24,7 @@ _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
 
 class OverloadControl(Feature):
-    """Has a controller for each mode: shadow routes are never held, and would fill a common limit."""
+    """Has one controller for each mode, or shadow routes would fill the enforced limit."""
 
     def __init__(self, context: GuardContext) -> None:
         self._context, store = context, context.store

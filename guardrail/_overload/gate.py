@@ -31,7 +31,7 @@ class HoldGate(Gate):
         on_hold: Callable[[], None],
         shortcuts: set[Route],
     ) -> None:
-        """`latency_at` gives what is known of a path. `shortcuts` are the routes with an open one."""
+        """`latency_at` gives a path's latencies. A route whose shortcut opens joins `shortcuts`."""
         self.route: Route | None = None  # its own, if that has a shortcut
         self._shortcuts = shortcuts
         self._store, self._overload, self._limiter = context.store, overload, overload.limiter

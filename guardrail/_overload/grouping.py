@@ -13,7 +13,7 @@ _AN_ID = re.compile(r"[^/0-9]*+[0-9][^/]*+(?<!/v[0-9])")  # a segment with a dig
 
 
 class RouteLatencies:
-    """What one worker knows of each route. A catch-all goes by path, to spare a flood's neighbours."""
+    """Each route's latencies in one worker. A catch-all goes by path, as it hides many routes."""
 
     def __init__(self) -> None:
         self._by_route = defaultdict[str, RouteLatency](RouteLatency)

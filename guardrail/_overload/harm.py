@@ -22,7 +22,7 @@ class Departures:
         self._began, self._patience = -inf, 0.0
 
     def left(self, now: float, queued: float, patience: float) -> float | None:
-        """Takes in a client that left. Returns the clients' patience, if that is now evidence."""
+        """Records that a client left. Returns how long clients wait, once enough have left."""
         if queued < patience / 2 or patience < _LEAST_PATIENCE / 2:
             return None  # no queue drove it away, so refusing others would not have kept it
         if now - self._began > 2 * max(patience, self._patience):
@@ -43,7 +43,7 @@ class Departures:
         return max(_LEAST_PATIENCE, patience) if self._harmful_windows >= _WINDOWS else None
 
     def stayed(self, elapsed: float) -> None:
-        """Takes in a client that was there for its response. A quick one says nothing."""
+        """Records that a client stayed for its response. Quick responses are ignored."""
         self._stayers += elapsed > self._patience / 2
         self._outlasters += elapsed > 2 * self._patience
 

@@ -83,7 +83,7 @@ class ConcurrencyLimit:
         return self.latency if self._phase.is_high else 0.0
 
     def note_end(self, now: float, latency: float | None, concurrency: int) -> None:
-        """Takes in a request that has responded or, with no `latency`, was cancelled."""
+        """Records that a request has responded or, with no `latency`, was cancelled."""
         self._responses += 1
         phase, sample = self._phase, self._phase.latencies
         phase.cancelled += latency is None
@@ -118,7 +118,7 @@ class ConcurrencyLimit:
         self._begin_phase(now, is_high=False)
 
     def note_joined(self, now: float, in_flight: int) -> None:
-        """Takes in a route's requests that were in the queue, but not yet under the limit."""
+        """Adds a route's running requests, which were in the queue but not under the limit."""
         phase = self._phase
         phase.joined += in_flight
         if phase.joined > phase.value / 4:

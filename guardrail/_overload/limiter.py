@@ -89,7 +89,7 @@ class AdaptiveLimiter:
             self.update(now)
 
     def meet_harm(self, now: float, load: RouteLatency) -> None:
-        """Takes in that clients are not being served in time."""
+        """Starts a limit, if there is none and the route seems to queue: clients are harmed."""
         if not self.limit and (queue := load.suspected_queue(now)):
             self._start_limit(now, load, queue)
 
@@ -139,5 +139,6 @@ class AdaptiveLimiter:
         self._stragglers = Stragglers()
 
     def _set_on_time(self, load: RouteLatency, is_on_time: bool) -> None:
-        self.in_flight += load.in_flight * (load.is_on_time - is_on_time)
+        if is_on_time != load.is_on_time:
+            self.in_flight += -load.in_flight if is_on_time else load.in_flight
         load.is_on_time = is_on_time

@@ -6,6 +6,7 @@ the bound, the client that has spent least is forgotten instead, so that a flood
 cannot wipe out the count of one that is being refused.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager
 from itertools import pairwise
@@ -93,7 +94,7 @@ class BucketTable:
         on_dropped: Callable[[], None],
     ) -> None:
         self.parts, self._lock, self._on_dropped = parts, lock, on_dropped
-        self._most_levels = sum(total < most_entries for total in _TOTALS[:-1])
+        self._most_levels = bisect_left(_TOTALS[:-1], most_entries)
         self._may_grow_from = -inf
         self.buckets: list[_Sets] = []  # the largest level first
         self.slices: list[_Sets] = []

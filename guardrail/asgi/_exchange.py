@@ -196,7 +196,7 @@ class Exchange(BaseExchange):
             self.escaped = refusal_behind()  # that can be seen only now
         elif kind == _BODY and not message.get("body") and message.get("more_body"):
             return True
-        # A middleware further in may end a stream that a refusal has broken off, and only then raise.
+        # An inner middleware may end a stream that a refusal has broken off, and only then raise.
         if kind == _START or (kind == _BODY and not message.get("body") and self.saw_a_refusal):
             kept.append(message)
             return True

@@ -6,12 +6,12 @@ from pydantic import Field
 
 from guardrail._adapter.asgi import App, Receive, Scope, Send, header, send_response
 from guardrail._adapter.exchange import current
-from guardrail._adapter.middleware import Address, Middleware, is_same_path, may_be_same_path
 from guardrail._config.signatures import takes
 from guardrail._core.counters import FAILURE
 from guardrail._core.refusal import Refusal
 from guardrail._core.route import Route
 from guardrail._core.threads import in_thread
+from guardrail._middleware import Address, Middleware, is_same_path, may_be_same_path
 from guardrail._routing.frameworks.litestar import LitestarTable
 from guardrail._routing.frameworks.starlette import mount_path
 from guardrail._routing.pattern import WEBSOCKET

@@ -8,11 +8,11 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from pydantic import Field
 
 from guardrail._adapter.exchange import current
-from guardrail._adapter.middleware import Address, Middleware, is_same_path
 from guardrail._config.errors import ConfigError, Problem
 from guardrail._config.signatures import takes
 from guardrail._core.drivers import drive
 from guardrail._core.refusal import Refusal
+from guardrail._middleware import Address, Middleware, is_same_path
 from guardrail._overload.signals.servers import ServerCounts, counts_of
 from guardrail._rules.rule import Limits
 from guardrail._rules.settings import Settings

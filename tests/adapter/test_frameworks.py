@@ -264,14 +264,14 @@ def test_sub_apps_with_the_same_routes_are_told_apart_by_their_mounts():
 
 def test_a_test_client_sets_off_one_search_for_a_server_and_no_log_line(monkeypatch, own_log):
     searches = []
-    monkeypatch.setattr("guardrail._adapter.middleware.find_server", lambda *a: searches.append(a))
+    monkeypatch.setattr("guardrail._middleware.find_server", lambda *a: searches.append(a))
     client = TestClient(Guardrail(FastAPI()))
     assert [client.get("/").status_code for _ in range(3)] == [404] * 3
     assert (len(searches), own_log.records) == (1, [])
 
 
 def test_a_search_for_the_server_that_fails_lifts_no_limit(monkeypatch, caplog):
-    monkeypatch.setattr("guardrail._adapter.middleware.find_server", lambda *address: 1 / 0)
+    monkeypatch.setattr("guardrail._middleware.find_server", lambda *address: 1 / 0)
     client = TestClient(Guardrail(FastAPI(), rate_limit=TWICE))
     assert [client.get("/").status_code for _ in range(3)] == [404, 404, 429]
     assert "serving goes on" in caplog.text

@@ -21,7 +21,7 @@ class WaitSignalStatus:
         self._seen_at, self._misses = -inf, 0
 
     def configure(self, context: GuardContext, is_needed: bool, expects_a_header: bool) -> None:
-        """Adopts a new store or new settings. The signal `is_needed` if the guard sheds overload."""
+        """Adopts a new store or settings. The signal `is_needed` if the guard sheds overload."""
         self._context, self._is_needed, self._expects_a_header = (
             context,
             is_needed,
