@@ -103,8 +103,8 @@ class BaseExchange(Request, Transfer):
     def keep_hold(self, name: object, permit: Permit) -> bool:
         """Keeps a named cap's slot, to free when the request ends. Returns False if it cannot.
 
-        Under the limit's name, that is a view's. Under its own permit it is a generator's, and is
-        freed only if the response is broken off.
+        For a view's slot, `name` is the limit's name. For a generator's it is the permit itself:
+        such a slot is freed only if the response is broken off, as the generator may run on.
         """
         if self.permit.is_released or (name is not permit and self.permit.status):
             return False

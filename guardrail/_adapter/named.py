@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from guardrail._adapter.exchange import BaseExchange, current, noted
 from guardrail._cap.settings import Cap
-from guardrail._clients.keys import is_a_name
+from guardrail._clients.keys import given_key, is_a_name
 from guardrail._config.errors import ConfigError, shown
 from guardrail._config.owner import NAMED
 from guardrail._core.drivers import drive, drive_async
@@ -73,8 +73,10 @@ class NamedLimit:
             bound = known[which] = self._bind(method, has_key=key is not None)
         if key is None and exchange is None and bound.needs_a_key:
             raise ValueError(f"outside a request the limit {self.name!r} needs a key; pass one")
-        if not (key is None or is_a_name(key)):
-            raise TypeError(f"{shown(key)} cannot be a key; pass text, a number or an id")
+        if not (key is None or isinstance(key, str)):
+            if not is_a_name(key):
+                raise TypeError(f"{shown(key)} cannot be a key; pass text, a number or an id")
+            given_key(None, key)  # its `str` may raise, which inside a gate would only be logged
         return Use(bound, exchange, key, None if cost is None else whole_cost(cost), plan)
 
     def _bind(self, method: Method, has_key: bool) -> _Bound:

@@ -28,13 +28,29 @@ class Block:
         self._limit, self._arguments = limit, arguments
         self._is_around_a_view, self._is_in_a_generator = is_around_a_view, False
         self._entered: list[tuple[Permit, BaseExchange | None]] = []
+        self._reserved: tuple[Permit, BaseExchange] | None = None
 
     def in_a_generator(self) -> "Block":
         self._is_in_a_generator = True
         return self
 
+    def reserve(self, exchange: BaseExchange) -> None:
+        """Meets the limit now, for a `with` that comes later or never.
+
+        The request keeps the slot until then. If it has given that up, the `with` takes another.
+        """
+        self._reserved = (permit := self._use().run()), exchange
+        if permit.route.left and not exchange.keep_hold(self._limit.name, permit):
+            permit.release()
+
     def __enter__(self) -> None:
-        self._keep(self._use().run())
+        reserved, self._reserved = self._reserved, None
+        if reserved and not reserved[0].is_released:
+            permit, exchange = reserved
+            exchange.forget_hold(self._limit.name)
+        else:
+            permit = self._use().run()
+        self._keep(permit)
 
     async def __aenter__(self) -> None:
         self._keep(await self._use().run_async())
@@ -97,6 +113,10 @@ def protected(
                     anyio.from_thread.run(keeper.let_start_go)
             return (yield from items)
 
+    def reserving(exchange: BaseExchange, /, *arguments: Any, **named: Any) -> Any:
+        (reserved := block(*arguments, **named).in_a_generator()).reserve(exchange)
+        return _within(reserved, view(*arguments, **named))
+
     async def async_generator(
         keeper: BaseExchange | None, /, *arguments: Any, **named: Any
     ) -> AsyncIterator[Any]:
@@ -108,10 +128,15 @@ def protected(
                 yield item
 
     if inspect.isgeneratorfunction(view):
-        return update_wrapper(_ProtectedGenerator(generator, at_once=plain), view)
+        return update_wrapper(_ProtectedGenerator(generator, at_once=reserving), view)
     if inspect.isasyncgenfunction(view):
         return update_wrapper(_ProtectedGenerator(async_generator), view)
     return wraps(view)(coroutine if is_async(view) else plain)
+
+
+def _within(block: Block, items: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    with block:
+        return (yield from items)
 
 
 class _ProtectedGenerator(partial[Any]):
@@ -127,7 +152,7 @@ class _ProtectedGenerator(partial[Any]):
         if exchange is None or exchange.permit.status or exchange.permit.is_released:
             return self.func(None, *arguments, **named)
         if exchange.blocks_a_thread and (at_once := self.keywords.get("at_once")):
-            return at_once(*arguments, **named)
+            return at_once(exchange, *arguments, **named)
         exchange.keep_start_back()
         return self.func(exchange, *arguments, **named)
 

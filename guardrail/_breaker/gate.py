@@ -32,7 +32,7 @@ def after_cool_down(seconds_left: float) -> int:
 
 
 class BreakerGate(Gate):
-    """One route's breaker. Its token is a `Ticket`. A tracked call lies under the tracker."""
+    """One route's breaker. Its token is a `Ticket`, and its tracker's token is a `Tracked`."""
 
     policy, is_shared = "breaker", True
 

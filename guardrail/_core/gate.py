@@ -33,9 +33,7 @@ class Passage:
     clock: Clock
     tokens: dict[object, Any]
     arrived: float
-    waited: float | None = (
-        None  # before it arrived, if that was measured; once it has started, in all
-    )
+    waited: float | None = None  # seconds in the server's queue, if read; `admit` adds its own
     started: float | None = None  # moved on by `paused_for`
     paused_for = 0.0  # the time spent waiting for the client's upload
     pause: Pause | None = None  # its latest, until it starts
@@ -88,7 +86,7 @@ class Gate:
         """Records that this wait is over."""
 
     def refund(self, permit: Passage, status: int | None) -> Operation[None] | None:
-        """Gives back what that status does not count, or else all. Returns the part for Redis."""
+        """Gives back what `status` does not count, or for None all. Returns Redis's part."""
         return None
 
     def decided(self, permit: Passage, now: float) -> None:

@@ -48,7 +48,7 @@ class Permit(Passage):
                 self.arrived = now
                 if now < route.shortcut_until:
                     self.route = route = route.shortcut
-                else:
+                elif route.options.is_inbound:
                     route.context.last_arrival = now
                 prepare, enter = route.prepare, route.enter
             else:
@@ -199,7 +199,7 @@ class Permit(Passage):
             self.record()
 
     def refund(self, status: int | None = None) -> list[Operation[None]]:
-        """Gives back what that status does not count, or else all. Returns the parts for Redis."""
+        """Gives back what `status` does not count, or for None all. Returns Redis's parts."""
         refunds = []
         with self.route.lock:
             for hook in self.route.refund:

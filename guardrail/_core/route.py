@@ -24,6 +24,7 @@ Hooks = tuple[Callable[..., Any], ...]
 class RouteOptions:
     """The settings that belong to no gate: the permit and the adapters go by them."""
 
+    is_inbound: bool = False  # the server calls it, so an arrival shows that the worker is free
     failure_statuses: frozenset[int] = SERVER_ERRORS
     times_first_chunk: bool = False  # a success is decided only by its first chunk
     response_timeout: float | None = None
@@ -62,7 +63,7 @@ class Route:
         self.preflight: Route | None = None  # for OPTIONS: what a CORS preflight gets instead
         self.counters = context.counters(name) if is_counted else Counters()
         self.observer = context.reporter.observer if is_counted else None
-        # Until that time, requests take a route that lacks the gates which have set it.
+        # Until that time, requests take the same route without overload control: see `HoldGate`.
         self.shortcut = self
         self.shortcut_until = -inf
         # What every request reads or writes, in the form that is quickest to reach.

@@ -39,7 +39,7 @@ class RateLimits(Feature):
     def configure(self, owned: Iterable[OwnedLimits], sources: KeySources) -> None:
         """Adopts new rules. Gates must then be made anew."""
         self._bound, self._sources = {}, sources
-        names = {status_name(o.name, each.describe()) for o, limits in owned for each in limits}
+        names = {_status_name(owner, own, each) for owner, own in owned for each in own}
         retire_statuses(self._context.store, but=names, of_caps=False)
 
     def gate(
@@ -59,6 +59,8 @@ class RateLimits(Feature):
         if use in ("usage", "reset"):
             return LookupGate(*arguments, rates=self._in_redis, resets=use == "reset")
         if redis and self._in_redis:
+            if any(each.config.max_wait for each in limits):  # a cap may be free by its turn
+                look_ahead = ()
             return RedisRateGate(
                 *arguments, redis=redis, rates=self._in_redis, look_ahead=look_ahead
             )
@@ -69,10 +71,17 @@ class RateLimits(Feature):
             return found[0]
         bound = []
         for config, plans in bind_rates(owner, limits, mode, self._tables, self._own_clock):
-            name = status_name(owner.name, config.describe())
+            name = _status_name(owner, limits, config)
             status = open_status(self._context.store, name, mode == "shadow", is_a_cap=False)
             for rate in chain.from_iterable(plans.values()):
                 rate.status = status
             bound.append(BoundLimit(config, plans, self._sources))
         self._bound[key] = bound, limits
         return bound
+
+
+def _status_name(owner: Owner, limits: Sequence[RateLimit], limit: RateLimit) -> str:
+    """Returns a name by what it allows. One on trial beside its enforced twin gets another."""
+    enforced = [x for x in limits if (x.mode or owner.mode) == "enforce"]
+    is_a_twin = limit not in enforced and any(x.describe() == limit.describe() for x in enforced)
+    return status_name(owner.name, limit.describe() + (", on trial" if is_a_twin else ""))

@@ -70,7 +70,10 @@ class RateGate(Gate):
         return None
 
     def enter(self, permit: Passage, now: float, decision: Decision | None = None) -> Verdict:
-        """`decision` is Redis's. The server counts all the same, or an outage would refill it."""
+        """Spends from every rate, and then lets the request pass, paces it or refuses it.
+
+        A `decision` from Redis prevails. The server counts too, or an outage would refill it.
+        """
         tokens = permit.tokens
         if Spending not in tokens:
             if not self._same_for_all:

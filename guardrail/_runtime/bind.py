@@ -193,6 +193,7 @@ class Binder:
         own = rules.budgets if rules.is_guarded else ()
         rates = [x for rule in own for mode in _MODES for x in rule.rate_limits(mode)]
         return RouteOptions(
+            is_inbound=not rules.route.startswith(DEPENDENCY),
             failure_statuses=settings.breaker.failure_statuses
             if settings.breaker
             else SERVER_ERRORS,

@@ -338,3 +338,17 @@ def test_the_app_can_ask_for_the_address_that_is_counted(guarded, options, addre
     service = guarded(rules=rules, **options)
     service.call(answer=lambda request: seen.append(client_address(request)), headers=headers)
     assert seen == [address]
+
+
+@pytest.mark.parametrize("limit", [RateLimit("2/minute"), Cap(1)])
+def test_a_key_that_cannot_be_printed_raises_and_lifts_nothing(limit):
+    class Nameless:
+        def __str__(self):
+            return None
+
+    @Guard(limits={"x": limit}).limit("x").protect(key=Nameless())
+    def view():
+        pytest.fail("it ran uncounted")
+
+    with pytest.raises(TypeError, match="__str__"):
+        view()

@@ -137,6 +137,13 @@ def test_pacing_spaces_requests_and_refuses_those_that_would_wait_too_long(fleet
     assert (app.call().status, pauses[3:]) == (200, [6])
 
 
+def test_a_paced_request_meets_a_cap_only_at_its_turn(fleet, monkeypatch):
+    app = fleet(rate_limit=limit("1/2 seconds", max_wait=6), max_concurrency=1, stall_timeout=False)
+    holder = app.services[0].start()
+    monkeypatch.setattr(Pause, "block", lambda pause: holder.finish())
+    assert app.services[0].call().status == 200
+
+
 def test_pacing_begins_after_the_burst(fleet, pauses):
     app = fleet(rate_limit=limit("1/second", burst=2, max_wait=1))
     assert (app.statuses(4), pauses) == ([200, 200, 200, 429], [1])

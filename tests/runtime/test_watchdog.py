@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from guardrail import Guard
+from guardrail import Guard, RateLimit
 from guardrail._runtime import snapshots
 from guardrail._shared.discovery import ListeningSocket, Server
 from guardrail._shared.shared import SharedStore
@@ -58,3 +58,13 @@ def test_a_worker_that_is_never_seen_well_is_stalled_from_the_first_look():
         assert snapshots.take_snapshot(runtime.store, clock()).workers[0].stalled_for >= 60
     finally:
         runtime.sharing.leave()
+
+
+def test_only_a_request_from_the_server_shows_that_a_worker_is_free(guarded):
+    clock = ManualClock()
+    guard = Guard(limits={"x": RateLimit("9/second")}, clock=clock)
+    guarded(guard=guard).call()
+    arrived = clock()
+    clock.advance(5)
+    guard.limit("x").spend("key")
+    assert guard._runtime.context.last_arrival == arrived

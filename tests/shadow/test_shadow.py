@@ -233,3 +233,11 @@ def test_a_breaker_that_is_tried_sees_hung_calls_fill_an_enforced_cap(guarded):
     service.start(), service.start()
     service.clock.advance(2)
     assert [each.cause for each in service.guard.snapshot().transitions] == ["all_slots_hung"]
+
+
+def test_a_limit_on_trial_beside_its_enforced_twin_has_its_own_figures(guarded):
+    trial = RateLimit("5/minute", per="client", cost=3, mode="shadow")
+    service = guarded(rate_limit=[RateLimit("5/minute", per="client"), trial])
+    assert [service.call().status for _ in range(2)] == [200, 200]
+    figures = {each.shadow: each.refusals for each in service.guard.snapshot().limits}
+    assert figures == {False: 0, True: 1}
