@@ -218,6 +218,7 @@ class BaseExchange(Request, Transfer):
 _REFUSING = HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.TOO_MANY_REQUESTS
 
 current = ContextVar[BaseExchange | None]("guardrail request", default=None)
+set_current, reset_current = current.set, current.reset
 
 
 def noted(refused: Refused) -> Refused:

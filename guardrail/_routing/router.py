@@ -32,8 +32,8 @@ class Router(Generic[R]):
         self.examples: list[Target] = []  # one request for each route
         self._routes: dict[Match, R] = {}
         self._classes: PathClasses[R] = PathClasses(rulebook.table, rulebook.patterns)
-        self._latest: dict[Target, R] = {}
-        self._misses = 0  # since `_latest` became full
+        self.latest: dict[Target, R] = {}  # what `find` has returned
+        self._misses = 0  # since `latest` became full
         self._classless: dict[Target, R] = {}  # kept apart, so that new ids never evict them
 
     def find(
@@ -41,7 +41,7 @@ class Router(Generic[R]):
     ) -> R | None:
         """Returns a request's route, or None if binding it failed. `root` is ASGI's `root_path`."""
         target = method, path, name, root, host
-        if (route := self._latest.get(target)) is not None:
+        if (route := self.latest.get(target)) is not None:
             return route
         # What is cached holds its key, so a client's long text must stay out of it.
         length = len(method) + len(root) + len(host)
@@ -49,12 +49,12 @@ class Router(Generic[R]):
         route = path_class.answers.get((method, name, host)) if path_class else None
         if route is None and (route := self._look_up(target, path_class)) is None:
             return None
-        if len(self._latest) >= _MAX_TARGETS:
+        if len(self.latest) >= _MAX_TARGETS:
             self._misses += 1
             if self._misses >= _MAX_MISSES:
-                self._latest, self._misses = {}, 0
+                self.latest, self._misses = {}, 0
         elif length + len(path) <= _MAX_TARGET_LENGTH:
-            self._latest[target] = route
+            self.latest[target] = route
         return route
 
     def take_over(self, old: "Router[R]") -> None:

@@ -40,6 +40,7 @@ class GuardedApp:
 
     table: RouteTable
     router: Router[Route]
+    version: int = 0  # grows with each change, so that a middleware need not look for one
 
 
 class LiveRules:
@@ -157,6 +158,8 @@ class LiveRules:
             vars(self).pop("backlogs", None)
         self.server, self.wait_signal, self.is_resting = None, WaitSignalStatus(), False
         self._changing, self._rebuild_at = threading.RLock(), -inf
+        for app in self._apps.values():
+            app.version += 1
 
     def _adopt(self, settings: Settings) -> None:
         self._rules, self.settings = parse_rules(settings), settings
@@ -197,7 +200,7 @@ class LiveRules:
             old = app.router
             router = Router(old.rulebook.with_rules(outermost, rules), binder.route, self.reporter)
             router.take_over(old)
-            app.router = router
+            app.router, app.version = router, app.version + 1
             self._retire_routes(old, app)
 
     def _overridden(

@@ -8,7 +8,7 @@ import anyio
 from guardrail._adapter import discarding
 from guardrail._adapter.asgi import App, Message, Receive, Scope, Send, header, send_response
 from guardrail._adapter.escaped import refusal_behind
-from guardrail._adapter.exchange import EXCHANGE, BaseExchange
+from guardrail._adapter.exchange import EXCHANGE, BaseExchange, reset_current, set_current
 from guardrail._clients import descriptors
 from guardrail._core.permit import Permit
 from guardrail._core.refusal import RATE_HEADERS, SERVER_ERROR, Refusal
@@ -99,7 +99,7 @@ class Exchange(BaseExchange):
         return message
 
     async def send(self, message: Message) -> None:
-        permit, kind = self.permit, message["type"]
+        permit, kind, token = self.permit, message["type"], None
         if self.is_special or (
             kind == _START and message["status"] not in permit.route.plain_statuses
         ):
@@ -113,6 +113,10 @@ class Exchange(BaseExchange):
                 message = self._with_rate_headers(message)
         elif permit.awaits_chunk:
             self._note_chunk(message)
+        if kind in _BODIES and not message.get("more_body"):
+            # With the last message a server starts its keep-alive timer, which copies the context.
+            # That would keep each connection's request in memory, and the collector busy.
+            token = set_current(None)
         try:
             if not self.is_watched:
                 await self._to_server(message)
@@ -130,8 +134,12 @@ class Exchange(BaseExchange):
             self.sending_since = None
             permit.client_left |= isinstance(error, OSError)  # as ASGI 2.4 tells of a disconnect
             raise
-        if kind in _BODIES and not message.get("more_body"):
-            permit.is_complete = True
+        else:
+            if token is not None:
+                permit.is_complete = True
+        finally:
+            if token is not None:
+                reset_current(token)
 
     def keep_start_back(self) -> None:
         """Keeps the response's start until a body comes, so that another can take its place."""

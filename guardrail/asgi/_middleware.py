@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from guardrail._adapter.asgi import App, Receive, Scope, Send, header, send_response
-from guardrail._adapter.exchange import current
+from guardrail._adapter.exchange import reset_current, set_current
 from guardrail._config.signatures import takes
 from guardrail._core.counters import FAILURE
 from guardrail._core.refusal import Refusal
@@ -47,6 +47,7 @@ class Guardrail(Middleware):
     @takes(_Arguments)
     def __init__(self, app: App, *, guard: Guard | None = None, **options: Any) -> None:
         self._label: str | None = None  # for a guard that has none; see `Sharing.join`
+        self._settled_version, self._has_a_server, self._goes_by_path = -1, False, False
         super().__init__(app, guard, options)
         if self._is_per_handler and (litestar := app_being_built()):
             self._label = litestar.state.setdefault("guardrail_label", next_label(None))
@@ -54,42 +55,36 @@ class Guardrail(Middleware):
                 serve_before_routing(litestar, self._is_for_metrics, self._serve_metrics)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        is_http, guarded = scope["type"] == "http", self._guarded
-        if not is_http or guarded is None:
-            if self._failed or not (is_http or scope["type"] == "websocket"):
-                self._label = "root" if scope["type"] == "lifespan" else self._label
-                await (self._failed or self.app)(scope, receive, send)
-                return
-            guarded = self._get_ready((scope, receive), scope.get("server"))
-        runtime = self._runtime
-        if runtime.server is None and not (
-            serving.noted is runtime.reference
-            and runtime.is_resting
-            and scope.get("server") == self._not_a_server
+        guarded, route = self._guarded, None
+        if (
+            guarded is not None
+            and guarded.version == self._settled_version
+            and scope["type"] == "http"
+            and (
+                self._has_a_server
+                or (serving.noted is self._reference and scope.get("server") == self._not_a_server)
+            )
         ):
-            self._get_ready((scope, receive), scope.get("server"))
-        if runtime.metrics_path and not self._is_per_handler and self._is_for_metrics(scope):
-            await self._serve_metrics(scope, send)
-            return
-        method, path = scope["method"] if is_http else WEBSOCKET, scope["path"]
-        if self._goes_by_path:
-            route = guarded.router.find(method, path, None, scope.get("root_path") or "")
+            method, path = scope["method"], scope["path"]
+            target = method, path, None, scope.get("root_path") or "", ""
+            route = guarded.router.latest.get(target) or guarded.router.find(*target)
+        if route is not None:
+            exchange = Exchange(route, method, path, scope, receive, send, self._waits)
+        elif opened := await self._open(scope, receive, send):
+            exchange = opened
         else:
-            route = self._find_route(guarded, scope, method)
-        if route is None:
-            await self.app(scope, receive, send)
             return
 
-        kind = Exchange if is_http else WebSocketExchange
-        exchange = kind(route, method, path, scope, receive, send, self._waits)
-        permit, token = exchange.permit, current.set(exchange)
+        permit, token = exchange.permit, set_current(exchange)
         try:
             step = permit.admit()
-            if step is None and is_http and not route.options.response_timeout:
+            if step is None and route is not None and not route.options.response_timeout:
                 await self.app(scope, exchange.receive, exchange.send)
             elif isinstance(step, Refusal):
                 await exchange.refuse(step)
                 return
+            elif step is None and not permit.route.options.response_timeout:
+                await exchange.run(self.app)
             else:
                 await run_after_waits(self.app, exchange, step)
             if exchange.is_special:
@@ -105,7 +100,32 @@ class Guardrail(Middleware):
                 raise
         finally:
             exchange.close()
-            current.reset(token)
+            reset_current(token)
+
+    async def _open(self, scope: Scope, receive: Receive, send: Send) -> Exchange | None:
+        """Does all that may precede admission. Returns None if it has served the request itself."""
+        is_http = scope["type"] == "http"
+        if self._failed or not (is_http or scope["type"] == "websocket"):
+            self._label = "root" if scope["type"] == "lifespan" else self._label
+            await (self._failed or self.app)(scope, receive, send)
+            return None
+        version = self._guarded.version if self._guarded else -1
+        if (guarded := self._guarded) is None or self._runtime.server is None:
+            guarded = self._get_ready((scope, receive), scope.get("server"))
+        runtime = self._runtime
+        if runtime.metrics_path:
+            if not self._is_per_handler and self._is_for_metrics(scope):
+                await self._serve_metrics(scope, send)
+                return None
+        elif self._goes_by_path and (runtime.server or runtime.is_resting):
+            # Until something changes, a request needs only its route.
+            self._has_a_server, self._settled_version = runtime.server is not None, version
+        method, path = scope["method"] if is_http else WEBSOCKET, scope["path"]
+        if (route := self._find_route(guarded, scope, method)) is None:
+            await self.app(scope, receive, send)
+            return None
+        kind = Exchange if is_http else WebSocketExchange
+        return kind(route, method, path, scope, receive, send, self._waits)
 
     def _find_route(self, guarded: GuardedApp, scope: Scope, method: str) -> Route | None:
         table, names = guarded.table, self._runtime.route_names
@@ -128,7 +148,7 @@ class Guardrail(Middleware):
 
     def _adopt(self, guard: Guard) -> None:
         super()._adopt(guard)
-        self._waits = AsgiWaitReader(self._runtime)
+        self._waits, self._reference = AsgiWaitReader(self._runtime), self._runtime.reference
 
     def _address(self, request: tuple[Scope, Receive]) -> Address:
         address = request[0].get("server")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sized
 from types import SimpleNamespace
 from typing import Any, cast
 
-from guardrail._adapter.exchange import current
+from guardrail._adapter.exchange import reset_current, set_current
 from guardrail._core.counters import FAILURE
 from guardrail._core.request import CutOff
 from guardrail._core.response import Headers
@@ -53,7 +53,7 @@ class Body:
 
     def __next__(self) -> bytes:
         exchange, permit = self._exchange, self._exchange.permit
-        token = current.set(exchange)  # the server may call from any context
+        token = set_current(exchange)  # the server may call from any context
         try:
             if exchange.sending_since is not None:
                 exchange.sending_since, exchange.moved = None, exchange.moved + exchange.pending
@@ -72,7 +72,7 @@ class Body:
             self._chunks = iter(body)
             return next(self._chunks)
         finally:
-            current.reset(token)
+            reset_current(token)
         if self._length is None and permit.status:
             self._length = _content_length(exchange.headers)
         if chunk and not self._sent:
@@ -89,11 +89,11 @@ class Body:
         if self._closed:
             return
         self._closed, exchange = True, self._exchange
-        exchange.sending_since, token = None, current.set(exchange)
+        exchange.sending_since, token = None, set_current(exchange)
         try:
             close_body(self._result)
         finally:
-            current.reset(token)
+            reset_current(token)
             if not exchange.permit.is_released:
                 exchange.close()
 

@@ -7,7 +7,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from pydantic import Field
 
-from guardrail._adapter.exchange import current
+from guardrail._adapter.exchange import reset_current, set_current
 from guardrail._config.errors import ConfigError, Problem
 from guardrail._config.signatures import takes
 from guardrail._core.drivers import drive
@@ -61,7 +61,7 @@ class WSGIGuardrail(Middleware):
             return result
 
         exchange = Exchange(route, method, path, environ, start_response, self._waits)
-        permit, token = exchange.permit, current.set(exchange)
+        permit, token = exchange.permit, set_current(exchange)
         try:
             if (step := permit.admit()) and isinstance(step := drive(permit, step), Refusal):
                 return exchange.refuse(step)
@@ -79,7 +79,7 @@ class WSGIGuardrail(Middleware):
                 return body
             raise
         finally:
-            current.reset(token)
+            reset_current(token)
 
     def _address(self, request: WSGIEnvironment) -> Address:
         names_itself = "SERVER_SOFTWARE" in request or "uwsgi.version" in request

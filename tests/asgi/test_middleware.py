@@ -1,6 +1,7 @@
 """What only ASGI has: cancellation, disconnects, uploads as messages and `response_timeout`."""
 
 import asyncio
+import contextvars
 import socket
 import threading
 from collections import defaultdict
@@ -10,6 +11,7 @@ import anyio
 import pytest
 
 from guardrail import Breaker, Guardrail, RateLimit, Rule, mark_failure
+from guardrail._adapter.exchange import current
 from guardrail.testing import ManualClock
 from tests.support.asgi_client import END, START, Connection, chunk, until
 
@@ -345,3 +347,18 @@ def test_a_receive_that_cannot_be_inspected_lifts_no_limit(wrap):
             anyio.run(guarded, scope, wrap(None), send)
     assert guarded.guard._runtime.server
     assert statuses == [200] * 3 + [429] * 7
+
+
+def test_a_servers_keep_alive_timer_does_not_keep_the_request():
+    timers, afterwards = [], []
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body"})
+        afterwards.append(current.get().path)  # as a background task needs
+
+    async def send(message):
+        timers.append(contextvars.copy_context())
+
+    anyio.run(Guardrail(app), {"type": "http", "method": "GET", "path": "/a"}, None, send)
+    assert (timers[-1].run(current.get), afterwards) == (None, ["/a"])

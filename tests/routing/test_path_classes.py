@@ -383,7 +383,7 @@ def test_a_flood_of_new_ids_sends_no_known_path_to_the_framework_again():
         router.find("GET", f"/b/{number}")
     assert [router.find("GET", path) for path in known] == before
     assert router.rulebook.table.resolve.call_count == len(known)
-    assert len(router._latest) <= 4096
+    assert len(router.latest) <= 4096
 
 
 def test_the_classes_stay_bounded_whatever_paths_hosts_and_roots_come(monkeypatch):
