@@ -99,24 +99,24 @@ class Exchange(BaseExchange):
         return message
 
     async def send(self, message: Message) -> None:
-        permit, kind, token = self.permit, message["type"], None
-        if self.is_special or (
-            kind == _START and message["status"] not in permit.route.plain_statuses
-        ):
-            if (amended := await self._amend(message)) is None:
-                return
-            message = amended
-        elif kind == _START:
-            permit.status = message["status"]
+        permit, token = self.permit, None
+        if message["type"] != _START:
+            if self.is_special:
+                if not (message := await self._amend(message)):
+                    return
+            elif permit.awaits_chunk:
+                self._note_chunk(message)
+            if message["type"] in _BODIES and not message.get("more_body"):
+                # With the last message a server starts its keep-alive timer, which copies the
+                # context. That would keep the request in memory, and the collector busy.
+                token = set_current(None)
+        elif (status := message["status"]) in permit.route.plain_statuses and not self.is_special:
+            permit.status = status
             permit.record()
             if self.inner or SHOWN in permit.tokens:
                 message = self._with_rate_headers(message)
-        elif permit.awaits_chunk:
-            self._note_chunk(message)
-        if kind in _BODIES and not message.get("more_body"):
-            # With the last message a server starts its keep-alive timer, which copies the context.
-            # That would keep each connection's request in memory, and the collector busy.
-            token = set_current(None)
+        elif not (message := await self._amend(message)):
+            return
         try:
             if not self.is_watched:
                 await self._to_server(message)
@@ -175,14 +175,14 @@ class Exchange(BaseExchange):
             self.raw, self._to_server, response, self.own_headers(), before_the_end
         )
 
-    async def _amend(self, message: Message) -> Message | None:
-        """Returns what to send for a message that needs more than recording, if anything."""
+    async def _amend(self, message: Message) -> Message:
+        """Returns what to send for a message that needs more than recording. It may be empty."""
         if await self._is_withheld(message):
-            return None
+            return {}
         if message["type"] == _START:
             message = await self._settle(message)
             if self.escaped:
-                return None
+                return {}
             self.permit.respond(message["status"])
             return self._with_rate_headers(message)
         is_last = message["type"] in _BODIES and not message.get("more_body")
