@@ -14,7 +14,6 @@ from guardrail._core.refusal import LimitRefused, Refusal
 from guardrail._core.request import Request, Transfer
 from guardrail._core.route import Route
 from guardrail._core.waits import Pause, Wait
-from guardrail._introspection import is_on_an_event_loop
 from guardrail._rate_limit.headers import SHOWN
 from guardrail._rate_limit.settings import RateLimit, whole_cost
 from guardrail._rate_limit.spending import Claim, Spending
@@ -123,9 +122,6 @@ class Use(Request):
 
     def watch_transfer(self) -> Transfer | None:
         return self._origin.watch_transfer()
-
-    def may_wait(self) -> bool:
-        return not (self.blocks_a_thread and is_on_an_event_loop())
 
     def run(self) -> Permit:
         """Returns its permit, or raises `Refused`."""

@@ -58,9 +58,7 @@ class BreakerGate(Gate):
         return None
 
     def waits(self, permit: Passage, now: float) -> None:
-        call, ticket = permit.tokens.pop(self._tracker, None), permit.tokens.get(self)
-        if call and self._tracker and ticket and ticket[0] == self._record.generation:
-            self._tracker.remove(call)
+        self._untrack(permit)
 
     def recheck(self, permit: Passage, now: float) -> Refusal | None:
         tokens = permit.tokens
@@ -75,7 +73,7 @@ class BreakerGate(Gate):
         return Cause(self._rule)
 
     def undo(self, permit: Passage, now: float) -> None:
-        self.waits(permit, now)
+        self._untrack(permit)
         if ticket := permit.tokens.pop(self, None):
             self.circuit.withdraw(ticket)
 
@@ -83,7 +81,7 @@ class BreakerGate(Gate):
         if ticket := permit.tokens.get(self):
             permit.tokens[_PAUSED_SINCE] = since = now - permit.paused_for
             self.circuit.pause(since, ticket)
-            self.waits(permit, now)
+            self._untrack(permit)
 
     def resumed(self, permit: Passage, now: float) -> None:
         if ticket := permit.tokens.get(self):
@@ -127,6 +125,11 @@ class BreakerGate(Gate):
             due, client = started + self._slow_from, self._client_of(permit.request)
             add = tracker.add if due >= now else partial(tracker.add_overdue, now)
             permit.tokens[tracker] = add(due, client)
+
+    def _untrack(self, permit: Passage) -> None:
+        call, ticket = permit.tokens.pop(self._tracker, None), permit.tokens.get(self)
+        if call and self._tracker and ticket and ticket[0] == self._record.generation:
+            self._tracker.remove(call)
 
 
 class Opening(Protocol):

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from guardrail._introspection import is_on_an_event_loop
+
 
 class QueueWait(NamedTuple):
     """How long a request waited before it reached the guard, and whether its client is there."""
@@ -86,8 +88,8 @@ class Request:
         return False
 
     def may_wait(self) -> bool:
-        """Returns False if waiting would stop everything else, as on the last free worker."""
-        return True
+        """Returns False if waiting would stop everything else, as blocking an event loop does."""
+        return not (self.blocks_a_thread and is_on_an_event_loop())
 
     def watch_transfer(self) -> Transfer | None:
         """Starts recording the waits for the client, and returns that record if there is one."""

@@ -79,9 +79,8 @@ class RateGate(Gate):
             if not self._same_for_all:
                 return None
             spending = tokens[Spending] = Spending(self._same_for_all)
-        elif (
-            spending := tokens[Spending]
-        ).delay:  # it has been paced: no part of its wait for a slot
+        elif (spending := tokens[Spending]).delay:
+            # It has been paced, which is no part of its wait for a slot.
             permit.arrived, permit.waited = now, 0.0
             return None
         try:

@@ -55,11 +55,11 @@ class Guardrail(Middleware):
                 serve_before_routing(litestar, self._is_for_metrics, self._serve_metrics)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        guarded, route = self._guarded, None
+        guarded, route, is_http = self._guarded, None, scope["type"] == "http"
         if (
             guarded is not None
             and guarded.version == self._settled_version
-            and scope["type"] == "http"
+            and is_http
             and (
                 self._has_a_server
                 or (serving.noted is self._reference and scope.get("server") == self._not_a_server)
@@ -78,13 +78,11 @@ class Guardrail(Middleware):
         permit, token = exchange.permit, set_current(exchange)
         try:
             step = permit.admit()
-            if step is None and route is not None and not route.options.response_timeout:
+            if step is None and is_http and not permit.route.options.response_timeout:
                 await self.app(scope, exchange.receive, exchange.send)
             elif isinstance(step, Refusal):
                 await exchange.refuse(step)
                 return
-            elif step is None and not permit.route.options.response_timeout:
-                await exchange.run(self.app)
             else:
                 await run_after_waits(self.app, exchange, step)
             if exchange.is_special:

@@ -6,7 +6,6 @@ from guardrail._core.counters import FAILURE
 from guardrail._core.permit import Permit
 from guardrail._core.request import Request
 from guardrail._core.route import Route
-from guardrail._introspection import is_on_an_event_loop
 from guardrail.outbound._judge import Judge
 
 
@@ -26,10 +25,6 @@ class Attempt(Request):
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if not self.kept:
             self.release()
-
-    def may_wait(self) -> bool:
-        """Returns False for blocking code on an event loop, whose tasks hold the slots."""
-        return not (self.blocks_a_thread and is_on_an_event_loop())
 
     def raised(self, error: BaseException) -> bool:
         """Records an error, and returns whether it is a failure. Cancellation is none."""

@@ -36,16 +36,6 @@ class Site:
         return (await Connection(self.app, method="POST", **scope).run()).status
 
 
-@pytest.fixture(params=["asyncio", "trio"])
-def run(request):
-    async def in_tasks(scenario):
-        async with anyio.create_task_group() as tasks:
-            await scenario(tasks)
-            tasks.cancel_scope.cancel()
-
-    return lambda scenario: anyio.run(in_tasks, scenario, backend=request.param)
-
-
 def test_a_stalled_upload_loses_its_slot_after_ten_seconds_and_never_goes_on(run):
     async def scenario(tasks):
         site = Site(max_concurrency=1)
