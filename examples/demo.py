@@ -20,8 +20,9 @@ from pathlib import Path
 import click
 from rich.text import Text
 
+from guardrail._durations import format_duration
 from guardrail.cli.dashboard.app import Dashboard
-from guardrail.cli.formatting import describe_cause, format_duration, format_state
+from guardrail.cli.formatting import describe_cause, format_state
 from guardrail.cli.load_generator import send_traffic, summarise
 from guardrail.cli.report import STATE_STYLES
 from guardrail.cli.server_discovery import attach_to_one

@@ -14,10 +14,11 @@ from guardrail.events import (
     OverloadStarted,
     ReloadFailed,
     RequestRefused,
+    RouteIsolated,
     StoreFailed,
 )
 
-_BAD_NEWS = OverloadStarted | ReloadFailed | StoreFailed | CountsDropped
+_BAD_NEWS = OverloadStarted | RouteIsolated | ReloadFailed | StoreFailed | CountsDropped
 _logger = logging.getLogger("guardrail")
 _stderr = logging.StreamHandler()
 _stderr.setFormatter(logging.Formatter("%(asctime)s guardrail[%(process)d] %(message)s"))

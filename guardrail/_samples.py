@@ -15,7 +15,10 @@ _BY_ROUTE = {
     "slow_calls": ("counter", "Calls that took longer than the breaker's slow_call_duration."),
     "in_flight": ("gauge", "Calls that are running."),
     "queued": ("gauge", "Calls that wait for a slot."),
-    "concurrency_limit": ("gauge", "The tightest configured cap, and the adaptive limit if any."),
+    "concurrency_limit": (
+        "gauge",
+        "The tightest configured cap, and those that the guard has set.",
+    ),
     "breaker_state": ("gauge", "1 for the state that the breaker is in, and 0 for the others."),
     "breaker_transitions": ("counter", "How often the breaker has entered each state."),
     "forced": ("gauge", "1 while an override holds the breaker open or closed."),
@@ -24,6 +27,7 @@ _BY_ROUTE = {
 }
 FAMILIES = {
     **_BY_ROUTE,
+    "isolated": ("gauge", "1 while a route is isolated, because it took what others need."),
     **{f"dependency_{name}": family for name, family in _BY_ROUTE.items()},
     "cap_limit": ("gauge", "A rule's max_concurrency."),
     "cap_in_flight": ("gauge", "Slots of a rule's cap that are taken, by all its routes."),
@@ -106,6 +110,9 @@ def _route_samples(route: RouteSnapshot) -> Iterator[_Sample]:
     yield "in_flight", {}, route.in_flight
     yield "queued", {}, route.queued
     limits = {"configured": route.max_concurrency, "adaptive": route.adaptive_limit}
+    if isolation := route.isolation:
+        yield "isolated", {"mode": "shadow" if isolation.shadow else "enforce"}, 1
+        limits["isolation"] = None if isolation.shadow else isolation.cap
     yield from each("concurrency_limit", "kind", {kind: n for kind, n in limits.items() if n})
     if breaker := route.breaker:
         states = {state: int(state == breaker.state) for state in breaker.transitions}

@@ -81,6 +81,31 @@ class OverloadEnded:
 
 
 @dataclass(frozen=True, slots=True)
+class RouteIsolated:
+    """A route has been given a cap, because it took what other routes need."""
+
+    route: str
+    cap: int  # at first; it then follows the other routes' waits
+    cause: str  # such as "holds 7 of 8 threads; its requests take 3 s, usually 50 ms"
+    shadow: bool = False  # it is in shadow mode, and refuses nothing
+
+    def __str__(self) -> str:
+        verb = "would be" if self.shadow else "is"
+        return f"{self.route} {self.cause}; it {verb} isolated, with a cap of {self.cap}"
+
+
+@dataclass(frozen=True, slots=True)
+class IsolationEnded:
+    route: str
+    seconds: float
+    shadow: bool = False
+
+    def __str__(self) -> str:
+        isolation = f"{'shadow ' if self.shadow else ''}isolation of {self.route}"
+        return f"the {isolation} ended after {self.seconds:.1f} s"
+
+
+@dataclass(frozen=True, slots=True)
 class RulesReloaded:
     path: str
     rules: int
@@ -127,6 +152,8 @@ Event = (
     | CountsDropped
     | OverloadStarted
     | OverloadEnded
+    | RouteIsolated
+    | IsolationEnded
     | RulesReloaded
     | ReloadFailed
     | StoreFailed

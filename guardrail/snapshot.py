@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from guardrail._breaker.figures import BreakerSnapshot, Incident
 from guardrail._cap.figures import CapSnapshot
 from guardrail._clients.figures import LimitSnapshot
+from guardrail._isolation.figures import IsolationSnapshot
 from guardrail._routing.overrides import Override
 from guardrail.events import BreakerChanged
 
@@ -14,6 +15,7 @@ __all__ = [
     "CapSnapshot",
     "Histogram",
     "Incident",
+    "IsolationSnapshot",
     "LimitSnapshot",
     "RouteSnapshot",
     "Snapshot",
@@ -56,6 +58,7 @@ class RouteSnapshot:
     caps: tuple[str, ...] = ()  # the rules whose caps apply to it
     awaiting_response: int = 0  # of `in_flight`, those whose response has not started
     order: int = 0  # among the routes, by their first requests
+    isolation: IsolationSnapshot | None = None  # while it is isolated
 
 
 @dataclass(frozen=True, slots=True)

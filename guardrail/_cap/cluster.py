@@ -151,7 +151,7 @@ class ClusterGate(CapGate):
             may_wait = self.queueing_time_left(permit, now) > 0 and request.may_wait()
             room = self._total.queue_room(request.blocks_a_thread, room) if may_wait else 0
         self._set_awaiting(claim, True)
-        return AskRedis(self._redis.connection, self._leases.ask(lease, self.use.level, room))
+        return AskRedis(self._redis.connection, self._leases.ask(lease, self.level(permit), room))
 
     def _wait_or_refuse(self, permit: Passage, now: float, claim: _Claim, lease: Lease) -> Verdict:
         if first := self.before_waiting(permit, now):

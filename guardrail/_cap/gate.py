@@ -91,6 +91,9 @@ class CapGate(Gate):
             return Unlocked(partial(self._read_wait, permit))
         return None
 
+    def level(self, permit: Passage) -> int:
+        return self.use.level if permit.level is None else permit.level
+
     def queueing_time_left(self, permit: Passage, now: float) -> float:
         return self.use.queueing_time - (permit.waited or 0.0) - (now - permit.arrived)
 
@@ -112,7 +115,7 @@ class TotalGate(CapGate):
             if not (granted := tokens[self].granted):
                 return self.refuse(QUEUE_TIMEOUT if granted is None else QUEUE_FULL)
         elif (limiter.record.contended or not limiter.take(0)) and not limiter.acquire(
-            now, self.use.level
+            now, self.level(permit)
         ):
             return self.before_waiting(permit, now) or self._queue(permit, now)
         tokens[self] = True
@@ -145,7 +148,7 @@ class TotalGate(CapGate):
             return self.refuse(QUEUE_TIMEOUT)
         client = use.client_number(request)
         if request.may_wait() and (
-            waiter := self.limiter.enqueue(now, use.level, request.blocks_a_thread, client)
+            waiter := self.limiter.enqueue(now, self.level(permit), request.blocks_a_thread, client)
         ):
             permit.tokens[self] = waiter
             self._with_waiters.add(self.limiter)

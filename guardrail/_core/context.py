@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from guardrail._config.values import Clock
 from guardrail._core.counters import Counters, claim_counters
+from guardrail._core.pools import ServerPool, ThreadLimiter
 from guardrail._core.timeline import Timeline
 from guardrail._introspection import is_on_an_event_loop
 from guardrail._redis.connection import RedisConnection
@@ -41,6 +42,7 @@ class GuardContext:
         """`is_serving` is true in a worker of a real server."""
         self.store, self.clock, self.reporter, self.redis = store, clock, reporter, redis
         self.is_serving, self.timeline = is_serving, Timeline(clock)
+        self.pool, self.threads = ServerPool(), ThreadLimiter()
         self.status = store.record(WorkerStatus, str(store.workers.index))
         self.status.overloaded = self.status.redis_down = False  # they may be an earlier worker's
         self.status.well_at = self.last_arrival = 0.0

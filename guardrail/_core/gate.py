@@ -34,6 +34,11 @@ class Passage:
     tokens: dict[object, Any]
     arrived: float
     waited: float | None = None  # seconds in the server's queue, if read; `admit` adds its own
+    queued = 0.0  # seconds that it is known to have waited for a worker or a thread
+    held = 0.0  # and under the adaptive limit, in place of a wait inside the app
+    is_isolated = False  # its route has a cap of its own, so the adaptive limit passes it by
+    is_shed = False  # it is refused for having waited too long
+    level: int | None = None  # its priority, where a function has given it one
     started: float | None = None  # moved on by `paused_for`
     paused_for = 0.0  # the time spent waiting for the client's upload
     pause: Pause | None = None  # its latest, until it starts

@@ -22,6 +22,7 @@ from guardrail._redis.script import Operation
 
 _NO_REQUEST, _NO_CAUSE = Request(), Cause()
 _FIRST = BUCKETS[0]
+_MAY_HAVE_LEFT = 0.1  # seconds; a client that has waited for less is not worth a look
 
 
 class Permit(Passage):
@@ -122,7 +123,7 @@ class Permit(Passage):
 
         Only the first call counts, except that a success stands only if the response is completed.
         """
-        route = self.route
+        route, latency = self.route, 0.0
         if self.marked is not None:
             outcome = self.marked
         elif self.client_left and outcome == FAILURE:
@@ -145,6 +146,9 @@ class Permit(Passage):
                                 hook(self, now)
                             except Exception as error:
                                 self._skip(hook, error)
+            # Only now, as a breaker must still learn that the call worked, and how slowly.
+            if (latency > _MAY_HAVE_LEFT or self.waited) and self._has_left(latency):
+                self.outcome = ABANDONED if self.outcome == SUCCESS else self.outcome
             if route.deferred:
                 self._run_deferred()
         except Exception as error:
@@ -160,7 +164,10 @@ class Permit(Passage):
             self.record()
         if self.awaits_chunk and self.outcome is not None and self.started is not None:
             self.awaits_chunk, route = False, self.route
-            self._call(route.first_chunk, self.latency if is_empty else self.clock() - self.started)
+            latency = self.latency if is_empty else self.clock() - self.started
+            if latency and latency > _MAY_HAVE_LEFT:
+                self._has_left(latency)
+            self._call(route.first_chunk, latency)
             if route.deferred:
                 self._run_deferred()
 
@@ -221,6 +228,12 @@ class Permit(Passage):
         with self.route.response_lock:
             self._end_pause(self.clock())
         self._run_deferred()
+
+    def _has_left(self, latency: float) -> bool:
+        """Finds out whether the client has gone, which servers do not tell. No lock is held."""
+        if latency and not self.client_left and latency + (self.waited or 0.0) > _MAY_HAVE_LEFT:
+            self.client_left = self.request.has_left()
+        return bool(latency) and self.client_left
 
     def _end_queueing(self, now: float) -> None:
         if self.pause:

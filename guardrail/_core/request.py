@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 from guardrail._introspection import is_on_an_event_loop
 
+CLIENT_TIMEOUT = 10.0  # seconds, where `client_timeout` does not say
+SAFE_METHODS = ("GET", "HEAD", "OPTIONS")  # such a request is of no use without its client
+
 
 class QueueWait(NamedTuple):
     """How long a request waited before it reached the guard, and whether its client is there."""

@@ -8,19 +8,18 @@ from guardrail._clients.addresses import Clients
 from guardrail._config.values import Mode
 from guardrail._core.context import Feature, GuardContext
 from guardrail._core.gate import Passage
-from guardrail._core.queue import LEVELS
+from guardrail._core.grouping import Groups
 from guardrail._core.refusal import Refusals
-from guardrail._core.request import Request
+from guardrail._core.request import SAFE_METHODS, Request
 from guardrail._core.route import Route
 from guardrail._overload.controller import Arrival, Overload
-from guardrail._overload.gate import HoldGate, ShedGate
-from guardrail._overload.grouping import RouteLatencies
+from guardrail._overload.estimate import RouteLoad
+from guardrail._overload.gate import HoldGate, ShedGate, ThreadGate
 from guardrail._overload.shedding import OverloadRecord
-from guardrail._overload.signals.cpu import CpuMeter, ProcessMeter
+from guardrail._overload.signals.cpu import CpuMeter
 from guardrail.events import OverloadEnded, OverloadStarted
 
 _UPDATE_EVERY = 0.25
-_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
 
 class OverloadControl(Feature):
@@ -30,15 +29,18 @@ class OverloadControl(Feature):
         self._context, store = context, context.store
         self.controllers = {
             mode: Overload(
-                store.record(OverloadRecord, mode), store.deferred.append, mode == "shadow"
+                store.record(OverloadRecord, mode),
+                context.threads,
+                store.deferred.append,
+                mode == "shadow",
             )
             for mode in ("enforce", "shadow")
         }
         self.overloaded_since: float | None = None
-        self._latencies = {mode: RouteLatencies() for mode in self.controllers}
+        self._loads = {mode: Groups(RouteLoad) for mode in self.controllers}
         self._held_routes: set[str] = set()
         self._shortcuts: set[Route] = set()
-        self._cpu, self._own_cpu = CpuMeter(), ProcessMeter()
+        self._cpu = CpuMeter()
         self._update_at = time.monotonic() + _UPDATE_EVERY
 
     def configure(self, clients: Clients, max_cpu: float | None) -> None:
@@ -51,25 +53,28 @@ class OverloadControl(Feature):
         refusals: Refusals,
         *,
         method: str,
-        priority: str,
+        level: int,
         client_timeout: float | None,
         is_catch_all: bool,
-    ) -> tuple[ShedGate, HoldGate]:
-        """Returns a route's first gate, and its last."""
-        context, controller, clients = self._context, self.controllers[mode], self._clients
-        latency_at = self._latencies[mode].of(route, is_catch_all)
-        level, is_write = LEVELS[priority], method not in _SAFE_METHODS
+        uses_threads: bool,
+    ) -> tuple[ShedGate, ThreadGate | None, HoldGate]:
+        """Returns a route's first gate, and its last two."""
+        clients, is_write = self._clients, method not in SAFE_METHODS
+        load_at = self._loads[mode].of(route, is_catch_all)
 
         def describe(permit: Passage) -> Arrival:
-            request = permit.request
-            load, client = latency_at(request.path), clients.identify(request, is_for_a_limit=False)
-            return Arrival(load, level, client, is_write, request.blocks_a_thread, client_timeout)
+            request, own_level = permit.request, level if permit.level is None else permit.level
+            load, client = load_at(request.path), clients.identify(request, is_for_a_limit=False)
+            blocks_a_thread = request.blocks_a_thread
+            return Arrival(load, own_level, client, is_write, blocks_a_thread, client_timeout)
 
-        on_hold = partial(self._held_routes.add, route)
-        return (
-            ShedGate(context, controller, refusals, describe, self.report),
-            HoldGate(context, controller, refusals, latency_at, on_hold, self._shortcuts),
-        )
+        arguments, is_enforced = (self._context, self.controllers[mode], refusals), mode != "shadow"
+        shed, hold = ShedGate(*arguments), HoldGate(*arguments)
+        shed.describe, shed.report = describe, self.report
+        hold.load_at, hold.shortcuts = load_at, self._shortcuts
+        hold.keeps_order = not uses_threads and self._context.pool.unit != "threads"
+        hold.on_hold = partial(self._held_routes.add, route) if is_enforced else None
+        return shed, ThreadGate(*arguments) if uses_threads and is_enforced else None, hold
 
     def read_wait(self, request: Request) -> float:
         """Returns how long a request queued in front of the guard. Call it with no lock held."""
@@ -80,10 +85,9 @@ class OverloadControl(Feature):
         if (now := time.monotonic()) < self._update_at:
             return
         self._update_at, store = now + _UPDATE_EVERY, self._context.store
-        cpu, cores_used = self._cpu.sample(now) if self._max_cpu else 0.0, self._own_cpu.sample(now)
+        cpu = self._cpu.sample(now) if self._max_cpu else 0.0
         with store.thread_lock:
             for controller in self.controllers.values():
-                controller.limiter.cores_used = cores_used
                 if cpu is not None:
                     controller.watermark.sample(cpu, self._max_cpu or 1.0)
                 controller.update(self._context.clock())
@@ -98,7 +102,7 @@ class OverloadControl(Feature):
         with self._context.store.thread_lock:
             limit = self.controllers["enforce"].limiter.limit
             for route in self._held_routes:
-                self._context.counters(route).adaptive_limit = limit.value if limit else 0
+                self._context.counters(route).adaptive_limit = limit
             if not limit:
                 self._held_routes.clear()
 

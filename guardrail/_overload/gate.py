@@ -1,121 +1,168 @@
-"""Overload control as two gates: one sheds before all others, and one holds after them.
+"""Overload control as gates: one sheds before all others, and two hold after them.
 
-The first leaves an `Arrival` among the tokens of a request that it samples. The token of the second
-is the `RouteLatency` in which the request is counted while it waits for its first chunk.
+The first leaves an `Arrival` among the tokens of a request that it samples. Only such a request can
+be held, and every request is sampled while any may be.
 """
 
 from collections.abc import Callable
+from math import inf
 
 from guardrail._core.context import GuardContext
 from guardrail._core.counters import OVERLOAD
 from guardrail._core.gate import Gate, Passage, Verdict
+from guardrail._core.queue import Waiter
 from guardrail._core.refusal import Refusal, Refusals
 from guardrail._core.route import Route
 from guardrail._core.waits import Pause
 from guardrail._overload.controller import Arrival, Overload
-from guardrail._overload.latency import RouteLatency
+from guardrail._overload.estimate import RouteLoad, Ticket
 from guardrail._overload.limiter import QUICK
+from guardrail._overload.threads import TAKES_A_THREAD_WITHIN
 
 
-class HoldGate(Gate):
-    """Counts a request into the app, and keeps it back while the adaptive limit has no room."""
-
+class _OverloadGate(Gate):
     policy = "overload"
 
-    def __init__(
-        self,
-        context: GuardContext,
-        overload: Overload,
-        refusals: Refusals,
-        latency_at: Callable[[str], RouteLatency],
-        on_hold: Callable[[], None],
-        shortcuts: set[Route],
-    ) -> None:
-        """`latency_at` gives a path's latencies. A route whose shortcut opens joins `shortcuts`."""
-        self.route: Route | None = None  # its own, if that has a shortcut
-        self._shortcuts = shortcuts
-        self._store, self._overload, self._limiter = context.store, overload, overload.limiter
-        self._refusals, self._latency_at, self._on_hold = refusals, latency_at, on_hold
+    def __init__(self, context: GuardContext, overload: Overload, refusals: Refusals) -> None:
+        self._store, self._overload, self._refusals = context.store, overload, refusals
+
+    def _shed(self, permit: Passage) -> Refusal:
+        permit.is_shed = True
+        return self._refusals.make(OVERLOAD)
+
+    def _wait_on(
+        self, permit: Passage, now: float, waiter: Waiter, longest: float = inf
+    ) -> Refusal | Pause | None:
+        """Judges a request that has a place in a queue. Returns None once it may go on."""
+        arrival, overload = permit.tokens[Arrival], self._overload
+        left_after = arrival.queued + arrival.held if permit.client_left else None
+        if overload.refuses(now, arrival, left_after):
+            return self._shed(permit)
+        if waiter.granted or (permit.pause and permit.pause.must_end):
+            return None
+        seconds = min(longest, overload.next_judgement(now, arrival))
+        return Pause(self._store, seconds, waiter, is_queued=True, outlasts_client=True)
+
+
+class ShedGate(_OverloadGate):
+    """Samples a request's wait when a sample is due, and refuses one that has waited too long."""
+
+    describe: Callable[[Passage], Arrival]
+    report: Callable[[], None]  # tells of any overload that has started or ended
+
+    def prepare(self, permit: Passage, now: float) -> Refusal | None:
+        if now < self._overload.next_sample:
+            return None
+        wait, arrival = permit.request.queue_wait(), self.describe(permit)
+        with self._store.thread_lock:
+            # Read here: among busy threads, the wait for the lock would put times out of order.
+            is_shed = self._overload.refuses_on_arrival(permit.clock(), arrival, wait)
+        permit.tokens[Arrival], permit.client_left = arrival, arrival.has_left
+        permit.waited = permit.queued = arrival.queued
+        self.report()
+        return self._shed(permit) if is_shed else None
+
+
+class ThreadGate(_OverloadGate):
+    """Keeps a request back while anyio has no thread for it. Its token is True, or a `Waiter`."""
+
+    def prepare(self, permit: Passage, now: float) -> None:
+        self._overload.threads.threads.find()
 
     def enter(self, permit: Passage, now: float) -> Verdict:
-        tokens = permit.tokens
-        if (arrival := tokens.get(Arrival)) and (verdict := self._hold(permit, now, arrival)):
-            return verdict
-        tokens[self] = load = arrival.load if arrival else self._latency_at(permit.request.path)
-        self._limiter.count(load, +1)
+        tokens, pool = permit.tokens, self._overload.threads
+        if pool.running + 1 >= pool.threads.size():
+            self._overload.next_sample = now
+        if (waiter := tokens.get(self)) is None:
+            if not pool.queue and pool.take(now):
+                tokens[self] = True
+                return None
+            if Arrival not in tokens:
+                return None
+            waiter = tokens[self] = pool.queue.add(tokens[Arrival].rank, now)
+        pool.update(now)
+        permit.queued = tokens[Arrival].queued = (permit.waited or 0.0) + now - waiter.since
+        longest = TAKES_A_THREAD_WITHIN if waiter is pool.queue.first() else inf
+        if (verdict := self._wait_on(permit, now, waiter, longest)) is None and not waiter.granted:
+            self.undo(permit, now)
+        return verdict
+
+    def undo(self, permit: Passage, now: float) -> None:
+        pool, token = self._overload.threads, permit.tokens.pop(self, None)
+        if token is True or (token and token.granted):
+            pool.running -= 1
+        elif token:
+            pool.queue.remove(token)
+        pool.update(now)
+
+    def first_chunk(self, permit: Passage, latency: float | None) -> None:
+        with self._store.thread_lock:
+            self.undo(permit, permit.clock())
+
+
+class HoldGate(_OverloadGate):
+    """Counts a request into the app, and keeps it back while the adaptive limit has no room.
+
+    Its token is a `Waiter`, and then until the first chunk a `Ticket`.
+    """
+
+    load_at: Callable[[str], RouteLoad]  # by path
+    keeps_order: bool
+    on_hold: Callable[[], None] | None  # None in shadow mode, where the queue stays in the app
+    shortcuts: set[Route]  # a route whose shortcut opens joins them
+    route: Route | None = None  # its own, if that has a shortcut
+
+    def enter(self, permit: Passage, now: float) -> Verdict:
+        tokens, limiter = permit.tokens, self._overload.limiter
+        arrival, waiter = tokens.get(Arrival), tokens.get(self)
+        if permit.is_isolated:
+            self.undo(permit, now)
+            return None
+        load = arrival.load if arrival else self.load_at(permit.request.path)
+        if waiter is None:
+            load.note_arrival(now)
+            load.keeps_order = self.keeps_order
+            if arrival and self.on_hold and (waiter := limiter.enqueue(now, load, arrival.rank)):
+                tokens[self] = waiter
+                self.on_hold()
+        if arrival and waiter:
+            permit.held = arrival.held = now - waiter.since
+            limiter.update(now)
+            if verdict := self._wait_on(permit, now, waiter):
+                return verdict
+        tokens[self] = limiter.note_start(now, load)
+        if waiter:
+            limiter.leave(now, waiter)
         if arrival:
             self._overload.note_start(now, arrival)
         return None
 
     def undo(self, permit: Passage, now: float) -> None:
-        if arrival := permit.tokens.get(Arrival):
-            self._overload.stop_holding(now, arrival)
-        self._count_out(permit, now, None)
+        if isinstance(token := permit.tokens.pop(self, None), Waiter):
+            self._overload.limiter.leave(now, token)
+        elif token:
+            self._overload.limiter.note_end(now, token, None)
 
     def paused(self, permit: Passage, now: float) -> None:
-        if load := permit.tokens.get(self):
-            self._limiter.count(load, -1)
+        if ticket := permit.tokens.get(self):
+            self._overload.limiter.note_end(now, ticket, None)
 
     def resumed(self, permit: Passage, now: float) -> None:
-        if load := permit.tokens.get(self):
-            self._limiter.count(load, +1)
+        if ticket := permit.tokens.get(self):
+            permit.tokens[self] = self._overload.limiter.note_start(now, ticket.load)
 
     def first_chunk(self, permit: Passage, latency: float | None) -> None:
-        arrival = permit.tokens.get(Arrival)
-        if arrival and latency is not None and arrival.may_have_left():
-            permit.client_left |= permit.request.has_left()
+        arrival, overload = permit.tokens.get(Arrival), self._overload
         with self._store.thread_lock:
-            self._count_out(permit, permit.clock(), latency)
+            now = permit.clock()
+            ticket: Ticket | None = permit.tokens.pop(self, None)
+            if ticket and arrival:
+                overload.note_end(now, arrival, latency, permit.client_left)
+            if ticket:
+                overload.limiter.note_end(now, ticket, latency)
             # A route that responds at once, with nothing else in flight, has no queue inside the
-            # app. So its requests need neither gate until the next sample is due.
+            # app. So its requests need none of these gates until the next sample is due.
             route, is_quick = self.route, latency is not None and latency <= QUICK
             if route and is_quick and route.counters.in_flight() <= 1:
-                route.shortcut_until = self._overload.next_sample
-                self._shortcuts.add(route)
-
-    def _hold(self, permit: Passage, now: float, arrival: Arrival) -> Refusal | Pause | None:
-        if arrival.waiter and permit.pause:
-            arrival.must_run = permit.pause.must_end
-            if self._overload.refuses_held(now, arrival, permit.client_left):
-                return self._refusals.make(OVERLOAD)
-        if not (seconds := self._overload.hold(now, arrival)):
-            return None
-        self._on_hold()
-        return Pause(self._store, seconds, arrival.waiter, is_queued=True, outlasts_client=True)
-
-    def _count_out(self, permit: Passage, now: float, latency: float | None) -> None:
-        if (load := permit.tokens.pop(self, None)) is None:
-            return
-        if arrival := permit.tokens.get(Arrival):
-            self._overload.note_end(now, arrival, latency, permit.client_left)
-        else:
-            self._limiter.note_end(now, load, latency)
-
-
-class ShedGate(Gate):
-    """Samples a request's wait when a sample is due, and refuses one that has waited too long."""
-
-    policy = "overload"
-
-    def __init__(
-        self,
-        context: GuardContext,
-        overload: Overload,
-        refusals: Refusals,
-        describe: Callable[[Passage], Arrival],
-        report: Callable[[], None],
-    ) -> None:
-        """`report` tells of any overload that has started or ended."""
-        self._lock, self._overload, self._refusals = context.store.thread_lock, overload, refusals
-        self._describe, self._report = describe, report
-
-    def prepare(self, permit: Passage, now: float) -> Refusal | None:
-        if now < self._overload.next_sample:
-            return None
-        wait, arrival = permit.request.queue_wait(), self._describe(permit)
-        with self._lock:
-            # Read here: among busy threads, the wait for the lock would put times out of order.
-            is_shed = self._overload.refuses_on_arrival(permit.clock(), arrival, wait)
-        permit.tokens[Arrival], permit.waited = arrival, arrival.in_front
-        self._report()
-        return self._refusals.make(OVERLOAD) if is_shed else None
+                route.shortcut_until = overload.next_sample
+                self.shortcuts.add(route)

@@ -18,8 +18,8 @@ class Departures:
     """Learns how long clients wait, once many of them are leaving before their responses."""
 
     def __init__(self) -> None:
-        self._harmful_windows = self._leavers = self._stayers = self._outlasters = 0
-        self._began, self._patience = -inf, 0.0
+        self._leavers = self._stayers = self._outlasters = 0
+        self._began, self._patience, self._harmful_windows = -inf, 0.0, 0.0
 
     def left(self, now: float, queued: float, patience: float) -> float | None:
         """Records that a client left. Returns how long clients wait, once enough have left."""
@@ -37,7 +37,9 @@ class Departures:
             self._leavers >= _LEAVING_SHARE * (self._leavers + self._stayers)
             and self._outlasters < _LEAVING_SHARE * self._leavers
         )
-        self._harmful_windows = self._harmful_windows + 1 if is_harmful else 0
+        # An event loop finds leavers once in each turn, so long turns give few windows.
+        windows = _WINDOWS / 2 if now - self._began > self._patience / 2 else 1
+        self._harmful_windows = self._harmful_windows + windows if is_harmful else 0
         patience = self._patience
         self._begin(now, patience)
         return max(_LEAST_PATIENCE, patience) if self._harmful_windows >= _WINDOWS else None

@@ -1,65 +1,75 @@
-"""Moves a queue out of the app's pool into the guard, where it can be ordered and dropped from."""
+"""Moves a queue out of the app into the guard, where it can be ordered and dropped from.
 
-from math import inf
+    OFF       no request is held
+    PROBING   a queue is suspected, so requests are held. That is no reason to refuse any yet
+    ON        holding has made the others quicker, so the queue is real
 
+OFF goes to PROBING on a flood, or when clients are harmed. PROBING goes to ON or to OFF after one
+round of responses. Both go to OFF once the limit has long held nobody.
+
+The limit is Little's law: the queue's throughput, times the latency that is wanted. The first round
+and every so many are low ones. They let the queue run empty, to measure the latency without it.
+"""
+
+from enum import Enum
+from math import ceil, inf
+
+from guardrail._core.latency import late_after
 from guardrail._core.queue import Defer, Waiter, WaitQueue
-from guardrail._overload.latency import QueueEstimate, RouteLatency
-from guardrail._overload.limit import ConcurrencyLimit
+from guardrail._overload.estimate import (
+    LEAST_SAMPLES,
+    WORTH_MOVING,
+    QueueEstimate,
+    RouteLoad,
+    Ticket,
+)
 from guardrail._overload.ranking import RANKS
-from guardrail._overload.stragglers import Stragglers
 
 QUICK = 0.001  # seconds; such a response waited in no queue
-_CPU_BOUND = 0.85  # of the one core that the GIL allows
-_MOST_UNHELD = 2  # or a flood of new paths would all pass the limit
-_ALIKE = 4  # a route that is so many times quicker or slower does not wait in the same queue
+_ALIKE = 4  # a request that is so many times quicker or slower does not wait in the same queue
+_CHANGE = 1.25  # a smaller ratio between two latencies may be chance
+_LOW_EVERY = 8  # rounds
+_UNUSED_FOR, _UNUSED_IN_LATENCIES = 2.0, 16  # the longer of the two counts
+
+
+class State(Enum):
+    OFF, PROBING, ON = range(3)
 
 
 class AdaptiveLimiter:
-    """One worker's limit, while it has one, and the requests that it holds back.
+    """One worker's limit, and the requests that it holds back.
 
     Routes that share a pool would bid each other up under a limit each. So one limit covers all
     that are delayed, and those that are on time pass it by.
     """
 
     def __init__(self, defer: Defer) -> None:
-        self.limit: ConcurrencyLimit | None = None
-        self.queue = WaitQueue(RANKS, defer)
-        self.in_flight = 0  # on the routes that are not on time
-        self._unheld = 0  # of those, the ones that `lets_pass` let run
-        self.cores_used = 0.0  # by this process, lately
+        self.state, self.limit = State.OFF, 0
+        self.inside, self.queue = QueueEstimate(), WaitQueue(RANKS, defer)
+        self.serves_newest = False  # clients are leaving, and nobody may be refused yet
         self._woken = 0  # requests that have been given room, and are yet to start
-        self._has_lost_clients = False
-        self._stragglers = Stragglers()
-        self._all = RouteLatency()  # a queue that is spread over many routes shows only here
-        self._suspect = self._all  # the route that set the limit off
+        self._capacity = self._unqueued = self._before = 0.0
+        self._round: list[tuple[Ticket, float]] = []
+        self._until_low = self._rises = 0  # rounds
+        self._round_began = self._needed_at = self._started_at = 0.0
 
-    @property
-    def is_confirmed(self) -> bool:
-        return self.limit is not None and self.limit.is_confirmed
+    def start(self, now: float) -> None:
+        """Starts probing, if there is no limit yet and anything seems to queue."""
+        inside = self.inside
+        if self.state is State.OFF and inside.length > 1 and inside.wait() > WORTH_MOVING:
+            self.state, self._needed_at, self._unqueued = State.PROBING, now, 0.0
+            self._capacity, self._before = inside.throughput, inside.latency
+            self._begin_round(now, until_low=0)
 
-    @property
-    def concurrency(self) -> int:
-        """The requests that count against the limit."""
-        return max(0, self.in_flight - self._stragglers.count)
+    def added_wait(self) -> float:
+        """Returns how long a request that is let in will yet wait inside the app."""
+        return self._wanted() - self._least()
 
-    def unmoved_wait(self, load: RouteLatency) -> float:
-        """What may be a wait inside the app, in a queue that no limit has moved yet."""
-        return 0.0 if self.limit else load.delay()
-
-    def enqueue(self, now: float, load: RouteLatency, rank: int) -> Waiter | None:
+    def enqueue(self, now: float, load: RouteLoad, rank: int) -> Waiter | None:
         """Returns None if the request need not wait."""
-        if not self.limit or load.is_on_time:
+        if not (self.limit and load.is_delayed) or (self._room(now) > 0 and not self.queue):
             return None
-        has_room = self.concurrency + self._woken < self.limit.value
-        return None if has_room and not self.queue else self.queue.add(rank, now)
-
-    def lets_pass(self, load: RouteLatency) -> bool:
-        """Whether a request may run with no room, as nothing shows that its idle route queues."""
-        return not (load.in_flight or self.is_confirmed) and self._unheld < _MOST_UNHELD
-
-    def note_unheld(self, change: int) -> None:
-        """Counts a request that `lets_pass` let run into the app, or out of it."""
-        self._unheld += change
+        return self.queue.add(rank, now)
 
     def leave(self, now: float, waiter: Waiter) -> None:
         if waiter.granted:
@@ -68,77 +78,120 @@ class AdaptiveLimiter:
         else:
             self.queue.remove(waiter)
 
-    def count(self, load: RouteLatency, change: int) -> None:
-        """Counts a request into the app, or out of it for a while."""
-        load.in_flight += change
-        self._all.in_flight += change
-        if not load.is_on_time:
-            self.in_flight += change
+    def note_start(self, now: float, load: RouteLoad) -> Ticket:
+        load.in_flight += 1
+        if load.is_delayed:
+            self._started_at = now
+        return self.inside.join(now, load)
 
-    def note_end(
-        self, now: float, load: RouteLatency, latency: float | None, concurrency: int = 0
-    ) -> None:
-        """Counts a request out. `concurrency` is what it was as it started, if it was sampled."""
-        self.count(load, -1)
-        if self.limit and not load.is_on_time and (latency is None or latency > QUICK):
-            self.limit.note_end(now, latency, concurrency)
-            self._stragglers.note_end(now, latency)
-        if latency is not None and (latency > QUICK or concurrency or not load.is_on_time):
-            self._learn(now, load, latency)
+    def note_end(self, now: float, ticket: Ticket, latency: float | None) -> None:
+        """Counts a request out. It has no `latency` if it was cancelled, or waits for an upload."""
+        load, inside = ticket.load, self.inside
+        load.in_flight -= 1
+        if latency is not None:
+            load.note_latency(latency, load.in_flight, not (self.limit and load.is_delayed))
+            load.latest.append(latency)
+            inside.set_delayed(load, self._is_delayed(load, latency))
+            if not load.is_delayed:
+                inside.overtake(ticket)
+            elif ticket in load.tickets and not self._has_jumped(ticket, latency):
+                inside.overtake(ticket)
+                if not self.limit:
+                    load.note_place(ticket.place, latency)
+                inside.note_latency(now, ticket, latency)
+                if self.limit:
+                    self._note_sample(now, ticket, latency)
+                elif inside.is_flooded(now, load):
+                    self.start(now)
+        inside.remove(ticket)
         if self.limit:
             self.update(now)
 
-    def meet_harm(self, now: float, load: RouteLatency) -> None:
-        """Starts a limit, if there is none and the route seems to queue: clients are harmed."""
-        if not self.limit and (queue := load.suspected_queue(now)):
-            self._start_limit(now, load, queue)
-
-    def note_departure(self) -> None:
-        self._has_lost_clients = self.limit is not None
-
     def update(self, now: float) -> None:
-        """Reviews the limit, and wakes the held requests for which it has room."""
-        if self.limit and self.queue:
-            self._stragglers.review(now, self.in_flight, self.limit.latency)
-            self.limit.check_throughput(now, has_cpu_to_spare=self.cores_used < _CPU_BOUND)
-        if self.limit and self.limit.is_over(now):
-            if self.limit.is_wrong and not self.limit.was_confirmed:  # the delay is the route's own
-                self._suspect.baseline = self._suspect.latency
-            self.limit, self._has_lost_clients = None, False
-        room = self.limit.value - self.concurrency if self.limit else inf
-        # Until it may refuse, it spends its room on those whose clients are still waiting.
-        newest = self._has_lost_clients and not self.is_confirmed
-        while self._woken < room and (waiter := self.queue.first(newest)):
+        """Lifts a limit that is not needed, and wakes the held requests for which there is room."""
+        if self.queue or self.inside.length > self.limit:
+            self._needed_at = now
+        elif now - self._needed_at > max(_UNUSED_FOR, _UNUSED_IN_LATENCIES * self._wanted()):
+            self._stop()
+        newest = self.serves_newest and self.state is State.PROBING
+        while self._room(now) > 0 and (waiter := self.queue.first(newest)):
             self._woken += 1
             self.queue.end_wait(waiter, granted=True)
 
-    def _learn(self, now: float, load: RouteLatency, latency: float) -> None:
-        load.note_latency(latency)
-        is_on_time = not load.is_late(latency)
-        if limit := self.limit:
-            # Its routes are quick again under it, and must stay under it all the same.
-            least, most = sorted((limit.latency, limit.queue.latency))
-            is_slower = min(latency, load.baseline) >= max(most * _ALIKE, load.latency / _ALIKE)
-            is_alike = load.latency > least / _ALIKE and not is_slower
-            is_on_time = (is_on_time and load.is_on_time) or not (is_alike or load is self._suspect)
-            if load.is_on_time and not is_on_time:
-                limit.note_joined(now, load.in_flight)
-        self._set_on_time(load, is_on_time)
-        if latency > QUICK:
-            self._all.note_latency(latency)
-            own, common = load.find_queue(now, latency), self._all.find_queue(now, latency)
-            # Threads that share the GIL respond too erratically for any trend to show.
-            if not (limit or own) and self.cores_used >= _CPU_BOUND:
-                own = load.suspected_queue(now, is_of_the_cpu=True)
-            if not limit and (queue := own or common):
-                self._start_limit(now, load, queue)
+    def _room(self, now: float) -> float:
+        if not self.limit:
+            return inf
+        inside = self.inside
+        # If those in the queue hang, only a request that overtakes them can show it.
+        has_stalled = now - max(inside.moved_at, self._started_at) > max(1.0, inside.latency)
+        return max(self.limit - inside.length, has_stalled) - self._woken
 
-    def _start_limit(self, now: float, load: RouteLatency, queue: QueueEstimate) -> None:
-        self._set_on_time(load, False)
-        self.limit, self._suspect = ConcurrencyLimit(now, queue, max(1, self.in_flight)), load
-        self._stragglers = Stragglers()
+    def _is_delayed(self, load: RouteLoad, latency: float) -> bool:
+        slower, is_new = max(latency, load.latency), load.responses < 2 * LEAST_SAMPLES
+        is_late = slower > QUICK and (is_new or slower > late_after(load.baseline))
+        if not self.limit:
+            return is_late
+        # Its routes are quick again under it, and must stay under it all the same.
+        least, most = self._wanted() / _ALIKE, _ALIKE * max(self._wanted(), self.inside.latency)
+        is_alike = least < max(slower, *load.latest) and min(load.latest) < most
+        return is_alike and (is_late or load.is_delayed)
 
-    def _set_on_time(self, load: RouteLatency, is_on_time: bool) -> None:
-        if is_on_time != load.is_on_time:
-            self.in_flight += -load.in_flight if is_on_time else load.in_flight
-        load.is_on_time = is_on_time
+    def _has_jumped(self, ticket: Ticket, latency: float) -> bool:
+        """Returns whether a response came too soon to have queued, as from a cache."""
+        if latency <= QUICK or self.inside.is_first(ticket):
+            return latency <= QUICK
+        is_too_quick = bool(self.limit) and latency < self._wanted() / _ALIKE
+        return is_too_quick or ticket.load.has_jumped(latency)
+
+    def _least(self) -> float:
+        """Returns the latency without a queue."""
+        return max(self.inside.baseline, self._unqueued)
+
+    def _wanted(self) -> float:
+        """Returns the latency to keep: enough of a queue that the pool is never idle."""
+        least = self._least()
+        most = late_after(least) if self.inside.keeps_order else _CHANGE**2 * least  # some starve
+        return min(most, max(_CHANGE * least, least + WORTH_MOVING / 2))
+
+    def _note_sample(self, now: float, ticket: Ticket, latency: float) -> None:
+        if ticket.started < self._round_began or ticket.place > self.limit + 1:
+            self._before = max(self._before, latency)
+            return
+        self._round.append((ticket, latency))
+        if len(self._round) < LEAST_SAMPLES * (3 if self._until_low else 1):
+            return
+        total = sum(latency for _, latency in self._round)
+        if self._until_low:
+            self._end_round(now, total / len(self._round))
+        else:
+            self._end_low_round(now, total / len(self._round))
+
+    def _end_round(self, now: float, latency: float) -> None:
+        throughput, has_slowed = self.limit / latency, latency > _CHANGE**2 * self._wanted()
+        if self._needed_at > self._round_began:
+            # While it brings no queue, the limit is too low, but nothing says by how much.
+            self._rises = self._rises + 1 if latency < (self._least() + self._wanted()) / 2 else 0
+            if has_slowed or self._rises > 1:
+                self._capacity = throughput * _CHANGE ** max(0, self._rises - 1)
+            else:
+                self._capacity = (self._capacity + throughput) / 2
+        self._begin_round(now, 0 if has_slowed else self._until_low - 1)
+
+    def _end_low_round(self, now: float, latency: float) -> None:
+        if self.state is State.PROBING and latency * _CHANGE**2 > self._before:
+            for ticket, _ in self._round:  # the delay is the route's own
+                ticket.load.baseline = ticket.load.latency
+            self._stop()
+        else:
+            self.state, self._unqueued = State.ON, latency
+            self._begin_round(now, _LOW_EVERY)
+
+    def _begin_round(self, now: float, until_low: int) -> None:
+        self._round, self._round_began, self._until_low = [], now, until_low
+        if until_low:
+            self.limit = ceil(self._capacity * self._wanted())
+        else:
+            self.limit = max(1, round(self._capacity * self._least() / _CHANGE))
+
+    def _stop(self) -> None:
+        self.state, self.limit, self.serves_newest = State.OFF, 0, False

@@ -58,7 +58,7 @@ class Shedder:
         self._refused_at = [-inf] * RANKS
         self._since = self._last_admitted = self._last_seen = self._starved_at = -inf
 
-    def is_overloaded(self, now: float) -> bool:
+    def is_shedding(self, now: float) -> bool:
         record = self.record
         if now < record.until and record.since != self._since:  # another worker may have said so
             self._since, self._surplus, self._refused_share = record.since, self._memory(), 1.0

@@ -6,6 +6,11 @@ from typing import Any, NamedTuple
 
 from guardrail._config.errors import ConfigError, Problem
 from guardrail._routing.binding import Bindings
+from guardrail._routing.health_checks import (
+    health_check_paths,
+    is_health_check_path,
+    is_health_check_route,
+)
 from guardrail._routing.matcher import Matcher, MatchState
 from guardrail._routing.modes import (
     WHOLE_APP,
@@ -22,7 +27,6 @@ from guardrail._rules.rule import Limits, Rule
 from guardrail._rules.settings import Settings
 
 OTHER_ROUTES = "(other)"
-_HEALTH_CHECKS = [parse_pattern(path) for path in ("/health", "/healthz", "/livez", "/readyz")]
 _NOTHING_ENFORCED = Rule.model_construct(adaptive=False, mode="off")
 
 
@@ -38,6 +42,7 @@ class ResolvedRules:
     is_catch_all: bool = False  # the route's paths may lead to any number of handlers
     has_handler: bool | None = None  # whether a view will run, if the framework has said
     takes_any_method: bool = True  # the view is not restricted to some methods
+    uses_threads: bool = False  # the view, or a dependency of it, runs on anyio's threads
     by_alias: tuple[str, ...] = ()  # rules that apply because they name another URL of the handler
 
     @property
@@ -131,7 +136,8 @@ class Rulebook:
         self._policies: dict[tuple[object, ...], ResolvedRules] = {}
         patterns = [pattern for pattern, _ in self._rules]
         self.bindings = Bindings(patterns, self.table)
-        self.patterns = [*patterns, *_HEALTH_CHECKS]  # all that a path is compared with
+        # All that a path is compared with.
+        self.patterns = [*patterns, *health_check_paths(self._has_routes)]
         self.matcher = Matcher((each, each) for each in self.patterns)
 
     def with_rules(self, outermost: Limits, rules: Sequence[tuple[Pattern, Rule]]) -> "Rulebook":
@@ -158,12 +164,16 @@ class Rulebook:
     def policy_at(self, match: Match) -> ResolvedRules:
         method, route = match.method, match.route
         by_path = [each for state in match.by_path for each in state.values if each.takes(method)]
-        check = next((each for each in by_path if _is_health_check(each)), None)
+        check = next((each for each in by_path if is_health_check_path(each)), None)
+        if route and is_health_check_route(route.pattern):
+            check = route.pattern
         bound = self.bindings.of_route(route, method) if route else []
-        own = _ranked([*bound, *(each for each in by_path if not _is_health_check(each))])
+        own = _ranked([*bound, *(each for each in by_path if not is_health_check_path(each))])
         # Rules for the possible path, or for the handler's other URLs, apply if they set limits.
         possible = match.by_possible_path.values if match.by_possible_path else []
-        possible = [each for each in possible if each.takes(method) and not _is_health_check(each)]
+        possible = [
+            each for each in possible if each.takes(method) and not is_health_check_path(each)
+        ]
         loose = self.bindings.loosely_of_route(route, method) if route else []
         aliased = self.bindings.of_aliases(route, method) if route and not check else []
         deciding = [each for each in own if self._decides(each)]
@@ -187,6 +197,7 @@ class Rulebook:
             is_catch_all=not match.name and (pattern is None or pattern.is_open_ended),
             has_handler=route.runs_for(method) if route else False if self._has_routes else None,
             takes_any_method=not (route and route.pattern.methods),
+            uses_threads=bool(route and route.uses_threads),
             by_alias=tuple(each.name for each in after if each not in loose),
         )
 
@@ -234,10 +245,6 @@ class Rulebook:
 
 def _ranked(rules: Iterable[Pattern]) -> list[Pattern]:
     return sorted(set(rules), key=lambda rule: rule.specificity)
-
-
-def _is_health_check(pattern: Pattern) -> bool:
-    return any(pattern is each for each in _HEALTH_CHECKS)
 
 
 def _as_requested(route: AppRoute, method: str) -> Pattern:

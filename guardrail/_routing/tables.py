@@ -23,6 +23,7 @@ class AppRoute:
     aliases: list[Pattern] = field(default_factory=list)  # other patterns that lead to its handler
     suffix: str = ""  # such as " (2)", if an earlier route has the same pattern
     has_automatic_options: bool = False  # the framework answers OPTIONS in the handler's stead
+    uses_threads: bool = False  # its handler, or a dependency of it, runs on anyio's threads
 
     def runs_for(self, method: str) -> bool | None:
         """Whether a view runs for a method, or None for a mounted app that shows no routes."""

@@ -29,8 +29,8 @@ def unknown_limits(rules: Mapping[str, Rule], limits: Named) -> Iterator[Problem
 def unknown_functions(
     outermost: Limits, rules: Mapping[str, Rule], limits: Named, functions: Mapping[str, object]
 ) -> Iterator[Problem]:
-    for path, limit in _every_limit(outermost, rules, limits):
-        for setting, value in limit.given().items():
+    for path, owner in *_owners(outermost, rules), *_every_limit(outermost, rules, limits):
+        for setting, value in owner.given().items():
             is_named = isinstance(value, str) and value.startswith(FUNCTION)
             if is_named and (name := value.removeprefix(FUNCTION)) not in functions:
                 hint = suggestion(name, functions) if functions else "pass it in functions={...}"
@@ -46,11 +46,14 @@ def caps_that_need_redis(
             yield Problem((*path, "scope"), remedy)
 
 
+def _owners(outermost: Limits, rules: Mapping[str, Rule]) -> list[tuple[tuple[str, ...], Limits]]:
+    return [((), outermost), *((("rules", pattern), rule) for pattern, rule in rules.items())]
+
+
 def _every_limit(
     outermost: Limits, rules: Mapping[str, Rule], limits: Named
 ) -> Iterator[tuple[tuple[str, ...], RateLimit | Cap]]:
-    owners = [((), outermost), *((("rules", pattern), rule) for pattern, rule in rules.items())]
-    for path, owner in owners:
+    for path, owner in _owners(outermost, rules):
         yield from ((path, each) for each in owner.rate_limit)
         yield from ((path, each) for each in owner.caps)
     yield from ((("limits", name), each) for name, each in limits.items())

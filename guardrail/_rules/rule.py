@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, StrictBool, WrapValidator,
 
 from guardrail._breaker.settings import Breaker
 from guardrail._cap.settings import Cap
-from guardrail._config.counted import PER
+from guardrail._config.counted import PER, Function, function_or_its_name
 from guardrail._config.errors import ConfigError, Problem
 from guardrail._config.fallback import Fallback
 from guardrail._config.model import Model
@@ -23,6 +23,7 @@ from guardrail._config.values import (
     Seconds,
     Several,
     between,
+    lowercase,
 )
 from guardrail._rate_limit.settings import RateLimit
 
@@ -60,6 +61,12 @@ def _caps(value: Any, handler: Callable[[object], object]) -> object:
     return caps or None
 
 
+def _priority(value: object, handler: Callable[[object], object]) -> object:
+    is_a_function = callable(value) or lowercase(value).startswith("function")
+    return function_or_its_name(value) if is_a_function else handler(value)
+
+
+_Priority = Annotated[Choice[Priority], WrapValidator(_priority)]
 _QueueingTime = Annotated[Seconds, BeforeValidator(lambda value: 0 if value is False else value)]
 _Breaker = Annotated[Breaker, BeforeValidator(lambda value: {} if value is True else value)]
 _RateLimits = Annotated[Several[RateLimit], BeforeValidator(_budget), AfterValidator(_say_who)]
@@ -82,7 +89,7 @@ class Limits(CallLimits):
     rate_limit: Converted[RateLimit | Sequence[RateLimit] | None, _RateLimits] = default(())
     fallback: Converted[Fallback | Literal[False] | None, OrOff[Fallback]] = default(None)
     adaptive: StrictBool = True
-    priority: Choice[Priority] = "normal"
+    priority: Converted[Priority | str | Function | None, _Priority] = default("normal")
     release: Choice[Release] = "end"
     response_timeout: OptionalDuration = default(None)
     client_timeout: OptionalDuration = default(None)

@@ -10,6 +10,7 @@ from guardrail._cap.feature import Caps
 from guardrail._cap.gate import CapUse
 from guardrail._cap.settings import OwnedCap
 from guardrail._clients.addresses import Clients, client_numbers
+from guardrail._clients.functions import function_of
 from guardrail._clients.keys import KeySources
 from guardrail._clients.tables import ClientTables
 from guardrail._config.owner import DEPENDENCY
@@ -19,12 +20,15 @@ from guardrail._core.gate import Gate
 from guardrail._core.queue import LEVELS
 from guardrail._core.refusal import Cors, Refusals
 from guardrail._core.route import Route, RouteOptions
+from guardrail._isolation.feature import RouteIsolation
 from guardrail._overload.feature import OverloadControl
 from guardrail._overload.gate import HoldGate
+from guardrail._priority.gate import PriorityGate
 from guardrail._rate_limit.feature import RateLimits
 from guardrail._rate_limit.free_responses import PREFLIGHT_SUCCESSES, REDIRECTS
-from guardrail._routing.modes import BoundRule, defining_rule, is_guarded
+from guardrail._routing.modes import WHOLE_APP, BoundRule, defining_rule, is_guarded
 from guardrail._routing.overrides import Override
+from guardrail._routing.pattern import WEBSOCKET
 from guardrail._routing.preflights import for_preflights, is_counted_by_a_stand_in
 from guardrail._routing.rulebook import ResolvedRules
 from guardrail._rules.settings import Settings
@@ -43,10 +47,17 @@ class Binder:
         self.context, self.store = context, context.store
         tables = ClientTables(self.store, context.clock, context.reporter, settings.rate_table_size)
         self.overload = OverloadControl(context)
+        self.isolation = RouteIsolation(context, self.overload.read_wait)
         self.breakers = Breakers(context)
         self.rates = RateLimits(context, tables, redis.rates if redis else None, settings.clock)
         self.caps = Caps(context, tables, redis.leases if redis else None)
-        self.features: list[Feature] = [self.caps, self.rates, self.breakers, self.overload]
+        self.features: list[Feature] = [
+            self.caps,
+            self.rates,
+            self.breakers,
+            self.overload,
+            self.isolation,
+        ]
 
     def configure(
         self,
@@ -57,7 +68,7 @@ class Binder:
     ) -> None:
         """Adopts new rules. Routes must then be bound anew."""
         sources = KeySources(clients, settings.functions, self.context.reporter)
-        self.rules, self.overrides = rules, overrides
+        self.rules, self.overrides, self._functions = rules, overrides, settings.functions
         self._cors = Cors(settings.cors_origins) if settings.cors_origins else None
         self._client_number = client_numbers(clients, self.store.secret)
         self.lets_requests_wait = any(
@@ -86,10 +97,11 @@ class Binder:
         own = rules.budgets if is_guarded(settings) else ()
         refusals = Refusals(method, settings.fallback)
         named_by = {limit: rule.name for rule in reversed(own) for limit in rule.limits.limit_names}
+        priority = function_of(settings.priority, self._functions) if own else None
         use = CapUse(
             refusals,
             named_by,
-            LEVELS[settings.priority],
+            LEVELS.get(str(settings.priority), LEVELS["normal"]),
             settings.max_queueing_time,
             frees_on_response=settings.release == "response",
             cuts_stalls=mode == "enforce"
@@ -102,16 +114,29 @@ class Binder:
         caps = sorted(_caps(own, mode), key=lambda cap: cap.config.is_total)
         cap_gates = [self.caps.gate(cap, use) for cap in caps]
         rates = [(rule.owner, rule.limits.rate_limit) for rule in own]
-        shed = hold = circuit = None
+        shed = isolate = threads = hold = circuit = None
         if settings.adaptive and is_guarded(settings):
-            shed, hold = self.overload.gates(
+            shed, threads, hold = self.overload.gates(
                 name,
                 mode,
                 refusals,
                 method=method,
-                priority=settings.priority,
+                level=use.level,
                 client_timeout=settings.client_timeout,
                 is_catch_all=rules.is_catch_all,
+                uses_threads=rules.uses_threads,
+            )
+        if own and (settings.adaptive or self._is_in_a_guarded_pool(rules, method)):
+            isolate = self.isolation.gate(
+                name,
+                mode,
+                refusals,
+                method=method,
+                client_timeout=settings.client_timeout,
+                is_catch_all=rules.is_catch_all,
+                uses_threads=rules.uses_threads,
+                is_adaptive=settings.adaptive,
+                is_health_check=rules.is_health_check,
             )
         if breaker and own and not forced:
             totals = [*_caps(own, "enforce"), *caps]
@@ -120,12 +145,15 @@ class Binder:
             circuit = self.breakers.gate(name, breaker, rule, tightest, refusals, mode == "shadow")
         opening = forced if forced and forced.action == "open" and mode == "enforce" else None
         row = [
+            PriorityGate(priority, self.context.reporter) if priority else None,
             shed,
             OverrideGate(opening, partial(self._opened_since, self.overrides, name), refusals),
             *extra,
             circuit,
             self.rates.gate(rates, mode, refusals, named_by, look_ahead=cap_gates),
             *cap_gates,
+            isolate,
+            threads,
             hold,
         ]
         return [gate for gate in row if gate]
@@ -155,7 +183,9 @@ class Binder:
             second = Route(context, name, shadow_gates, self._options(shadow), is_shadow=True)
             gates.append(ShadowGate(second))
         route = Route(context, name, gates, options, is_counted=True)
-        if hold := next((each for each in gates if isinstance(each, HoldGate)), None):
+        hold = next((each for each in gates if isinstance(each, HoldGate)), None)
+        # A pool must know of every request that holds a part of it, however quick the last was.
+        if hold and not (context.pool.unit or rules.uses_threads):
             others = [each for each in gates if each.policy != hold.policy]
             route.shortcut = Route(context, name, others, options, is_counted=True)
             hold.route = route
@@ -187,6 +217,12 @@ class Binder:
         return Route(
             self.context, "", [gate] if gate else [], options, is_shadow=rule.mode == "shadow"
         )
+
+    def _is_in_a_guarded_pool(self, rules: ResolvedRules, method: str) -> bool:
+        """Returns whether a route that is never isolated itself counts in others' isolation."""
+        outermost = self.rules[WHOLE_APP]
+        is_a_request = method != WEBSOCKET and not rules.route.startswith(DEPENDENCY)
+        return is_a_request and outermost.limits.adaptive and outermost.mode == rules.settings.mode
 
     def _options(self, rules: ResolvedRules, free: frozenset[int] | None = None) -> RouteOptions:
         settings = rules.settings

@@ -11,6 +11,7 @@ from math import inf
 from guardrail._clients.addresses import Clients
 from guardrail._config.errors import ConfigError
 from guardrail._core.context import GuardContext
+from guardrail._core.pools import ServerPool
 from guardrail._core.route import Route
 from guardrail._overload.signals.backlog import Backlogs
 from guardrail._overload.signals.status import WaitSignalStatus
@@ -55,6 +56,7 @@ class LiveRules:
         self.route_names = RouteNames(name, self.reporter) if name else None
         self.checks: dict[type, Callable[[Settings], None]] = {}  # the adapters' own demands
         self.server: Server | None = None  # once it has joined one
+        self.pool = ServerPool()  # that server's
         self.redis_store: RedisStore | None = None
         self.wait_signal = WaitSignalStatus()
         self.has_stale_rules = False  # its file cannot be used
@@ -173,6 +175,8 @@ class LiveRules:
         redis, info, in_store = self.redis_store, server_info(store), Overrides(store)
         context = GuardContext(store, self.clock, self.reporter, redis, server is not None)
         context.status.stale_rules = self.has_stale_rules
+        if server:
+            context.pool = self.pool
         with store.lock:
             info.write([self.settings.name, server and server.address])
         for override in overrides:

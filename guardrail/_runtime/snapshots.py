@@ -10,6 +10,7 @@ from guardrail._clients.figures import read_limits
 from guardrail._clients.tables import DroppedCounts
 from guardrail._config.owner import DEPENDENCY
 from guardrail._core.counters import BUCKETS, OUTCOMES, REASONS, Counters, read_counters
+from guardrail._isolation.figures import IsolationSnapshot, read_isolations
 from guardrail._pacing import paced
 from guardrail._runtime.overrides import Overrides
 from guardrail._runtime.route_status import POLICIES, RouteStatus, cap_number
@@ -26,11 +27,12 @@ def take_snapshot(store: Store, now: float) -> Snapshot:
     counters, living = read_counters(store), store.living_workers()
     caps, incidents = dict(read_caps(store, living)), dict(store.records(IncidentRecord))
     cap_rules = {cap_number(key): rule for key, (rule, _) in caps.items()}
-    routes = {}
+    routes, isolations = {}, read_isolations(store, living)
     for order, (name, status) in paced(enumerate(store.records(RouteStatus))):
         shape, incident = status.breaker, incidents.get(name)
         breaker = read_breaker(store, now, name, shape, incident) if shape.window else None
-        routes[name] = _route(status, counters[name] or [Counters()], breaker, cap_rules, order)
+        own = counters[name] or [Counters()]
+        routes[name] = _route(status, own, breaker, cap_rules, order, isolations.get(name))
     served = [route for name, route in routes.items() if not name.startswith(DEPENDENCY)]
     guard_name, address = server_info(store).read()[1] or (None, None)
     return Snapshot(
@@ -66,6 +68,7 @@ def _route(
     breaker: BreakerSnapshot | None,
     cap_rules: Mapping[int, str],
     order: int,
+    isolation: IsolationSnapshot | None,
 ) -> RouteSnapshot:
     def total(name: str) -> int:
         return sum(getattr(each, name) for each in counters)
@@ -98,4 +101,5 @@ def _route(
         caps=tuple(cap_rules[each] for each in status.caps[:] if each in cap_rules),
         awaiting_response=sum(map(Counters.awaiting_response, counters)),
         order=order,
+        isolation=isolation,
     )

@@ -95,7 +95,8 @@ def _decoded(text: str) -> Summary | None:
 
 def _importance(route: RouteSnapshot) -> tuple[bool, int]:
     is_open = bool(route.forced or (route.breaker and route.breaker.state != "closed"))
-    return is_open, route.in_flight + sum(route.outcomes.values()) + sum(route.refusals.values())
+    requests = route.in_flight + sum(route.outcomes.values()) + sum(route.refusals.values())
+    return is_open or bool(route.isolation), requests
 
 
 @cache

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from guardrail._isolation.figures import total_of_isolations
 from guardrail.snapshot import CapSnapshot, Histogram, LimitSnapshot, RouteSnapshot, Snapshot
 
 T = TypeVar("T")
@@ -46,6 +47,7 @@ def total_of_routes(routes: Sequence[RouteSnapshot]) -> RouteSnapshot:
         max_concurrency=_total_limit([(r.max_concurrency or 0, r.cap_scope) for r in routes])
         or None,
         adaptive_limit=None,
+        isolation=total_of_isolations(each.isolation for each in routes),
         awaiting_response=sum(each.awaiting_response for each in routes),
         forced=next((each.forced for each in routes if each.forced), None),
         breaker=max(breakers, key=lambda each: _WORST_LAST.index(each.state), default=None),

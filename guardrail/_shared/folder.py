@@ -16,7 +16,7 @@ from pathlib import Path
 from guardrail._shared.lock import FileMutex
 from guardrail._shared.processes import is_running, started_at
 
-LAYOUT = "v6"  # change it with any shared record, so that different versions never meet
+LAYOUT = "v7"  # change it with any shared record, so that different versions never meet
 OPEN_FLAGS = os.O_NOFOLLOW | os.O_CLOEXEC
 
 # gevent patches os.close into one that closes later, and may switch to another greenlet.

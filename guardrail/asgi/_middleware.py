@@ -8,6 +8,7 @@ from guardrail._adapter.asgi import App, Receive, Scope, Send, header, send_resp
 from guardrail._adapter.exchange import reset_current, set_current
 from guardrail._config.signatures import takes
 from guardrail._core.counters import FAILURE
+from guardrail._core.pools import ServerPool
 from guardrail._core.refusal import Refusal
 from guardrail._core.route import Route
 from guardrail._core.threads import in_thread
@@ -167,6 +168,7 @@ class Guardrail(Middleware):
         mount = mount_path(request[0].get("router"), request[0].get("app"))
         label = self._label or (f"at {mount}" if mount else f"routes {self._guarded.table.names()}")
         self._runtime.watchdog.watch_running_loop()
+        self._runtime.pool = ServerPool(has_a_loop=True)
         self._runtime.sharing.join(server, label, lambda: self._waits.read(request)[0])
 
     def _share_one_guard(self, litestar: Any) -> None:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from statistics import fmean
 
+from guardrail._durations import format_duration
 from guardrail._redis.connection import RedisConnection
 from guardrail._routing.overrides import Override
 from guardrail._runtime.broadcast_log import read_log
@@ -15,7 +16,6 @@ from guardrail.cli.formatting import (
     describe_health,
     describe_override,
     described_overrides,
-    format_duration,
 )
 from guardrail.cli.server_discovery import ServerError, as_server_error
 from guardrail.snapshot import Snapshot
@@ -50,7 +50,7 @@ class FleetServer:
         return any(each.id == override.id for each in self.snapshot.overrides)
 
     def describe(self) -> str:
-        return self.absence or ",, ".join(describe_health(self.snapshot))
+        return self.absence or ", ".join(describe_health(self.snapshot))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,11 @@
-"""Formats durations, breaker transitions, overrides and TOML for the terminal and the dashboard."""
+"""Formats breaker transitions, overrides and TOML for the terminal and the dashboard."""
 
 import re
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from guardrail._durations import format_duration
 from guardrail._routing.overrides import Override
 from guardrail.events import BreakerChanged
 from guardrail.snapshot import CapSnapshot, Incident, LimitSnapshot, RouteSnapshot, Snapshot
@@ -33,16 +34,6 @@ def printable(text: str) -> str:
 def format_error(error: Exception | str) -> str:
     """Returns an error's message with control characters escaped and line breaks kept."""
     return "\n".join(map(printable, str(error).split("\n")))
-
-
-def format_duration(seconds: float | None) -> str:
-    """Formats seconds in a fitting unit, such as "250 ms" or "3 min", and None as "-"."""
-    if seconds is None:
-        return "-"
-    for unit, size, below in ("ms", 0.001, 999.5), ("s", 1, 120), ("min", 60, 120):
-        if (number := seconds / size) < below:
-            return f"{round(number, 1 if number < 10 else 0):g} {unit}"
-    return f"{seconds / 3600:,.1f} h"
 
 
 def format_time(unix_time: float) -> str:

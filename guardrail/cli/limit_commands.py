@@ -13,6 +13,7 @@ from guardrail._clients.keys import keys_to_look_up
 from guardrail._clients.tables import ClientTables
 from guardrail._config.errors import shown, suggestion
 from guardrail._config.owner import NAMED
+from guardrail._durations import format_duration
 from guardrail._rate_limit.algorithms import UNLIMITED
 from guardrail._rate_limit.in_redis import RedisRates
 from guardrail._rate_limit.rates import bind_rates
@@ -26,7 +27,7 @@ from guardrail._rules.settings import Settings
 from guardrail._runtime.descriptions import in_store, rule_from
 from guardrail._shared.store import Store
 from guardrail._shared.table import TableFull
-from guardrail.cli.formatting import format_duration, printable
+from guardrail.cli.formatting import printable
 from guardrail.cli.server_discovery import ServerError, attach_to_one
 from guardrail.cli.terminal import (
     check_target,

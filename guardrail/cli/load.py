@@ -7,7 +7,8 @@ from typing import Any
 import click
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from guardrail.cli.formatting import format_duration, printable
+from guardrail._durations import format_duration
+from guardrail.cli.formatting import printable
 from guardrail.cli.load_generator import (
     DEFAULT_MAX_CONNECTIONS,
     NOT_SENT,

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from guardrail._durations import format_duration
 from guardrail._routing.overrides import Override
 from guardrail.cli.fleet import Fleet
 from guardrail.cli.formatting import (
@@ -14,7 +15,6 @@ from guardrail.cli.formatting import (
     describe_health,
     describe_use,
     described_overrides,
-    format_duration,
     format_state,
     format_time,
     recent_incidents,

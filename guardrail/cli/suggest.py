@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass
 
 import click
 
-from guardrail._routing.rulebook import Rulebook
+from guardrail._durations import format_duration
+from guardrail._routing.health_checks import is_health_check_route
 from guardrail._rules.file import FORMAT_VERSION
-from guardrail._rules.rule import Rule
 from guardrail._runtime.snapshots import take_snapshot
-from guardrail.cli.formatting import counted, format_duration, printable, toml
+from guardrail.cli.formatting import counted, printable, toml
 from guardrail.cli.overrides import pattern_of
 from guardrail.cli.route_metrics import RouteMetrics, metrics_since
 from guardrail.cli.server_discovery import attach_to_one, now
@@ -69,7 +69,7 @@ class TrafficObserver:
             calls, pattern = metrics.latency.count, pattern_of(name)
             if not pattern or pattern.key in keys:
                 skipped[name] = "no rule can name it"
-            elif Rulebook(Rule(), []).policy("GET", pattern.path).is_health_check:
+            elif is_health_check_route(pattern):
                 skipped[name] = "a health check must not be refused"
             elif calls < _MIN_CALLS:
                 skipped[name] = f"{counted(calls, 'call')} seen, and {_MIN_CALLS} are needed"

@@ -12,6 +12,7 @@ from guardrail._config.errors import ConfigError, Problem
 from guardrail._config.signatures import takes
 from guardrail._core.drivers import drive
 from guardrail._core.refusal import Refusal
+from guardrail._isolation.servers import pool_of
 from guardrail._middleware import Address, Middleware, is_same_path
 from guardrail._overload.signals.servers import ServerCounts, counts_of
 from guardrail._rules.rule import Limits
@@ -107,6 +108,7 @@ class WSGIGuardrail(Middleware):
 
     def _join(self, server: Server, request: WSGIEnvironment) -> None:
         self._runtime.watchdog.queued = (counts_of(request) or ServerCounts()).queued
+        self._runtime.pool = pool_of(request)
         self._runtime.sharing.join(server, "", lambda: self._waits.read(request)[0])
 
 
@@ -117,6 +119,10 @@ def _asgi_only(path: tuple[str, ...], limits: Limits) -> Iterable[Problem]:
             f"{limits.response_timeout:g}s cannot work, as a WSGI handler cannot be cancelled; use "
             "Breaker(slow_call_duration=...) with max_concurrency, and the server's own time-out",
         )
-    for limit in limits.rate_limit:
-        if any(map(inspect.iscoroutinefunction, limit.given().values())):
-            yield Problem((*path, "rate_limit"), "WSGI cannot await; pass a plain function")
+    values = {
+        "rate_limit": [value for each in limits.rate_limit for value in each.given().values()],
+        "priority": [limits.priority],
+    }
+    for setting, given in values.items():
+        if any(map(inspect.iscoroutinefunction, given)):
+            yield Problem((*path, setting), "WSGI cannot await; pass a plain function")

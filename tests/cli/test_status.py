@@ -7,8 +7,9 @@ from urllib.parse import quote
 
 import pytest
 
+from guardrail._durations import format_duration
 from guardrail._shared.folder import root_path
-from guardrail.cli.formatting import format_duration, printable
+from guardrail.cli.formatting import printable
 from tests.cli.app import ODD_PATH
 from tests.cli.support import (
     WORKERS,

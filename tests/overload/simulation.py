@@ -116,7 +116,7 @@ class Result:
         return [r for r in self.requests if start <= r.arrived < end and route in (None, r.route)]
 
     def refused(self, start=0.0, end=inf, route=None):
-        """The share that was refused while its client still waited."""
+        """The share that was refused while its client still waited. `served` sees time-outs too."""
         requests = self.between(start, end, route)
         return sum(r.refused and r.latency < r.timeout for r in requests) / len(requests)
 
@@ -126,12 +126,12 @@ class Result:
         return sum(not r.refused and r.latency <= r.timeout for r in requests) / len(requests)
 
     def goodput(self, start, end, route=None):
-        """The share of the servers' time that went to requests which did not wait too long."""
+        """The share of the servers' time that went to responses which came in time."""
         useful = sum(
             max(0.0, min(end, r.answered) - max(start, r.answered - r.work))
             for r in self.requests
             if not (r.refused or r.traffic.has_own_pool)
-            and r.latency - r.work <= r.timeout
+            and r.latency <= r.timeout
             and route in (None, r.route)
         )
         return useful / (self.servers * (end - start))
@@ -239,7 +239,8 @@ class _Model:
         request = exchange.request
         if isinstance(step, Pause):
             exchange.pause = step
-            step.waiter.wake = lambda: self.at(self.now, self._wake, exchange, step)
+            if step.waiter:
+                step.waiter.wake = lambda: self.at(self.now, self._wake, exchange, step)
             self.at(self.now + step.seconds, self._wake, exchange, step)
         elif step:
             request.refused = True

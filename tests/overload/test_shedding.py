@@ -13,9 +13,9 @@ def test_the_odd_refusal_does_not_keep_an_overload_going(one_refusal_in, lasts):
         now = step / 100
         shedder.note_arrival(now, waited=0.2)
         shedder.note_admission(now, waited=0.2)
-        if step % one_refusal_in == 0 and shedder.is_overloaded(now):
+        if step % one_refusal_in == 0 and shedder.is_shedding(now):
             shedder.note_refusal(now, rank=3)
-    assert shedder.is_overloaded(10) == lasts
+    assert shedder.is_shedding(10) == lasts
 
 
 def test_refusals_that_only_began_an_overload_bring_no_dip():
@@ -24,12 +24,12 @@ def test_refusals_that_only_began_an_overload_bring_no_dip():
     for step in range(600):
         now = step / 100
         shedder.note_arrival(now, waited=0.3)
-        if shedder.is_overloaded(now):
+        if shedder.is_shedding(now):
             assert shedder.allowance(now, rank=3, patience=2, jitter=1) > 0.3
             if now < 1:
                 shedder.note_refusal(now, rank=3)
         shedder.note_admission(now, waited=0.3)
-    assert not shedder.is_overloaded(6)
+    assert not shedder.is_shedding(6)
 
 
 def test_once_a_cycle_has_refused_few_the_allowance_grows():
@@ -52,4 +52,4 @@ def test_a_backlog_that_a_dip_drains_is_no_closed_loop(until, lasts):
         shedder.note_admission(now, waited=0.2)
         for _ in range(12 if 2 <= now < until else now < 2.5):
             shedder.note_refusal(now, rank=3)
-    assert shedder.is_overloaded(2.52) == lasts
+    assert shedder.is_shedding(2.52) == lasts

@@ -1,7 +1,6 @@
-"""How much CPU is in use: of the container's allowance or the machine's, and by this process."""
+"""How much CPU is in use: of the container's allowance or the machine's."""
 
 import os
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -54,18 +53,6 @@ class CpuMeter:
         rows = [[*map(int, ticks[:8])] for name, *ticks in map(str.split, lines) if name in ours]
         total = sum(map(sum, rows))
         return _Reading(total - sum(idle + io for _, _, _, idle, io, *_ in rows), total)
-
-
-class ProcessMeter:
-    """The cores that this process has used since the last call."""
-
-    def __init__(self) -> None:
-        self._at = self._used = 0.0
-
-    def sample(self, now: float) -> float:
-        at, used = self._at, self._used
-        self._at, self._used = now, time.process_time()
-        return (self._used - used) / (now - at) if 0 < at < now else 0.0
 
 
 def _v2(group: Path) -> tuple[float, float]:

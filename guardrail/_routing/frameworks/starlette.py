@@ -4,11 +4,13 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from functools import cache
+from inspect import isasyncgenfunction, isroutine, unwrap
 from typing import Any, NamedTuple
 from uuid import UUID
 
 from pydantic import TypeAdapter
 
+from guardrail._introspection import is_async
 from guardrail._routing.outlines import UNKNOWN
 from guardrail._routing.pattern import route_pattern
 from guardrail._routing.tables import AppRoute, Found, RouteTable
@@ -42,6 +44,7 @@ class StarletteTable(RouteTable):
             else:
                 methods, name = getattr(route, "methods", None), getattr(route, "name", "")
                 own = self._route(path, methods, route.endpoint, name)
+                own.uses_threads = _uses_threads(route.endpoint, getattr(route, "dependant", None))
                 self._entries.append(_Entry(start, route, own))
                 yield own
 
@@ -107,6 +110,17 @@ def mount_path(parent: Any, app: object) -> str | None:
         if (rest := "" if inner is app else mount_path(route, app)) is not None:
             return str(getattr(route, "path", None) or getattr(route, "host", "")) + rest
     return None
+
+
+def _uses_threads(function: Any, dependant: Any) -> bool:
+    """Returns whether a handler, or any of FastAPI's dependencies of it, is a plain `def`."""
+    if dependant is None:  # Starlette takes any other callable for an app
+        return isroutine(function) and not is_async(function)
+    runs_on_loop = any(
+        is_async(each) or isasyncgenfunction(each) or isasyncgenfunction(type(each).__call__)
+        for each in (function, unwrap(function))
+    )
+    return not runs_on_loop or any(_uses_threads(x.call, x) for x in dependant.dependencies)
 
 
 def _regex_of(route: Any) -> str:

@@ -1,0 +1,1 @@
+"""A priority that a function gives each request."""
