@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Collection
+from itertools import islice
 from math import inf
 
+from guardrail._core.latency import late_after
 from guardrail._durations import format_duration
 from guardrail._isolation.pools import Holder
 from guardrail._isolation.usage import LONG, RouteUsage
 
 _LEAST_LEAVERS = 3  # so that no single client decides
+_LEAST_SLOW = 4  # responses in a row
 _MEMORY = 10.0  # seconds
 _ALIKE = 4  # a route that is not so many times slower than another is no more to blame
 
@@ -66,13 +69,16 @@ def suspect(
     now: float, victim: RouteUsage, waited: float, active: Collection[RouteUsage]
 ) -> RouteUsage | None:
     """Returns a route that seems to wait for the same thing as the victim, and then to keep it."""
+    if min(victim.latest, default=0.0) < late_after(victim.baseline):  # a queue delays them all
+        return None
+    least = max(victim.latest) + LONG
     suspects = (
         each
         for each in active
         if len(each.running) > 1
         and now > each.cleared_until
-        and min(each.last, each.latency) - each.baseline > waited / 2
-        and each.last > victim.last + LONG
+        and each.delay() > waited / 2
+        and min(islice(reversed(each.latest), _LEAST_SLOW)) > least
     )
     return max(suspects, key=lambda each: each.work(now), default=None)
 

@@ -11,7 +11,7 @@ LONG = 0.25  # seconds; a request that runs or waits for less is in nobody's way
 _MEMORY = 5.0  # seconds, of its work
 _LONGEST_FADES = 0.9  # with each request
 _UNKNOWN_DUE = 1.0  # seconds, on a route that has never responded
-_MOST_ENDS = 64
+_MOST_ENDS, _LATEST = 64, 8
 
 
 class RouteUsage(RouteLatency):
@@ -23,6 +23,7 @@ class RouteUsage(RouteLatency):
         self.route = name  # in snapshots; a catch-all's paths share one
         self.running: dict[Passage, float] = {}  # each with its start, oldest first
         self.ends = deque[float](maxlen=_MOST_ENDS)
+        self.latest = deque[float](maxlen=_LATEST)  # latencies
         self.last = self.longest = self._work = 0.0
         self.quick = 0  # how many requests in a row have not been slow
         self.blocks = 0  # how many requests in a row have kept their event loop from all others
@@ -35,6 +36,7 @@ class RouteUsage(RouteLatency):
         self.quick = 0 if self.is_slow(seconds) else self.quick + 1
         self._work = self.work(now) + seconds
         self.ends.append(now)
+        self.latest.append(seconds)
 
     def work(self, now: float) -> float:
         """Returns the seconds in flight of the requests that have lately ended."""

@@ -125,7 +125,8 @@ class Overload:
         load = arrival.load
         if latency is not None:
             # A route that is merely slow asks for little, so a long latency is cut short.
-            self._ranking.note_work(load, arrival.client, min(latency, _ASSUMED / 4))
+            work = latency * (load.baseline / load.latency if load.delay() else 1)
+            self._ranking.note_work(load, arrival.client, min(work, _ASSUMED / 4))
         if not arrival.has_left:
             elapsed = arrival.queued + arrival.held + (latency or 0.0)
             if has_left:

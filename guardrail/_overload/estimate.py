@@ -32,7 +32,7 @@ class RouteLoad(RouteLatency):
         self.latest = deque[float](maxlen=4 * LEAST_SAMPLES)  # latencies
         self.is_delayed = True  # until it responds in time. Only then is it known not to queue
         self.keeps_order = True  # threads do not: a newcomer takes a lock before its waiters wake
-        self._alike = 0, inf, 0  # the first of a run of like responses, and the run's length
+        self._alike = 0, inf, 0  # the crowd and latency at the start of a run of like responses
         self._arrivals, self._counted_since = 0.0, 0.0
 
     def note_arrival(self, now: float) -> None:
@@ -49,16 +49,15 @@ class RouteLoad(RouteLatency):
         is_new = before < 2 * latency and (before < _LEAST_SECONDS or earlier < _LEAST_ARRIVALS)
         return is_new or lately * before > _SURGE * earlier * latency
 
-    def note_place(self, place: int, latency: float) -> None:
-        """Adopts a new baseline if a far later place in the queue has brought no longer wait."""
-        first_place, first_latency, count = self._alike
-        if not _ALIKE < latency / first_latency < 1 / _ALIKE or place < first_place:
-            self._alike = place, latency, 1
-        elif count >= LEAST_SAMPLES and place > 2 * first_place + 2:
+    def note_crowd(self, crowd: int, latency: float) -> None:
+        """Adopts a new baseline if twice as many requests in the app have brought no longer wait."""
+        first_crowd, first_latency, count = self._alike
+        if not _ALIKE * first_latency < latency < first_latency / _ALIKE:
+            self._alike = crowd, latency, 1
+        elif count < LEAST_SAMPLES:
+            self._alike = max(crowd, first_crowd), first_latency, count + 1
+        elif crowd > 2 * first_crowd and latency > WORTH_MOVING:
             self.latency = self.baseline = min(latency, first_latency)
-            self._alike = place, latency, 1
-        else:
-            self._alike = first_place, first_latency, count + 1
 
     def has_jumped(self, latency: float) -> bool:
         """Returns whether a response was far quicker than the others, which a queue makes alike."""
@@ -73,6 +72,7 @@ class Ticket:
     load: RouteLoad
     started: float
     place: int  # in the queue, as it started; the first has 1
+    crowd: int  # how many were in the app then
 
 
 class _Climb:
@@ -98,7 +98,7 @@ class QueueEstimate:
     """The requests of delayed routes that no later one has overtaken."""
 
     def __init__(self) -> None:
-        self.length = 0
+        self.length = self.in_flight = 0
         self.latency = self.throughput = self.baseline = 0.0  # of the latest to leave its head
         self.moved_at, self.keeps_order = 0.0, True
         self._tickets = OrderedDict[Ticket, None]()  # of all routes, as any may become delayed
@@ -108,7 +108,8 @@ class QueueEstimate:
         return next(iter(ticket.load.tickets), None) is ticket
 
     def join(self, now: float, load: RouteLoad) -> Ticket:
-        ticket = Ticket(load, now, 1 + self.length + (0 if load.is_delayed else len(load.tickets)))
+        place = 1 + self.length + (0 if load.is_delayed else len(load.tickets))
+        ticket = Ticket(load, now, place, self.in_flight)
         self._tickets[ticket] = load.tickets[ticket] = None
         self.length += load.is_delayed
         return ticket
@@ -126,7 +127,7 @@ class QueueEstimate:
     def overtake(self, ticket: Ticket) -> None:
         """Removes a request and all before it: of its own route, and if that is delayed of all."""
         tickets = self._tickets if ticket.load.is_delayed else ticket.load.tickets
-        latest = ticket.started - (0 if ticket.load.keeps_order else _OUT_OF_ORDER)
+        latest = ticket.started - (WORTH_MOVING if ticket.load.keeps_order else _OUT_OF_ORDER)
         while ticket in tickets and (first := next(iter(tickets))).started <= latest:
             self.remove(first)
         self.remove(ticket)
@@ -136,7 +137,7 @@ class QueueEstimate:
         self.keeps_order = ticket.load.keeps_order
         weight = 1 if now - self.moved_at > latency else 1 / LEAST_SAMPLES
         self.throughput += (ticket.place / latency - self.throughput) * weight
-        self.baseline += (ticket.load.baseline - self.baseline) * weight
+        self.baseline += (ticket.load.baseline - self.baseline) * weight**2  # routes may differ
         self.latency, self.moved_at, delay = latency, now, latency - ticket.load.baseline
         if not self._climb.goes_on(now, delay):
             self._climb = _Climb(now, delay)

@@ -13,6 +13,7 @@ and every so many are low ones. They let the queue run empty, to measure the lat
 
 from enum import Enum
 from math import ceil, inf
+from statistics import median
 
 from guardrail._core.latency import late_after
 from guardrail._core.queue import Defer, Waiter, WaitQueue
@@ -79,6 +80,7 @@ class AdaptiveLimiter:
             self.queue.remove(waiter)
 
     def note_start(self, now: float, load: RouteLoad) -> Ticket:
+        self.inside.in_flight += 1
         load.in_flight += 1
         if load.is_delayed:
             self._started_at = now
@@ -87,17 +89,18 @@ class AdaptiveLimiter:
     def note_end(self, now: float, ticket: Ticket, latency: float | None) -> None:
         """Counts a request out. It has no `latency` if it was cancelled, or waits for an upload."""
         load, inside = ticket.load, self.inside
+        inside.in_flight -= 1
         load.in_flight -= 1
         if latency is not None:
             load.note_latency(latency, load.in_flight, not (self.limit and load.is_delayed))
             load.latest.append(latency)
+            if not self.limit:
+                load.note_crowd(ticket.crowd, latency)
             inside.set_delayed(load, self._is_delayed(load, latency))
             if not load.is_delayed:
                 inside.overtake(ticket)
             elif ticket in load.tickets and not self._has_jumped(ticket, latency):
                 inside.overtake(ticket)
-                if not self.limit:
-                    load.note_place(ticket.place, latency)
                 inside.note_latency(now, ticket, latency)
                 if self.limit:
                     self._note_sample(now, ticket, latency)
@@ -134,6 +137,7 @@ class AdaptiveLimiter:
         # Its routes are quick again under it, and must stay under it all the same.
         least, most = self._wanted() / _ALIKE, _ALIKE * max(self._wanted(), self.inside.latency)
         is_alike = least < max(slower, *load.latest) and min(load.latest) < most
+        is_alike &= load.baseline < _ALIKE * self._wanted()
         return is_alike and (is_late or load.is_delayed)
 
     def _has_jumped(self, ticket: Ticket, latency: float) -> bool:
@@ -158,21 +162,24 @@ class AdaptiveLimiter:
             self._before = max(self._before, latency)
             return
         self._round.append((ticket, latency))
-        if len(self._round) < LEAST_SAMPLES * (3 if self._until_low else 1):
+        if len(self._round) < (
+            max(3 * LEAST_SAMPLES, self.limit) if self._until_low else LEAST_SAMPLES
+        ):
             return
         total = sum(latency for _, latency in self._round)
         if self._until_low:
-            self._end_round(now, total / len(self._round))
+            places = sum(ticket.place for ticket, _ in self._round)
+            self._end_round(now, total / len(self._round), places / total)
         else:
-            self._end_low_round(now, total / len(self._round))
+            self._end_low_round(now, median(latency for _, latency in self._round))
 
-    def _end_round(self, now: float, latency: float) -> None:
-        throughput, has_slowed = self.limit / latency, latency > _CHANGE**2 * self._wanted()
+    def _end_round(self, now: float, latency: float, throughput: float) -> None:
+        has_slowed = latency > _CHANGE**2 * self._wanted()
         if self._needed_at > self._round_began:
             # While it brings no queue, the limit is too low, but nothing says by how much.
             self._rises = self._rises + 1 if latency < (self._least() + self._wanted()) / 2 else 0
             if has_slowed or self._rises > 1:
-                self._capacity = throughput * _CHANGE ** max(0, self._rises - 1)
+                self._capacity = throughput * _CHANGE ** min(4, max(0, self._rises - 1))
             else:
                 self._capacity = (self._capacity + throughput) / 2
         self._begin_round(now, 0 if has_slowed else self._until_low - 1)

@@ -25,7 +25,7 @@ _SHARE_MEMORY = 128  # requests; refusals come in bursts, so among fewer a mild 
 _STARVED, _FLUSH = 2, 0.002  # allowances, and seconds; see `note_starving`
 # In each cycle the queue settles, the usual load is measured, and the allowance dips for a moment;
 # see `_test_whether_the_load_fits`. In allowances:
-_SETTLE, _USUAL, _DIP, _DIPS_TO = 4, 4, 2, 1 / 4
+_SETTLE, _USUAL, _DIP, _DIPS_TO = 3, 4, 2, 1 / 4
 _DIP_BEGINS, _CYCLE = _SETTLE + _USUAL, _SETTLE + _USUAL + _DIP
 _DIPS_END = 1  # a backlog is refused in one burst, so the dip's end alone must show a rise too
 _LEAST_IN_A_DIP = 20  # refusals in its end; chance alone can double fewer

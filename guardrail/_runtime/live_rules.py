@@ -159,7 +159,7 @@ class LiveRules:
             vars(self).pop("overrides", None)
             vars(self).pop("backlogs", None)
         self.server, self.wait_signal, self.is_resting = None, WaitSignalStatus(), False
-        self._changing, self._rebuild_at = threading.RLock(), -inf
+        self._changing, self._rebuild_at, self.pool = threading.RLock(), -inf, ServerPool()
         for app in self._apps.values():
             app.version += 1
 
@@ -175,8 +175,7 @@ class LiveRules:
         redis, info, in_store = self.redis_store, server_info(store), Overrides(store)
         context = GuardContext(store, self.clock, self.reporter, redis, server is not None)
         context.status.stale_rules = self.has_stale_rules
-        if server:
-            context.pool = self.pool
+        context.pool = self.pool
         with store.lock:
             info.write([self.settings.name, server and server.address])
         for override in overrides:

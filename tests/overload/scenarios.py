@@ -20,6 +20,8 @@ from tests.overload.simulation import (
 )
 
 SERVERS, WORK, UNLIMITED = 4, constant(0.04), 100_000
+# With heavy tails, over a tenth of the work is in requests that take half of the time-out or more.
+HEAVY_BAR = 0.8
 
 
 class Scenario(NamedTuple):
@@ -45,7 +47,7 @@ def scenario(name, bar, places=PLACES, **arguments):
 
 
 @scenario("goodput at 3x, with three retries", 0.85, retries=3)
-@scenario("goodput at 3x, heavy tails", 0.9, servers=10, work=heavy_tailed(0.1))
+@scenario("goodput at 3x, heavy tails", HEAVY_BAR, servers=10, work=heavy_tailed(0.1))
 @scenario("goodput at 10x", 0.85, load=10)
 @scenario("goodput at 3x", 0.9)
 def flood(where, seed, load=3, servers=SERVERS, work=WORK, retries=0):

@@ -4,6 +4,8 @@ A request waits in one of three places:
 - "workers": in front of single-threaded workers, each with a guard of its own;
 - "threads": in front of one worker's threads;
 - "pool": inside the app, for one of a pool's connections.
+
+All kinds of traffic share those workers, threads or connections, unless one `has_own_pool`.
 """
 
 import heapq
@@ -18,6 +20,7 @@ from math import inf, log
 from guardrail import Guard, Rule
 from guardrail._core import request as core
 from guardrail._core.permit import Permit
+from guardrail._core.pools import ServerPool
 from guardrail._core.request import QueueWait
 from guardrail._core.waits import Pause
 from guardrail._shared.store import Store
@@ -28,6 +31,7 @@ PLACES = ("workers", "threads", "pool")
 
 _TICK = 0.004  # the kernel's, in which a socket's age is counted
 _REFUSAL = 0.00005  # seconds of the server's time
+_UPKEEP_EVERY = 0.5  # as by a worker's background thread
 _NETWORK = 0.001  # until a client that asks again is back
 
 
@@ -181,6 +185,8 @@ class _Model:
         count, store = servers if where == "workers" else 1, Store()
         self.guards = [Guard(rules=rules, clock=lambda: self.now, **guard) for _ in range(count)]
         for each in self.guards:
+            if where == "threads":
+                each._runtime.pool = ServerPool("threads", lambda: servers)
             each._runtime.use(store, None)
         routers = [each._runtime.app(table).router for each in self.guards]
         self._idle = deque(routers[number % count] for number in range(servers))
@@ -195,8 +201,13 @@ class _Model:
             heapq.heappush(self._events, (moment, next(self._order), function, arguments))
 
     def run(self):
+        upkeep_at = 0.0
         while self._events:
             self.now, _, function, arguments = heapq.heappop(self._events)
+            if self.now > upkeep_at:
+                upkeep_at = self.now + _UPKEEP_EVERY
+                for each in self.guards:
+                    each._runtime.binder.isolation.before_snapshot()
             function(*arguments)
 
     # The clients.

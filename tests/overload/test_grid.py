@@ -6,6 +6,7 @@ import random
 import pytest
 
 from tests.overload.grid import SERVERS, SERVICE_TIMES, SHAPES, Cell
+from tests.overload.scenarios import HEAVY_BAR
 from tests.overload.simulation import PLACES
 
 _MOST_PER_SECOND = 2_000  # what the tests have time to simulate
@@ -28,4 +29,7 @@ def test_a_load_that_the_app_copes_with_is_not_refused(cell):
 
 @pytest.mark.parametrize("cell", list(_sample([1.5, 3, 10])), ids=str)
 def test_goodput_stays_near_capacity_under_overload(cell):
-    assert cell.under_overload() >= (0.9 if cell.load <= 3 else 0.8)
+    bar = 0.9 if cell.load <= 3 else 0.8
+    if cell.heavy:  # on a single server, one long request also makes those behind it late
+        bar = HEAVY_BAR if cell.servers > 1 else 0.6
+    assert cell.under_overload() >= bar

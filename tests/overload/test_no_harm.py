@@ -1,4 +1,4 @@
-"""Searches for traffic that the bare app serves in time, and that the guard refuses."""
+"""Searches for traffic that the bare app serves in time, and that the guard refuses or delays too long."""
 
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -23,7 +23,7 @@ def workloads(draw):
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.sampled_from(PLACES), workloads(), st.sampled_from([2, 4, 30]), st.integers(0, 99))
-def test_nothing_is_refused_that_the_bare_app_serves_in_time(where, workload, timeout, seed):
+def test_all_is_served_in_time_that_the_bare_app_serves_in_time(where, workload, timeout, seed):
     bare = simulate(where, *workload, seed=seed, timeout=timeout, adaptive=False)
     assume(bare.latency(0, 99, quantile=0.99999) < min(timeout, _HALF_THE_DEFAULT_TIMEOUT))
-    assert simulate(where, *workload, seed=seed, timeout=timeout).refused() == 0
+    assert simulate(where, *workload, seed=seed, timeout=timeout).served() == 1

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.overload.scenarios import SCENARIOS, SERVERS, UNLIMITED, WORK
+from tests.overload.scenarios import HEAVY_BAR, SCENARIOS, SERVERS, UNLIMITED, WORK, flood
 from tests.overload.simulation import (
     PLACES,
     Traffic,
@@ -15,6 +15,7 @@ from tests.overload.simulation import (
     users,
 )
 
+_STEADY = constant(0.1)
 everywhere = pytest.mark.parametrize("where", PLACES)
 in_front = pytest.mark.parametrize("where", ["workers", "threads"])
 
@@ -27,6 +28,33 @@ def with_burst(arrivals, at, size):
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda each: f"{each.name}-{each.where}")
 def test_a_scenario_meets_its_bar(scenario, seed):
     assert scenario.figure(seed) >= scenario.bar
+
+
+@pytest.mark.parametrize("first", range(0, 50, 10))
+def test_no_seed_of_fifty_leaves_a_pool_with_heavy_tails_idle(first):
+    seeds, work = range(first, first + 10), heavy_tailed(0.1)
+    assert min(flood("pool", seed, servers=10, work=work) for seed in seeds) >= 0.7
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("servers", "seconds", "timeout"), [(2, 1, 5), (4, 0.5, 3)])
+def test_a_pool_that_serves_a_few_requests_a_second_is_kept_busy(servers, seconds, timeout, seed):
+    capacity = servers / seconds
+    traffic = Traffic(steps((capacity / 2, 4), (3 * capacity, 56)), constant(seconds))
+    assert simulate("pool", servers, traffic, seed=seed, timeout=timeout).goodput(25, 60) >= 0.9
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_holding_times_nobody_out_when_a_dependency_slows_gradually(seed):
+    traffic = Traffic(steps((100, 20)), lambda dice, now: min(1.5, 0.05 + max(0, now - 5) / 5))
+    assert simulate("pool", UNLIMITED, traffic, seed=seed, timeout=2).served() == 1
+
+
+def test_long_polls_on_a_route_that_was_quick_are_no_queue():
+    quick = Traffic(steps((40, 4)), constant(0.005))
+    polls = Traffic(users(150, 4, 3), constant(12), repeats_until=60)
+    result = simulate("pool", UNLIMITED, quick, polls, timeout=30)
+    assert result.latency(0, 60, 0.999) < 12.1
 
 
 @everywhere
@@ -42,13 +70,13 @@ def test_latency_does_not_creep_up_over_minutes_of_mild_overload(where, work):
 @everywhere
 @pytest.mark.parametrize("work", [WORK, heavy_tailed(0.04)], ids=["constant", "heavy"])
 def test_half_load_is_never_refused_however_long(where, work):
-    assert simulate(where, SERVERS, Traffic(steps((50, 300)), work)).refused() == 0
+    assert simulate(where, SERVERS, Traffic(steps((50, 300)), work)).served() == 1
 
 
 @everywhere
 def test_a_past_of_cache_hits_does_not_make_healthy_traffic_look_slow(where):
     work = changing(20, constant(0.001), constant(0.1))
-    assert simulate(where, 10, Traffic(steps((500, 20), (60, 60)), work)).refused() == 0
+    assert simulate(where, 10, Traffic(steps((500, 20), (60, 60)), work)).served() == 1
 
 
 @everywhere
@@ -70,7 +98,7 @@ def test_cache_hits_among_the_answers_do_not_hide_a_queue():
 @pytest.mark.parametrize("size", [60, 150])
 def test_a_burst_is_served_whole(where, size):
     traffic = Traffic(with_burst(steps((10, 20)), at=5, size=size), WORK)
-    assert simulate(where, SERVERS, traffic).refused() == 0
+    assert simulate(where, SERVERS, traffic).served() == 1
 
 
 @everywhere
@@ -80,7 +108,7 @@ def test_the_queue_behind_a_stall_is_served_whole(where):
     def work(dice, now):
         return next(stalls, 0.01) if now > 10 else 0.01
 
-    assert simulate(where, 1, Traffic(steps((50, 40)), work)).refused() == 0
+    assert simulate(where, 1, Traffic(steps((50, 40)), work)).served() == 1
 
 
 @everywhere
@@ -116,7 +144,7 @@ def test_overload_is_noticed_whatever_the_clients_patience(where, timeout):
 )
 def test_a_slower_dependency_is_not_overload(slower, rate, seed):
     traffic = Traffic(steps((rate, 15)), changing(5, constant(0.05), slower))
-    assert simulate("pool", UNLIMITED, traffic, seed=seed).refused() == 0
+    assert simulate("pool", UNLIMITED, traffic, seed=seed).served() == 1
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -126,7 +154,7 @@ def test_a_slower_dependency_is_not_overload(slower, rate, seed):
 @pytest.mark.parametrize("before", [0, 5])
 def test_a_surge_on_a_route_that_scales_is_not_overload(work, before, seed):
     traffic = Traffic(steps((before, 10), (200, 20)), work)
-    assert simulate("pool", UNLIMITED, traffic, seed=seed).refused() == 0
+    assert simulate("pool", UNLIMITED, traffic, seed=seed).served() == 1
 
 
 @everywhere
@@ -147,9 +175,9 @@ def test_a_slower_database_under_unchanged_traffic_is_overload(where):
 
 @everywhere
 def test_the_flooded_route_is_shed_before_its_cheap_neighbour(where):
-    flood = Traffic(steps((50, 2), (300, 20)), WORK, "flood")
+    heavy = Traffic(steps((50, 2), (300, 20)), WORK, "flood")
     cheap = Traffic(steps((50, 22)), constant(0.0005), "cheap")
-    result = simulate(where, SERVERS, flood, cheap, timeout=1)
+    result = simulate(where, SERVERS, heavy, cheap, timeout=1)
     assert result.refused(6, 22, "cheap") <= 0.01
     assert result.goodput(6, 22, "flood") >= 0.9
 
@@ -176,14 +204,14 @@ def test_a_wait_that_is_no_queue_sheds_nothing_and_hides_no_overload(where, skew
 
 @everywhere
 def test_steady_low_priority_traffic_gives_way_to_a_flood_of_high_priority(where):
-    flood = Traffic(steps((20, 5), (300, 35)), WORK, "flood", "high")
+    heavy = Traffic(steps((20, 5), (300, 35)), WORK, "flood", "high")
     other = Traffic(steps((40, 40)), WORK, "other", "low")
-    result = simulate(where, SERVERS, flood, other, timeout=1)
+    result = simulate(where, SERVERS, heavy, other, timeout=1)
     assert result.goodput(15, 40, "flood") >= 0.75
     assert result.refused(15, 40, "other") > 0.4
 
 
-@pytest.mark.parametrize("work", [constant(0.1), heavy_tailed(0.1)], ids=["constant", "heavy"])
+@pytest.mark.parametrize("work", [_STEADY, heavy_tailed(0.1)], ids=["constant", "heavy"])
 @pytest.mark.parametrize("load", [1.5, 3])
 @pytest.mark.parametrize(("routes", "servers"), [(2, 10), (5, 10), (12, 20)])
 def test_routes_that_share_a_pool_do_not_bid_each_other_up(routes, servers, load, work):
@@ -191,7 +219,7 @@ def test_routes_that_share_a_pool_do_not_bid_each_other_up(routes, servers, load
     arrivals = steps((each / 2, 10), (each * load, 40))
     traffic = [Traffic(arrivals, work, str(number)) for number in range(routes)]
     result = simulate("pool", servers, *traffic, timeout=1)
-    assert result.goodput(25, 50) >= 0.9
+    assert result.goodput(25, 50) >= (0.9 if work is _STEADY else HEAVY_BAR)
     assert result.latency(40, 50, 0.5) < 0.5
     assert min(result.goodput(25, 50, each.name) for each in traffic) > 0.4 / routes
 
@@ -222,7 +250,7 @@ def test_a_dependency_that_slows_some_of_the_calls_is_not_overload(routes, slow,
         return lognormal(slow, 0.5)(dice, now) if now > 20 and dice.random() < 0.3 else 0.02
 
     traffic = [Traffic(steps((200 / routes, 45)), work, str(number)) for number in range(routes)]
-    assert simulate("pool", UNLIMITED, *traffic, seed=seed).refused() == 0
+    assert simulate("pool", UNLIMITED, *traffic, seed=seed).served() == 1
 
 
 @pytest.mark.parametrize("hung", [8, 40])
@@ -244,7 +272,7 @@ def test_requests_that_hang_do_not_use_up_the_limit(hung):
     ids=["at once", "within half a second"],
 )
 def test_bursts_that_drain_in_between_are_served_whole(where, arrivals):
-    assert simulate(where, SERVERS, Traffic(arrivals, WORK)).refused() == 0
+    assert simulate(where, SERVERS, Traffic(arrivals, WORK)).served() == 1
 
 
 @in_front
@@ -258,7 +286,7 @@ def test_a_pause_does_not_turn_a_level_queue_into_overload(where):
     def arrivals(dice):
         return [n / 200 for n in range(160)] + [0.8 + n / 100 for n in range(6000)]
 
-    assert simulate(where, 1, Traffic(arrivals, work)).refused() == 0
+    assert simulate(where, 1, Traffic(arrivals, work)).served() == 1
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -305,9 +333,9 @@ def test_no_write_is_dropped_short_of_overload_though_its_client_has_gone(where)
 
 
 def test_a_slow_route_that_scales_is_not_held_with_one_that_queues():
-    flood = Traffic(steps((50, 6), (300, 14)), constant(0.1))
+    heavy = Traffic(steps((50, 6), (300, 14)), constant(0.1))
     slow = Traffic(steps((200, 20)), lognormal(2, 0.3), "slow", has_own_pool=True, timeout=30)
-    result = simulate("pool", 10, flood, slow, timeout=1)
+    result = simulate("pool", 10, heavy, slow, timeout=1)
     assert result.goodput(9, 20) >= 0.9
     assert result.served(route="slow") == 1
 
@@ -322,9 +350,9 @@ def test_shadow_mode_holds_and_refuses_nothing_but_says_what_it_would(where):
 
 
 def test_a_flood_in_shadow_mode_gets_no_other_route_refused():
-    flood = Traffic(steps((50, 2), (200, 20)), WORK, settings={"mode": "shadow"})
+    heavy = Traffic(steps((50, 2), (200, 20)), WORK, settings={"mode": "shadow"})
     other = Traffic(steps((1, 22)), WORK, "other", has_own_pool=True)
-    assert simulate("pool", SERVERS, flood, other, timeout=1).served(route="other") == 1
+    assert simulate("pool", SERVERS, heavy, other, timeout=1).served(route="other") == 1
 
 
 @in_front
