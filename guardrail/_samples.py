@@ -17,7 +17,7 @@ _BY_ROUTE = {
     "queued": ("gauge", "Calls that wait for a slot."),
     "concurrency_limit": (
         "gauge",
-        "The tightest configured cap, and those that the guard has set.",
+        "The tightest configured cap, and any that the guard has set.",
     ),
     "breaker_state": ("gauge", "1 for the state that the breaker is in, and 0 for the others."),
     "breaker_transitions": ("counter", "How often the breaker has entered each state."),

@@ -92,6 +92,7 @@ def _for_lack_of_room(policy: ResolvedRules, method: str) -> Iterator[Response]:
     caps = any(each.has_cap("enforce") for each in policy.budgets)
     reasons = {
         counters.OVERLOAD: settings.adaptive,
+        counters.ISOLATED: settings.adaptive,
         counters.CIRCUIT_OPEN: settings.breaker,
         counters.CONCURRENCY: caps and not settings.max_queueing_time,
         counters.QUEUE_FULL: caps and settings.max_queueing_time,

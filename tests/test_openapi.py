@@ -54,14 +54,18 @@ def test_each_operation_gets_its_own_refusals_and_the_schema_stays_valid():
     app = described(rules=RULES)
     schema = copy.deepcopy(TestClient(app).get("/openapi.json").json())
     validate(schema)
-    busy = ["overload", "circuit_open", "concurrency"]
+    busy = ["overload", "isolated", "circuit_open", "concurrency"]
     assert reasons(schema) == {
-        "post /v1/login": {"429": ["rate_limit"], "503": ["overload"], "504": ["response_timeout"]},
-        "get /v1/login": {"503": ["overload"]},
+        "post /v1/login": {
+            "429": ["rate_limit"],
+            "503": ["overload", "isolated"],
+            "504": ["response_timeout"],
+        },
+        "get /v1/login": {"503": ["overload", "isolated"]},
         "get /v1/reports/{id}": {"200": busy, "429": ["client_concurrency"]},
         "delete /v1/reports/{id}": {"503": busy, "429": ["client_concurrency"]},
         "get /v1/files/{id}": {"503": ["queue_full", "queue_timeout"]},
-        "get /v1/trial": {"503": ["overload"]},
+        "get /v1/trial": {"503": ["overload", "isolated"]},
         "get /v1/open": {},
     }
     assert schema["paths"]["/v1/login"]["post"]["responses"]["429"]["description"] == "Slow down."

@@ -47,6 +47,7 @@ class GuardContext:
         self.status.overloaded = self.status.redis_down = False  # they may be an earlier worker's
         self.status.well_at = self.last_arrival = 0.0
         self.recent_refusals = Counter[tuple[str, int, bool]]()  # by route, reason and shadow
+        self.recent_departures = Counter[str]()  # of clients, by route
         self._counters: dict[str, Counters] = {}
 
     def counters(self, route: str) -> Counters:

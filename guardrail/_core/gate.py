@@ -37,6 +37,7 @@ class Passage:
     queued = 0.0  # seconds that it is known to have waited for a worker or a thread
     held = 0.0  # and under the adaptive limit, in place of a wait inside the app
     is_isolated = False  # its route has a cap of its own, so the adaptive limit passes it by
+    is_spared = False  # from shedding: in shadow mode, its wait would not have been
     is_shed = False  # it is refused for having waited too long
     level: int | None = None  # its priority, where a function has given it one
     started: float | None = None  # moved on by `paused_for`

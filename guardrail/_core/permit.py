@@ -190,6 +190,8 @@ class Permit(Passage):
                         except Exception as error:
                             self._skip(hook, error)
                 route.outcomes[outcome] += 1
+                if outcome == ABANDONED and route.options.is_inbound:
+                    route.context.recent_departures[route.name] += 1
             if route.observer:
                 ending = None if outcome == REFUSED_INSIDE else OUTCOMES[outcome]
                 route.observer.ended(route.name, ending, self.latency)

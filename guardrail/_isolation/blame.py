@@ -1,9 +1,11 @@
 """Harm is charged to the route that holds a resource, not to the route that waited behind it."""
 
+from bisect import bisect
 from collections import Counter
 from collections.abc import Collection
-from itertools import islice
+from itertools import starmap
 from math import inf
+from statistics import median
 
 from guardrail._core.latency import late_after
 from guardrail._durations import format_duration
@@ -11,7 +13,7 @@ from guardrail._isolation.pools import Holder
 from guardrail._isolation.usage import LONG, RouteUsage
 
 _LEAST_LEAVERS = 3  # so that no single client decides
-_LEAST_SLOW = 4  # responses in a row
+_IN_A_ROW = 4  # responses, so that chance is no suspect
 _MEMORY = 10.0  # seconds
 _ALIKE = 4  # a route that is not so many times slower than another is no more to blame
 
@@ -40,7 +42,7 @@ def holders_of_pool(
     active: Collection[RouteUsage],
     holders: list[Holder],
 ) -> list[RouteUsage]:
-    """Returns the fewest slow routes that have lately had most of a known pool, if there are any."""
+    """Returns the fewest slow routes that have lately had most of a known pool, if any have."""
     work = Counter({usage.key: usage.work(now) for usage in active})
     oldest: dict[int, float] = {}
     for key, since in holders:
@@ -67,20 +69,26 @@ def blocker_of_loop(now: float, waited: float, active: Collection[RouteUsage]) -
 
 def suspect(
     now: float, victim: RouteUsage, waited: float, active: Collection[RouteUsage]
-) -> RouteUsage | None:
-    """Returns a route that seems to wait for the same thing as the victim, and then to keep it."""
-    if min(victim.latest, default=0.0) < late_after(victim.baseline):  # a queue delays them all
+) -> tuple[RouteUsage, float] | None:
+    """Returns a route that seems to wait for what the victim does, and how long it keeps that.
+
+    Each of its latest requests must have taken longer than the victim's next, which met one queue.
+    """
+    usual = late_after(victim.baseline)
+    if any(latency < usual for _, latency in victim.latest(2 * _IN_A_ROW)):  # a queue delays all
         return None
-    least = max(victim.latest) + LONG
-    suspects = (
-        each
-        for each in active
-        if len(each.running) > 1
-        and now > each.cleared_until
-        and each.delay() > waited / 2
-        and min(islice(reversed(each.latest), _LEAST_SLOW)) > least
-    )
-    return max(suspects, key=lambda each: each.work(now), default=None)
+    behind = sorted(victim.latest())
+
+    def kept_for(started: float, latency: float) -> float:
+        index = bisect(behind, (started,))
+        return latency - behind[index][1] if index < len(behind) else 0.0
+
+    for usage in sorted(active, key=lambda each: -each.work(now)):
+        if len(usage.running) > 1 and now > usage.cleared_until and usage.delay() > waited / 2:
+            kept = list(starmap(kept_for, usage.latest(_IN_A_ROW)))
+            if min(kept) > 0 and median(kept) > LONG:
+                return usage, median(kept)
+    return None
 
 
 def describe_latency(usage: RouteUsage, oldest: float) -> str:

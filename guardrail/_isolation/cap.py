@@ -30,7 +30,6 @@ class Isolation(Structure):
         ("key", c_uint32),
         ("victim", c_uint32),  # the key of the route that was harmed, if one was
         ("is_of_a_pool", c_bool),  # a known one
-        ("has_fallen", c_bool),
         ("cap", c_double),
         ("most", c_double),  # that the cap may be
         ("victim_wait", c_double),
@@ -50,15 +49,14 @@ class Isolation(Structure):
 
     def fall(self, now: float) -> None:
         self.cap = max(1, floor(self.cap * _FALL)) if self.cap > 1 else max(_LEAST, self.cap / 2)
-        self.settled_at, self.has_fallen = now, True
+        self.settled_at = now
 
     def note_end(self, now: float, held: int, seconds: float) -> None:
         """Records that a request has ended, one of `held`, and lets the cap rise if it is time."""
         if held > self.slots():
             self.settled_at = now
         elif self.state == ON and self.hit_at > self.settled_at < now - 2 * seconds:
-            is_far_off = self.cap < 1 or not self.has_fallen
-            step = self.cap if is_far_off else ceil(self.cap * _RISE)
+            step = self.cap if self.cap < 1 else ceil(self.cap * _RISE)
             self.cap, self.settled_at = min(self.most, self.cap + step), now
         if self.cap < 1:
             self.rests_until = now + min(_LONGEST_REST, seconds / self.cap - seconds)

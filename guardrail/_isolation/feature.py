@@ -11,7 +11,13 @@ from guardrail._core.refusal import Refusals
 from guardrail._core.request import CLIENT_TIMEOUT, SAFE_METHODS, Request
 from guardrail._isolation.cap import Isolations
 from guardrail._isolation.figures import ALL_WORKERS
-from guardrail._isolation.gate import HealthCheckGate, IsolationGate, IsolationUse, UsageGate
+from guardrail._isolation.gate import (
+    HealthCheckGate,
+    IsolationGate,
+    IsolationUse,
+    SparingGate,
+    UsageGate,
+)
 from guardrail._isolation.isolator import Isolator
 from guardrail._isolation.pools import AnyioPool, Occupancy, Pool, WorkerPool
 from guardrail._shared.processes import count_workers
@@ -58,6 +64,9 @@ class RouteIsolation(Feature):
             gate.read_wait = self._read_wait
             return gate
         return UsageGate(self._context, isolator, use) if pool else None
+
+    def first_gate(self, mode: Mode) -> SparingGate | None:
+        return SparingGate(self._isolator(mode)) if mode == "shadow" else None
 
     def update(self) -> None:
         if (now := time.monotonic()) < self._update_at:

@@ -87,9 +87,9 @@ class UsageGate(Gate):
         is_undisturbed = now - context.last_arrival > _UNDISTURBED * seconds
         blocks = seconds > LONG and is_undisturbed and context.pool.has_a_loop
         usage.blocks = usage.blocks + 1 if blocks else 0
-        seconds += permit.held
         self._isolator.note_end(now, usage, self._use.pool, seconds)
-        self._note_waits(permit, now, usage, min(seconds, usage.latency) - usage.baseline)
+        delay = min(seconds, usage.latency) - usage.baseline
+        self._note_waits(permit, now, usage, permit.held + delay)
 
     def _note_waits(self, permit: Passage, now: float, usage: RouteUsage, inside: float) -> None:
         isolator, queued = self._isolator, permit.queued
@@ -110,7 +110,7 @@ class UsageGate(Gate):
 
 
 class HealthCheckGate(UsageGate):
-    """Reads a health check's wait too. Such checks are rare, so one that gives up is harm enough."""
+    """Reads a health check's wait too. Checks are rare, so one that gives up is harm enough."""
 
     read_wait: Callable[[Request], float]
 
@@ -139,9 +139,8 @@ class IsolationGate(UsageGate):
             wait = wait or Waiting(now)
             is_refused = isolation.state == ON or now - wait.since > self._use.timeout / 2
             verdict = self._refuse(ISOLATED) if is_refused else self._pause(permit, now, wait)
-        elif pool and not (isolation and isolation.is_of_a_pool):
-            if pool.busy() > pool.unreserved():
-                verdict = self._ask_for_reserve(permit, now, usage, pool, wait or Waiting(now))
+        elif pool and not (isolation and isolation.is_of_a_pool) and pool.is_into_reserve():
+            verdict = self._ask_for_reserve(permit, now, usage, pool, wait or Waiting(now))
         if verdict is None:
             permit.is_isolated = isolation is not None
             permit.tokens[self], usage.running[permit] = _Running(usage, pool), now
@@ -193,3 +192,13 @@ class IsolationGate(UsageGate):
 
     def _refuse(self, reason: int) -> Refusal:
         return self._use.refusals.make(reason)
+
+
+class SparingGate(Gate):
+    """Comes first in shadow mode, where the queue that a cap would have ended is still there."""
+
+    def __init__(self, isolator: Isolator) -> None:
+        self._isolator = isolator
+
+    def prepare(self, permit: Passage, now: float) -> None:
+        permit.is_spared = bool(self._isolator.own.size or self._isolator.of_server.size)

@@ -102,7 +102,7 @@ class Isolator:
         else:
             held = f"is among the slow routes that hold most of {size} {pool.unit}"
         new = Isolation(cap=pool.unreserved(), most=max(1, size - 1), is_of_a_pool=True)
-        new.victim, new.has_fallen = victim.key if victim else 0, True
+        new.victim = victim.key if victim else 0
         self._add(now, table, new, usage, f"{held}; {describe_latency(usage, max([0.0, *ages]))}")
 
     def isolate_hung(self, now: float, usage: RouteUsage) -> None:
@@ -178,10 +178,10 @@ class Isolator:
                 del self.active[usage]
 
     def _probe(self, now: float, victim: RouteUsage, waited: float) -> None:
-        """Lets a suspect run as many requests as it has finished in half of the victim's wait."""
-        usage = suspect(now, victim, waited, self.active)
+        """Lets a suspect run three quarters of what it has been holding, by Little's law."""
+        usage, kept_for = suspect(now, victim, waited, self.active) or (None, 0.0)
         if usage and not self.find(usage, None)[0]:
-            cap = min(len(usage.running) // 2, sum(now - at < waited / 2 for at in usage.ends))
+            cap = int(_HELPED * usage.throughput(now, waited) * kept_for)
             new = Isolation(cap=max(1, cap), most=inf, victim=victim.key, victim_wait=waited)
             cause = f"keeps {victim.name} waiting; {describe_latency(usage, 0.0)}"
             self._add(now, self.own, new, usage, cause, ON if self._is_shadow else PROBING)
@@ -217,7 +217,9 @@ class Isolator:
     ) -> None:
         new.state, new.key = PROBING, usage.key
         new.since = new.settled_at = new.hit_at = now
-        cause = cause if usage.name == usage.route else f"({usage.name}) {cause}"
+        cause = (
+            cause if usage.name == usage.route else f"has the path {usage.name!r}, which {cause}"
+        )
         new.route = usage.route.encode(errors="replace")[: Isolation.route.size - 1]
         new.cause = cause.encode(errors="replace").replace(b"\0", b"")[: Isolation.cause.size - 1]
         if (isolation := table.add(new)) and state == ON:

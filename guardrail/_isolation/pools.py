@@ -32,6 +32,9 @@ class Pool:
         size = self.size()
         return max(1, size - max(1, size // _RESERVE))
 
+    def is_into_reserve(self) -> bool:
+        return (busy := self.busy()) > 1 and busy > self.unreserved()
+
     def join(self, permit: Passage, key: int, now: float) -> None:
         self._keys[permit] = key
 

@@ -13,8 +13,8 @@ from guardrail._core.request import CLIENT_TIMEOUT
 from guardrail._isolation.pools import Holder
 from guardrail._isolation.usage import LONG, RouteUsage
 
-# A hang can fill a pool before any request is overdue. So a quick route also waits, as a precaution,
-# when it holds most of the pool. That may add this share to its latency, and stops if it would more.
+# A hang can fill a pool before any request is overdue. So a quick route also waits, as a
+# precaution, when it holds most of the pool. That may add at most this share to its latency.
 _PRECAUTION = 0.02
 _MOST_CREDIT = 2 * LONG
 _LEAST_UNKNOWN = 3  # requests of a route that has never responded

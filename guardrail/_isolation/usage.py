@@ -11,7 +11,7 @@ LONG = 0.25  # seconds; a request that runs or waits for less is in nobody's way
 _MEMORY = 5.0  # seconds, of its work
 _LONGEST_FADES = 0.9  # with each request
 _UNKNOWN_DUE = 1.0  # seconds, on a route that has never responded
-_MOST_ENDS, _LATEST = 64, 8
+_MOST_ENDS = 64
 
 
 class RouteUsage(RouteLatency):
@@ -23,7 +23,7 @@ class RouteUsage(RouteLatency):
         self.route = name  # in snapshots; a catch-all's paths share one
         self.running: dict[Passage, float] = {}  # each with its start, oldest first
         self.ends = deque[float](maxlen=_MOST_ENDS)
-        self.latest = deque[float](maxlen=_LATEST)  # latencies
+        self.latencies = deque[float](maxlen=_MOST_ENDS)  # one for each of those
         self.last = self.longest = self._work = 0.0
         self.quick = 0  # how many requests in a row have not been slow
         self.blocks = 0  # how many requests in a row have kept their event loop from all others
@@ -36,11 +36,21 @@ class RouteUsage(RouteLatency):
         self.quick = 0 if self.is_slow(seconds) else self.quick + 1
         self._work = self.work(now) + seconds
         self.ends.append(now)
-        self.latest.append(seconds)
+        self.latencies.append(seconds)
 
     def work(self, now: float) -> float:
         """Returns the seconds in flight of the requests that have lately ended."""
         return self._work * exp((self.ends[-1] - now) / _MEMORY) if self.ends else 0.0
+
+    def latest(self, count: int = _MOST_ENDS) -> list[tuple[float, float]]:
+        """Returns the start and the latency of each of its latest responses."""
+        responses = zip(self.ends, self.latencies, strict=True)
+        return [(end - latency, latency) for end, latency in responses][-count:]
+
+    def throughput(self, now: float, seconds: float) -> float:
+        """Returns how many requests have ended in a second, over the last so many."""
+        seconds = min(seconds, now - self.ends[0])
+        return sum(now - at < seconds for at in self.ends) / seconds if seconds else 0.0
 
     def due(self) -> float:
         """Returns the age past which nothing says when a request will end."""

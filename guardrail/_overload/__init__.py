@@ -1,14 +1,13 @@
 """Overload control, which needs no configuration: delay first, and refuse only on evidence.
 
     harm.py        is the queue doing harm? Until it is, nothing is refused
-    shedding.py    the one rule that refuses: a request that has waited too long
+    shedding.py    calm or shedding: the one rule that refuses a request, for its wait
     ranking.py     who is refused first
     offset.py      the part of a wait that is no queue
 
-    latency.py     is a queue growing inside the app?
-    limit.py       the concurrency limit that moves such a queue into the guard
-    limiter.py     the requests that it holds back
-    stragglers.py  the requests that do not count against it
+    threads.py     the queue for anyio's threads, which is known
+    estimate.py    any other queue inside the app, which must be estimated
+    limiter.py     off, probing or on: the limit that moves such a queue into the guard
 
     watermark.py   `max_cpu`
 

@@ -44,6 +44,7 @@ class Arrival:
     client_timeout: float | None
     jitter: float = field(default_factory=_jitter)
     rank: int = 0
+    queue_rank: int = 0
     queued: float = 0.0  # its wait before the guard, and for a thread
     held: float = 0.0  # and under the adaptive limit
     has_left: bool = False
@@ -78,6 +79,9 @@ class Overload:
         wait, limiter, load = wait or QueueWait(0.0), self.limiter, arrival.load
         arrival.queued = self.offset.queued(wait)
         arrival.rank = self._ranking.rank(arrival.level, load, arrival.client)
+        limiter.is_tight = is_shedding = self._shedder.is_shedding(now)
+        # Until there is harm nobody is put back for being heavy, which could time it out.
+        arrival.queue_rank = arrival.rank if is_shedding else 2 * arrival.level + 1
         limiter.update(now)
         in_guard = self.threads.queue.longest_wait(now) + limiter.queue.longest_wait(now)
         longest = max(self._waited(arrival), in_guard)

@@ -50,7 +50,7 @@ class RouteLoad(RouteLatency):
         return is_new or lately * before > _SURGE * earlier * latency
 
     def note_crowd(self, crowd: int, latency: float) -> None:
-        """Adopts a new baseline if twice as many requests in the app have brought no longer wait."""
+        """Adopts a new baseline if twice the requests in the app have brought no longer wait."""
         first_crowd, first_latency, count = self._alike
         if not _ALIKE * first_latency < latency < first_latency / _ALIKE:
             self._alike = crowd, latency, 1

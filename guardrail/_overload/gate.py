@@ -60,7 +60,7 @@ class ShedGate(_OverloadGate):
         permit.tokens[Arrival], permit.client_left = arrival, arrival.has_left
         permit.waited = permit.queued = arrival.queued
         self.report()
-        return self._shed(permit) if is_shed else None
+        return self._shed(permit) if is_shed and not permit.is_spared else None
 
 
 class ThreadGate(_OverloadGate):
@@ -79,7 +79,7 @@ class ThreadGate(_OverloadGate):
                 return None
             if Arrival not in tokens:
                 return None
-            waiter = tokens[self] = pool.queue.add(tokens[Arrival].rank, now)
+            waiter = tokens[self] = pool.queue.add(tokens[Arrival].queue_rank, now)
         pool.update(now)
         permit.queued = tokens[Arrival].queued = (permit.waited or 0.0) + now - waiter.since
         longest = TAKES_A_THREAD_WITHIN if waiter is pool.queue.first() else inf
@@ -122,7 +122,11 @@ class HoldGate(_OverloadGate):
         if waiter is None:
             load.note_arrival(now)
             load.keeps_order = self.keeps_order
-            if arrival and self.on_hold and (waiter := limiter.enqueue(now, load, arrival.rank)):
+            if (
+                arrival
+                and self.on_hold
+                and (waiter := limiter.enqueue(now, load, arrival.queue_rank))
+            ):
                 tokens[self] = waiter
                 self.on_hold()
         if arrival and waiter:

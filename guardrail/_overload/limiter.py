@@ -13,7 +13,6 @@ and every so many are low ones. They let the queue run empty, to measure the lat
 
 from enum import Enum
 from math import ceil, inf
-from statistics import median
 
 from guardrail._core.latency import late_after
 from guardrail._core.queue import Defer, Waiter, WaitQueue
@@ -47,6 +46,7 @@ class AdaptiveLimiter:
     def __init__(self, defer: Defer) -> None:
         self.state, self.limit = State.OFF, 0
         self.inside, self.queue = QueueEstimate(), WaitQueue(RANKS, defer)
+        self.is_tight = False  # requests are being shed. Until then it errs on the high side
         self.serves_newest = False  # clients are leaving, and nobody may be refused yet
         self._woken = 0  # requests that have been given room, and are yet to start
         self._capacity = self._unqueued = self._before = 0.0
@@ -154,6 +154,8 @@ class AdaptiveLimiter:
     def _wanted(self) -> float:
         """Returns the latency to keep: enough of a queue that the pool is never idle."""
         least = self._least()
+        if not self.is_tight:
+            return late_after(least)
         most = late_after(least) if self.inside.keeps_order else _CHANGE**2 * least  # some starve
         return min(most, max(_CHANGE * least, least + WORTH_MOVING / 2))
 
@@ -171,7 +173,7 @@ class AdaptiveLimiter:
             places = sum(ticket.place for ticket, _ in self._round)
             self._end_round(now, total / len(self._round), places / total)
         else:
-            self._end_low_round(now, median(latency for _, latency in self._round))
+            self._end_low_round(now, total / len(self._round))
 
     def _end_round(self, now: float, latency: float, throughput: float) -> None:
         has_slowed = latency > _CHANGE**2 * self._wanted()
@@ -189,7 +191,7 @@ class AdaptiveLimiter:
             for ticket, _ in self._round:  # the delay is the route's own
                 ticket.load.baseline = ticket.load.latency
             self._stop()
-        else:
+        elif latency < late_after(self._least()) or len(self._round) >= 3 * LEAST_SAMPLES:
             self.state, self._unqueued = State.ON, latency
             self._begin_round(now, _LOW_EVERY)
 

@@ -1,7 +1,8 @@
 """The one rule that refuses: while overloaded, a request that has waited past its allowance.
 
-The allowance is about a quarter of the time that clients wait, which leaves the rest for the work
-and the network. Overload lasts until the offered load fits again.
+calm       nothing is refused. Evidence of harm, on any worker, starts shedding on all
+shedding   the allowance is about a quarter of the time that clients wait, which leaves the rest
+           for the work and the network. It is calm again once the offered load fits
 """
 
 from ctypes import Structure, c_double, c_int32

@@ -89,7 +89,7 @@ class Limits(CallLimits):
     rate_limit: Converted[RateLimit | Sequence[RateLimit] | None, _RateLimits] = default(())
     fallback: Converted[Fallback | Literal[False] | None, OrOff[Fallback]] = default(None)
     adaptive: StrictBool = True
-    priority: Converted[Priority | str | Function | None, _Priority] = default("normal")
+    priority: Converted[Priority | Function | None, _Priority] = default("normal")
     release: Choice[Release] = "end"
     response_timeout: OptionalDuration = default(None)
     client_timeout: OptionalDuration = default(None)

@@ -26,6 +26,7 @@ _TICK = 0.1
 _SUMMARY_EVERY = 10.0
 _SWEEP_EVERY = 60.0
 _MOST_IN_A_SUMMARY = 8
+_LEAST_DEPARTURES = 10  # on one route; a few clients always leave
 
 
 class Background:
@@ -76,6 +77,7 @@ class Background:
             (self._follow_file, 0.3),
             (self._remove_expired_counts, _SWEEP_EVERY),
             (self._summarise_refusals, _SUMMARY_EVERY),
+            (self._summarise_departures, _SUMMARY_EVERY),
         ):
             if now >= self._due.setdefault(task.__name__, now + every):
                 self._due[task.__name__] = now + every
@@ -161,6 +163,22 @@ class Background:
                 "refusals": most,
             }
             message = f"in the last {_SUMMARY_EVERY:g} s: {', '.join(parts)}{more}"
+            log(logging.WARNING, message, facts=facts)
+
+    def _summarise_departures(self) -> None:
+        context = self._rules.context
+        with context.store.thread_lock:
+            left, context.recent_departures = context.recent_departures, Counter()
+        most = {x: n for x, n in left.most_common(_MOST_IN_A_SUMMARY) if n >= _LEAST_DEPARTURES}
+        if parts := ", ".join(f"{count} on {route!r}" for route, count in most.items()):
+            facts = {
+                "guardrail_event": "AbandonedSummary",
+                "seconds": _SUMMARY_EVERY,
+                "routes": most,
+            }
+            message = (
+                f"in the last {_SUMMARY_EVERY:g} s, clients left before their responses: {parts}"
+            )
             log(logging.WARNING, message, facts=facts)
 
 

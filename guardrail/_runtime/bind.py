@@ -146,6 +146,7 @@ class Binder:
         opening = forced if forced and forced.action == "open" and mode == "enforce" else None
         row = [
             PriorityGate(priority, self.context.reporter) if priority else None,
+            self.isolation.first_gate(mode) if shed else None,
             shed,
             OverrideGate(opening, partial(self._opened_since, self.overrides, name), refusals),
             *extra,

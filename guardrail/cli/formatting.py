@@ -8,7 +8,14 @@ from typing import NamedTuple
 from guardrail._durations import format_duration
 from guardrail._routing.overrides import Override
 from guardrail.events import BreakerChanged
-from guardrail.snapshot import CapSnapshot, Incident, LimitSnapshot, RouteSnapshot, Snapshot
+from guardrail.snapshot import (
+    CapSnapshot,
+    Incident,
+    IsolationSnapshot,
+    LimitSnapshot,
+    RouteSnapshot,
+    Snapshot,
+)
 
 _BARE_TOML_KEY = re.compile(r"[A-Za-z0-9_-]+")
 _RECENT = 900  # seconds for which an incident is shown after its end
@@ -107,12 +114,28 @@ def describe_health(snapshot: Snapshot) -> list[str]:
     health, parts = worker_health(snapshot), [counted(len(snapshot.workers), "worker")]
     if health.overloaded:
         parts.append(f"{health.overloaded} overloaded")
+    if isolated := sum(map(is_isolated, snapshot.routes.values())):
+        parts.append(f"{counted(isolated, 'route')} isolated")
     parts += health.stalls
     if health.stale_rules:
         parts.append("rules file broken (the last good rules apply)")
     if health.redis_down:
         parts.append("Redis down (each server keeps its limits alone)")
     return [*parts, f"{snapshot.in_flight} in flight, {snapshot.queued} queued"]
+
+
+def is_isolated(route: RouteSnapshot) -> bool:
+    return bool(route.isolation and not route.isolation.shadow)
+
+
+def automatic_limit(route: RouteSnapshot) -> int | None:
+    """Returns the cap that the guard has set for a route by itself, if any."""
+    return route.isolation.cap if route.isolation and is_isolated(route) else route.adaptive_limit
+
+
+def describe_isolation(isolation: IsolationSnapshot) -> str:
+    cap = f"{'would have ' if isolation.shadow else ''}a cap of {isolation.cap}"
+    return printable(f"{cap}, as it {isolation.cause}")
 
 
 def describe_cap(cap: CapSnapshot) -> str:

@@ -9,14 +9,17 @@ from guardrail._durations import format_duration
 from guardrail._routing.overrides import Override
 from guardrail.cli.fleet import Fleet
 from guardrail.cli.formatting import (
+    automatic_limit,
     counted,
     describe_cap,
     describe_cause,
     describe_health,
+    describe_isolation,
     describe_use,
     described_overrides,
     format_state,
     format_time,
+    is_isolated,
     recent_incidents,
     worker_health,
 )
@@ -83,12 +86,13 @@ def _route_table(snapshot: Snapshot, before: Snapshot | None) -> RenderableType:
     """Builds the table of routes, with rates since `before`, or totals if there is none."""
     seconds = snapshot.now - before.now if before else 1
     outcomes = {"Served": "", "Failed": "red", "Refused": "yellow"}
-    if any(route.outcomes["ignored"] for route in snapshot.routes.values()):
-        outcomes["Ignored"] = "yellow"
+    for title in "Ignored", "Abandoned":
+        if any(route.outcomes[title.lower()] for route in snapshot.routes.values()):
+            outcomes[title] = "yellow"
     routes = table("Route", "Breaker", right=("In flight", *outcomes, "Mean", "~p99"))
     by_route = metrics_by_route(snapshot, before)
-    # Open breakers first, since a live table is cut off at the bottom of the screen.
-    for name, route in sorted(snapshot.routes.items(), key=lambda each: _is_closed(each[1])):
+    # Trouble first, since a live table is cut off at the bottom of the screen.
+    for name, route in sorted(snapshot.routes.items(), key=lambda each: _is_calm(each[1])):
         metrics = by_route[name]
         counts = ((getattr(metrics, title.lower()), style) for title, style in outcomes.items())
         routes.add_row(
@@ -102,8 +106,8 @@ def _route_table(snapshot: Snapshot, before: Snapshot | None) -> RenderableType:
     return routes
 
 
-def _is_closed(route: RouteSnapshot) -> bool:
-    return breaker_state(route) in (None, "closed", "forced_closed")
+def _is_calm(route: RouteSnapshot) -> bool:
+    return breaker_state(route) in (None, "closed", "forced_closed") and not is_isolated(route)
 
 
 def _breaker_cell(route: RouteSnapshot) -> Text:
@@ -122,7 +126,7 @@ def _modes(route: RouteSnapshot) -> str:
 
 
 def _in_flight_cell(route: RouteSnapshot) -> Text:
-    limit = min(filter(None, (route.max_concurrency, route.adaptive_limit)), default=None)
+    limit = min(filter(None, (route.max_concurrency, automatic_limit(route))), default=None)
     label = f"{route.in_flight}/{limit}" if limit else str(route.in_flight)
     label += f" +{route.queued}" if route.queued else ""
     return text(label, "yellow" if limit and route.in_flight >= limit else "")
@@ -141,6 +145,11 @@ def _detail_sections(snapshot: Snapshot, before: Snapshot | None) -> _Sections:
         ]
 
     return {
+        "Isolated": [
+            (name, describe_isolation(route.isolation))
+            for name, route in snapshot.routes.items()
+            if route.isolation
+        ],
         "Refusals": by_reason("refusals"),
         "In shadow mode": [
             (name, _modes(route)) for name, route in snapshot.routes.items() if route.in_shadow

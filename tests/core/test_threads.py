@@ -22,7 +22,7 @@ def restless_threads():
 
 
 def awaiting_a_chunk(service):
-    return service.guard._runtime.binder.overload.controllers["enforce"].limiter._all.in_flight
+    return service.guard._runtime.binder.overload.controllers["enforce"].limiter.inside.in_flight
 
 
 def in_threads(function):

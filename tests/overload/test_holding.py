@@ -5,21 +5,24 @@ import asyncio
 import pytest
 
 from guardrail import Guardrail, Rule
-from guardrail._overload.latency import QueueEstimate
-from guardrail._overload.limit import ConcurrencyLimit
+from guardrail._overload.estimate import RouteLoad
+from guardrail._overload.limiter import State
 from guardrail.testing import ManualClock
 from tests.support.waiting import eventually
 
-A_QUEUE = QueueEstimate(in_flight=9, throughput=1, latency=0.5, baseline=0.5, quickest=0.5)
+
+def limit_to_one(guard):
+    limiter = guard._runtime.binder.overload.controllers["enforce"].limiter
+    limiter.state, limiter.limit, limiter._unqueued = State.PROBING, 1, 0.5
+    limiter._needed_at = guard._runtime.clock()
+    return limiter
 
 
 @pytest.fixture
 def limited(guarded):
     service = guarded(rules={"/pay": Rule(priority="high")})
     service.call("/healthz")
-    service.holding = service.guard._runtime.binder.overload.controllers["enforce"].limiter
-    service.holding.note_unheld(2)  # or idle routes would pass the limit
-    service.holding.limit = ConcurrencyLimit(service.clock(), A_QUEUE, covered=9)
+    service.holding = limit_to_one(service.guard)
     return service
 
 
@@ -41,7 +44,7 @@ def test_a_health_check_passes_them(limited):
 
 def test_all_run_once_the_limit_is_lifted(limited):
     requests = [limited.start("/a") for _ in range(4)]
-    limited.holding.limit = None
+    limited.holding.limit = 0
     eventually(lambda: all(each.entered for each in requests))
     assert limited.guard.snapshot().queued == 0
 
@@ -51,10 +54,14 @@ def test_the_snapshot_shows_the_limit(limited):
     assert limited.guard.snapshot().routes["(other)"].adaptive_limit == 1
 
 
-def test_an_idle_route_passes_a_limit_that_is_not_yet_confirmed(limited):
-    limited.holding.note_unheld(-2)
-    entered = [limited.start(path).entered for path in ("/a", "/a", "/b", "/b", "/c", "/d")]
-    assert entered == [True, False, True, False, True, False]
+def test_a_route_that_is_on_time_passes_them(guarded):
+    service = guarded()
+    for _ in range(10):
+        service.call("/quick", takes=0.01)
+    limit_to_one(service.guard)
+    service.clock.advance(0.1)
+    entered = [service.start(path).entered for path in ("/a", "/a", "/quick", "/quick")]
+    assert entered == [True, False, True, True]
 
 
 def test_an_override_that_opens_their_route_refuses_them(limited):
@@ -85,16 +92,14 @@ def test_a_held_write_keeps_its_whole_body_though_its_client_leaves(chunks):
 
     async def request():
         guarded = Guardrail(app, clock=ManualClock())
-        holding = guarded.guard._runtime.binder.overload.controllers["enforce"].limiter
-        holding.limit = ConcurrencyLimit(guarded.guard._runtime.clock(), A_QUEUE, covered=9)
-        holding.in_flight = 2
-        holding.note_unheld(2)
+        holding = limit_to_one(guarded.guard)
+        holding.note_start(guarded.guard._runtime.clock(), RouteLoad())
         scope = {"type": "http", "method": "POST", "path": "/"}
         running = asyncio.create_task(guarded(scope, receive, None))
         async with asyncio.timeout(10):
             while unread:
                 await asyncio.sleep(0)
-        holding.limit = None
+        holding.limit = 0
         await running
 
     asyncio.run(request())

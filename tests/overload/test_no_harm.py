@@ -1,4 +1,4 @@
-"""Searches for traffic that the bare app serves in time, and that the guard refuses or delays too long."""
+"""Searches for traffic that the bare app serves in time, and the guarded one does not."""
 
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st

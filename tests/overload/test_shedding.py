@@ -35,21 +35,21 @@ def test_refusals_that_only_began_an_overload_bring_no_dip():
 def test_once_a_cycle_has_refused_few_the_allowance_grows():
     shedder = Shedder(OverloadRecord())
     shedder.declare(0, patience=2, longest_fit=2, timeout=10)
-    for step in range(410):
+    for step in range(360):
         shedder.note_arrival(now := step / 100, waited=0.4)
         shedder.note_admission(now, waited=0.4)
-        for _ in range(9 if now < 2 else step % 15 == 0):
+        for _ in range(9 if now < 1.5 else step % 15 == 0):
             shedder.note_refusal(now, rank=3)
-    assert shedder.allowance(4.1, rank=3, patience=2, jitter=1) == 1
+    assert shedder.allowance(3.6, rank=3, patience=2, jitter=1) == 1
 
 
-@pytest.mark.parametrize(("until", "lasts"), [(2.2, True), (2.5, False)], ids=["backlog", "loop"])
+@pytest.mark.parametrize(("until", "lasts"), [(1.95, True), (2.25, False)], ids=["backlog", "loop"])
 def test_a_backlog_that_a_dip_drains_is_no_closed_loop(until, lasts):
     shedder = Shedder(OverloadRecord())
     shedder.declare(0, patience=1, longest_fit=1, timeout=10)
-    for step in range(252):
+    for step in range(227):
         shedder.note_arrival(now := step / 100, waited=0.2)
         shedder.note_admission(now, waited=0.2)
-        for _ in range(12 if 2 <= now < until else now < 2.5):
+        for _ in range(12 if 1.75 <= now < until else now < 2.25):
             shedder.note_refusal(now, rank=3)
-    assert shedder.is_shedding(2.52) == lasts
+    assert shedder.is_shedding(2.27) == lasts

@@ -1,7 +1,7 @@
 "use strict";
 // Draws each route's SVG charts. One unit across is one tick (one sample), and the height is 100.
 
-const OUTCOMES = ["served", "refused", "failed", "ignored"];
+const OUTCOMES = ["served", "refused", "failed", "ignored", "abandoned"];
 const REASONS = {
   concurrency: "at its cap",
   queue_full: "queue full",
@@ -10,8 +10,9 @@ const REASONS = {
   circuit_open: "breaker open",
   rate_limit: "rate limit",
   client_concurrency: "one client's cap",
+  isolated: "isolated",
 };
-const BARS = ["served", ...Object.keys(REASONS), "failed", "ignored"];
+const BARS = ["served", ...Object.keys(REASONS), "failed", "ignored", "abandoned"];
 
 const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
 const rateOf = (point, name) =>

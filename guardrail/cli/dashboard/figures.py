@@ -17,12 +17,15 @@ from guardrail.cli.dashboard.trouble import (
 )
 from guardrail.cli.fleet import Fleet
 from guardrail.cli.formatting import (
+    automatic_limit,
     counted,
     describe_cap,
     describe_cause,
     describe_effect,
+    describe_isolation,
     describe_use,
     described_overrides,
+    is_isolated,
     printable,
     recent_incident,
     recent_incidents,
@@ -53,7 +56,7 @@ def figures(history: History, after: int) -> Json:
 def _server(server: ServerHistory, history: History, after: int) -> Json:
     seen, snapshot, judged_from = server.seen, server.seen.snapshot, history.tick - JUDGED_OVER
     troubles = {
-        name: trouble_of(server.since(name, judged_from), enforced_state(route))
+        name: trouble_of(server.since(name, judged_from), enforced_state(route), is_isolated(route))
         for name, route in snapshot.routes.items()
     }
     was_overloaded = any(tick > judged_from for tick in server.overloaded_at)
@@ -124,7 +127,8 @@ def _route(name: str, server: ServerHistory, trouble: Trouble, tick: int, after:
         "rank": rank,
         "inFlight": route.in_flight,
         "queued": route.queued,
-        "adaptiveLimit": route.adaptive_limit,
+        "adaptiveLimit": automatic_limit(route),
+        "isIsolated": is_isolated(route),
         "cap": _fullest_cap(name, route, snapshot),
         "refusals": {reason: counts[reason] for reason in REASONS if counts[reason]},
         "notes": _notes(route, trouble, counts["shadow"]),
@@ -140,6 +144,7 @@ def _notes(route: RouteSnapshot, trouble: Trouble, would_be_refused: int) -> lis
     incident = recent_incident(route)
     notes = [
         route.forced == "open" and "Opened by an override",
+        route.isolation and f"Isolation: {describe_isolation(route.isolation)}",
         trouble.hanging and f"{counted(trouble.hanging, 'request')} with no response for over 5 s",
         incident and f"Incident {incident}",
         would_be_refused and f"Shadow mode would have refused {would_be_refused:,}",

@@ -159,10 +159,10 @@ function drawCharts(card, view) {
 }
 
 // Shows the requests in flight against the cap that has least room, or the adaptive limit.
-function drawLoad(part, { cap, adaptiveLimit, inFlight, queued }) {
+function drawLoad(part, { cap, adaptiveLimit, isIsolated, inFlight, queued }) {
   const isAdaptive = adaptiveLimit && (!cap || adaptiveLimit - inFlight < cap.limit - cap.inFlight);
   const [taken, limit] = isAdaptive ? [inFlight, adaptiveLimit] : [cap?.inFlight, cap?.limit];
-  let text = !limit ? "no cap" : isAdaptive ? `of ${limit} (adaptive)`
+  let text = !limit ? "no cap" : isAdaptive ? `of ${limit} (${isIsolated ? "isolated" : "adaptive"})`
     : cap.isShared ? `here; ${taken} of ${limit} in the cap of ${cap.name}` : `of ${limit}`;
   if (!isAdaptive && cap?.isForAllServers) text += ", for all servers";
   part(".in-flight").textContent = inFlight;

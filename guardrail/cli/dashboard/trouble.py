@@ -21,6 +21,7 @@ class Trouble(NamedTuple):
 
     hanging: int  # requests
     is_open: bool
+    is_isolated: bool
     is_failing: bool
     has_failures: bool  # too few for `is_failing`
     is_refusing: bool
@@ -29,7 +30,7 @@ class Trouble(NamedTuple):
 
     @property
     def tone(self) -> str:
-        return "bad" if any(self[:3]) else "warn" if any(self) else "none"
+        return "bad" if any(self[:4]) else "warn" if any(self) else "none"
 
 
 class Problem(NamedTuple):
@@ -40,7 +41,7 @@ class Problem(NamedTuple):
     names: list[str]  # of the routes or the workers
 
 
-def trouble_of(points: Sequence[Point], state: str | None) -> Trouble:
+def trouble_of(points: Sequence[Point], state: str | None, is_isolated: bool = False) -> Trouble:
     """Returns what is wrong with a route, from its recent points and its breaker's state.
 
     A breaker stays half-open for as long as its route is idle, which is no trouble.
@@ -57,6 +58,7 @@ def trouble_of(points: Sequence[Point], state: str | None) -> Trouble:
     return Trouble(
         hanging=hanging,
         is_open=state in ("open", "forced_open") or (state == "half_open" and bool(counts)),
+        is_isolated=is_isolated,
         is_failing=is_failing,
         has_failures=counts["failed"] > 0 and not is_failing,
         is_refusing=any(counts[reason] for reason in REASONS),
@@ -81,6 +83,7 @@ def problems_of(
         Problem("bad", "" if snapshot.workers else "no worker is alive", []),
         Problem("bad", f"{counted(len(stalled), 'worker')} stalled" if stalled else "", stalled),
         on_routes("is_open", "bad", "breaker", "open"),
+        on_routes("is_isolated", "bad", "route", "isolated"),
         Problem("bad", f"{counted(overloaded, 'worker')} overloaded" if overloaded else "", []),
         on_routes("hanging", "bad", "route", f"with {counted(hanging, 'request')} hanging"),
         on_routes("is_failing", "bad", "route", "failing"),

@@ -1,13 +1,10 @@
 import os
 import sys
-import time
 
 import pytest
 
 from guardrail._core.queue import LEVELS
-from guardrail._overload.latency import RouteLatency
-from guardrail._overload.limiter import AdaptiveLimiter
-from guardrail._overload.signals.cpu import CpuMeter, ProcessMeter
+from guardrail._overload.signals.cpu import CpuMeter
 from guardrail._overload.watermark import Watermark
 from tests.support.waiting import eventually
 
@@ -87,25 +84,3 @@ def test_a_guard_refuses_while_the_real_cpu_is_above_its_watermark(guarded):
 
     eventually(refused_while_busy, seconds=30)
     assert service.call("/healthz").status == 200
-
-
-@pytest.mark.parametrize(("cpu", "is_limited"), [(1.0, True), (0.3, False)])
-def test_threads_that_swamp_the_gil_are_limited_at_once(cpu, is_limited):
-    """The same answers from a process with CPU to spare are those of a slower dependency."""
-    holding, load = AdaptiveLimiter(defer=print), RouteLatency()
-    for step in range(100):
-        holding.count(load, +1)
-        holding.note_end(step / 50, load, 0.01)
-    holding.cores_used = cpu
-    holding.count(load, +150)
-    for step in range(10):
-        holding.note_end(2.5 + step / 20, load, 0.5)
-    assert bool(holding.limit) == is_limited
-
-
-def test_a_processs_own_use_is_measured():
-    meter, began = ProcessMeter(), time.process_time()
-    assert meter.sample(100) == 0
-    while time.process_time() < began + 0.05:
-        pass
-    assert 0.02 < meter.sample(102) <= (time.process_time() - began) / 2
