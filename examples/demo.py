@@ -1,4 +1,4 @@
-"""Starts the example shop with two workers, sends it traffic, and shows what the guard does.
+"""Shows one slow route with and without the guard, and then a shop with a cap and a breaker.
 
 python -m examples.demo [--flask] [--dashboard] [--port PORT]
 """
@@ -20,6 +20,7 @@ from pathlib import Path
 import click
 from rich.text import Text
 
+from examples.slow_route import run as slow_route
 from guardrail._durations import format_duration
 from guardrail.cli.dashboard.app import Dashboard
 from guardrail.cli.formatting import describe_cause, format_state
@@ -204,6 +205,9 @@ def main(flask: bool, dashboard: bool, duration: float, port: int, dashboard_por
     for signal_number in signal.SIGTERM, signal.SIGHUP, signal.SIGALRM:
         signal.signal(signal_number, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
+        if not dashboard:
+            slow_route.show(slow_route.FLASK if flask else slow_route.FASTAPI)
+            heading("Now with rules.")
         shop = stack.enter_context(running_shop(GUNICORN if flask else UVICORN, port))
         kind = "Flask under gunicorn" if flask else "FastAPI under uvicorn"
         screen.print(f"A shop ({kind}, 2 workers) is on http://127.0.0.1:{shop.port}.")

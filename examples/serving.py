@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 
 
 @contextmanager
-def server(command, **env):
+def server(command, log=None, /, **env):
     """Runs `python -m COMMAND`, in which {fd} is the listening socket, and yields its URL."""
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
         descriptor, port = listener.fileno(), listener.getsockname()[1]
@@ -20,6 +20,8 @@ def server(command, **env):
             [sys.executable, "-m", *command.format(fd=descriptor).split()],
             cwd=ROOT,
             env=os.environ | env,
+            stdout=log,
+            stderr=log,
             pass_fds=[descriptor],
             start_new_session=True,
         )

@@ -37,7 +37,7 @@ groups:
       - alert: GuardrailSheddingLoad
         expr: |
           sum without (reason) (
-            rate(guardrail_refusals_total{reason=~"concurrency|queue_full|queue_timeout|overload"}[5m])
+            rate(guardrail_refusals_total{reason=~"concurrency|queue_full|queue_timeout|overload|isolated"}[5m])
           )
           / sum without (outcome) (rate(guardrail_requests_total[5m])) > 0.05
         for: 5m

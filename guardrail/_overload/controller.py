@@ -1,9 +1,8 @@
 """One worker's overload control. Every method needs the thread lock."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import inf
-from random import expovariate
 
 from guardrail._core.pools import ThreadLimiter
 from guardrail._core.queue import Defer
@@ -24,14 +23,6 @@ _ASSUMED, _ASSUMED_IN_LATENCIES = 1.0, 5  # the patience, once the wait has pass
 _HOLD_AT_ONCE = 0.5  # seconds; then a held request is judged again
 
 
-def _jitter() -> float:
-    """A request's part of the allowance, where threads or workers take turns at one queue.
-
-    At a sharp edge they fall into step, and then all refuse at once, with no work under way.
-    """
-    return min(1.6, 0.5 + 0.3 * expovariate(1))
-
-
 @dataclass(slots=True, eq=False)
 class Arrival:
     """A request that is sampled, as every one is while any wait."""
@@ -42,7 +33,7 @@ class Arrival:
     is_write: bool
     blocks_a_thread: bool
     client_timeout: float | None
-    jitter: float = field(default_factory=_jitter)
+    thread: int = 0  # its id on the host, where threads or workers take turns at one queue
     rank: int = 0
     queue_rank: int = 0
     queued: float = 0.0  # its wait before the guard, and for a thread
@@ -96,7 +87,7 @@ class Overload:
         self.next_sample = now + _SAMPLE_EVERY if is_calm else now
         if self._is_strict(now, arrival):
             self._suspect_a_queue(now, load)
-            if wait.trusted:
+            if wait.trusted and not arrival.thread:
                 self._shedder.note_starving(now, arrival.queued, self._patience(arrival))
         is_refused = self.refuses(now, arrival, wait.left_after)
         self.offset.note_decision(now, wait, is_refused and not arrival.has_left)
@@ -112,7 +103,7 @@ class Overload:
             has_waited = arrival.queued + arrival.held > QUIET
             return arrival.has_left and has_waited and not arrival.is_write
         if is_late := self._waited(arrival) > self._allowance(now, arrival):
-            self._shedder.note_refusal(now, arrival.rank)
+            self._shedder.note_refusal(now, arrival.rank, arrival.thread)
         return is_late or arrival.has_left
 
     def next_judgement(self, now: float, arrival: Arrival) -> float:
@@ -153,8 +144,8 @@ class Overload:
 
     def _allowance(self, now: float, arrival: Arrival) -> float:
         """Returns how long it may wait, less what it will yet wait inside the app."""
-        jitter = arrival.jitter if arrival.blocks_a_thread and not self.limiter.limit else 1.0
-        allowance = self._shedder.allowance(now, arrival.rank, self._patience(arrival), jitter)
+        thread = 0 if self.limiter.limit else arrival.thread  # a limit keeps work under way
+        allowance = self._shedder.allowance(now, arrival.rank, self._patience(arrival), thread)
         if self.limiter.limit and arrival.load.is_delayed:
             return max(allowance / 2, allowance - self.limiter.added_wait())
         return allowance

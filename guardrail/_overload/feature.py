@@ -3,6 +3,7 @@
 import time
 from functools import partial
 from math import inf
+from threading import get_native_id
 
 from guardrail._clients.addresses import Clients
 from guardrail._config.values import Mode
@@ -66,7 +67,10 @@ class OverloadControl(Feature):
             request, own_level = permit.request, level if permit.level is None else permit.level
             load, client = load_at(request.path), clients.identify(request, is_for_a_limit=False)
             blocks_a_thread = request.blocks_a_thread
-            return Arrival(load, own_level, client, is_write, blocks_a_thread, client_timeout)
+            takes_turns = blocks_a_thread and not self._context.pool.has_a_loop
+            thread = get_native_id() if takes_turns else 0
+            facts = is_write, blocks_a_thread, client_timeout, thread
+            return Arrival(load, own_level, client, *facts)
 
         arguments, is_enforced = (self._context, self.controllers[mode], refusals), mode != "shadow"
         shed, hold = ShedGate(*arguments), HoldGate(*arguments)

@@ -28,6 +28,7 @@ from guardrail._overload.ranking import RANKS
 QUICK = 0.001  # seconds; such a response waited in no queue
 _ALIKE = 4  # a request that is so many times quicker or slower does not wait in the same queue
 _CHANGE = 1.25  # a smaller ratio between two latencies may be chance
+_HANDOVER = 0.04  # seconds of work, for the time that a busy worker takes to wake a request
 _LOW_EVERY = 8  # rounds
 _UNUSED_FOR, _UNUSED_IN_LATENCIES = 2.0, 16  # the longer of the two counts
 
@@ -154,10 +155,11 @@ class AdaptiveLimiter:
     def _wanted(self) -> float:
         """Returns the latency to keep: enough of a queue that the pool is never idle."""
         least = self._least()
-        if not self.is_tight:
-            return late_after(least)
-        most = late_after(least) if self.inside.keeps_order else _CHANGE**2 * least  # some starve
-        return min(most, max(_CHANGE * least, least + WORTH_MOVING / 2))
+        wanted = late_after(least)
+        if self.is_tight:  # a queue that keeps no order starves some, so it must be shorter still
+            wanted = wanted if self.inside.keeps_order else _CHANGE**2 * least
+            wanted = min(wanted, max(_CHANGE * least, least + WORTH_MOVING / 2))
+        return max(wanted, least + _HANDOVER)
 
     def _note_sample(self, now: float, ticket: Ticket, latency: float) -> None:
         if ticket.started < self._round_began or ticket.place > self.limit + 1:

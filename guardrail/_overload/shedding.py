@@ -5,7 +5,7 @@ shedding   the allowance is about a quarter of the time that clients wait, which
            for the work and the network. It is calm again once the offered load fits
 """
 
-from ctypes import Structure, c_double, c_int32
+from ctypes import Structure, c_double, c_int32, c_int64
 from math import inf
 
 from guardrail._overload.ranking import RANKS
@@ -23,6 +23,9 @@ _ODD_SHARE = 0.05  # chance alone takes so many past the allowance of a queue th
 # A load that fits is then refused no more, and its overload lapses. A flood soon brings it back.
 _FEW, _LENIENT = 0.1, 2
 _SHARE_MEMORY = 128  # requests; refusals come in bursts, so among fewer a mild overload has lulls
+# Threads that all refuse at once leave no work under way. So for so many seconds after one has
+# refused, the others leave that to it, and their allowance is so many times as long.
+_REFUSING, _RELIEVED = 0.01, 1.3
 _STARVED, _FLUSH = 2, 0.002  # allowances, and seconds; see `note_starving`
 # In each cycle the queue settles, the usual load is measured, and the allowance dips for a moment;
 # see `_test_whether_the_load_fits`. In allowances:
@@ -43,6 +46,8 @@ class OverloadRecord(Structure):
         ("longest_fit", c_double),  # the longest wait that would do no harm
         ("longest_timeout", c_double),  # of those harmed; requests with a longer one are spared
         ("cycle", c_double),  # the present one, in which the next two are counted
+        ("refused_at", c_double),
+        ("refuser", c_int64),  # the thread that made that latest refusal
         ("admitted", c_int32),  # as usual
         ("refused", c_int32 * 3),  # as usual, in its dip, and in the end of that
     ]
@@ -98,7 +103,7 @@ class Shedder:
             self._last_admitted = now
             self.record.admitted += now < self.record.until and self._is_usual(now)
 
-    def allowance(self, now: float, rank: int, patience: float, jitter: float) -> float:
+    def allowance(self, now: float, rank: int, patience: float, thread: int = 0) -> float:
         """How long a request of that rank may wait."""
         full, lately = _ALLOWANCE * patience, now - self._memory() / _LASTS
         cut = next((each for each, at in enumerate(self._refused_at) if at > lately), rank)
@@ -112,10 +117,13 @@ class Shedder:
         allowance = min(full, max(share * full, _LEAST_IN_COSTS * self._cost))
         if rank > cut:
             return max(QUIET / 2, allowance * _SHED_FIRST)
-        return max(QUIET / 2, allowance * (1 if self._is_worse_refused(now, rank) else jitter))
-
-    def note_refusal(self, now: float, rank: int) -> None:
         record = self.record
+        is_relieved = thread and thread != record.refuser and now < record.refused_at + _REFUSING
+        return max(QUIET / 2, allowance * (_RELIEVED if is_relieved else 1))
+
+    def note_refusal(self, now: float, rank: int, thread: int = 0) -> None:
+        record = self.record
+        record.refuser, record.refused_at = thread, now
         self._refused_share += (1 - self._refused_share) / _SHARE_MEMORY
         is_starving = now <= self._starved_at + _ALLOWANCE * record.patience
         was_shortened = is_starving or self._is_in_a_dip(now)  # so it may not be this rank's turn

@@ -24,7 +24,7 @@ def assert_nothing_is_left(output, folder):
     assert not list(folder.iterdir())
 
 
-def test_both_demos_show_the_cap_and_the_breaker_and_then_stop(tmp_path):
+def test_both_demos_show_isolation_the_cap_and_the_breaker_and_then_stop(tmp_path):
     def run(arguments):
         with running("examples.demo", *arguments, env={"TMPDIR": str(tmp_path)}) as demo:
             output, errors = demo.communicate(timeout=110)
@@ -36,6 +36,7 @@ def test_both_demos_show_the_cap_and_the_breaker_and_then_stop(tmp_path):
 
     assert "FastAPI" in fastapi and "Flask" in flask
     for output in fastapi, flask:
+        assert re.search(r"GET /reports holds .* is\s+isolated", output, re.DOTALL), output
         assert re.search(".*".join(STORY), output, re.DOTALL), output
         assert_nothing_is_left(output, tmp_path)
 

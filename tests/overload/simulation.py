@@ -161,6 +161,10 @@ class _Exchange(core.Request):
     def blocks_a_thread(self):
         return self.model.where != "pool"
 
+    @property
+    def raw(self):
+        return self.request
+
     def peer(self):
         return self.request.client
 
@@ -306,7 +310,6 @@ def simulate(
     queue, as at a `threading.Semaphore`. Other arguments go to `Guard`.
     """
     model = _Model(where, servers, traffic, seed, timeout, skew, unfair, hang_up, guard)
-    random.seed(seed)  # the guard's jitter
     logging.disable(logging.WARNING)
     try:
         model.run()

@@ -25,7 +25,7 @@ def test_refusals_that_only_began_an_overload_bring_no_dip():
         now = step / 100
         shedder.note_arrival(now, waited=0.3)
         if shedder.is_shedding(now):
-            assert shedder.allowance(now, rank=3, patience=2, jitter=1) > 0.3
+            assert shedder.allowance(now, rank=3, patience=2) > 0.3
             if now < 1:
                 shedder.note_refusal(now, rank=3)
         shedder.note_admission(now, waited=0.3)
@@ -40,7 +40,7 @@ def test_once_a_cycle_has_refused_few_the_allowance_grows():
         shedder.note_admission(now, waited=0.4)
         for _ in range(9 if now < 1.5 else step % 15 == 0):
             shedder.note_refusal(now, rank=3)
-    assert shedder.allowance(3.6, rank=3, patience=2, jitter=1) == 1
+    assert shedder.allowance(3.6, rank=3, patience=2) == 1
 
 
 @pytest.mark.parametrize(("until", "lasts"), [(1.95, True), (2.25, False)], ids=["backlog", "loop"])
