@@ -31,7 +31,7 @@ def bar(share: float) -> Text:
 
 
 def show(command: str = FLASK) -> None:
-    """Prints a line for each second, once all clients of that second have a response or are gone."""
+    """Prints a line for each second, once all its clients have a response or are gone."""
     screen.print(
         "One slow route. A dependency of /reports goes from 50 ms to 3 s. "
         "/products never calls it.",

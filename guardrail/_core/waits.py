@@ -43,6 +43,7 @@ class Pause(Wait):
     waiter: Waiter | None = None
     is_queued: bool = False  # snapshots count the request as queued
     outlasts_client: bool = False  # if the client leaves, the gate decides whether to drop it
+    is_brief: bool = False  # so a client that leaves may be noticed only afterwards
     must_end: bool = False  # set by the adapter: waiting on could lose part of the request's body
 
     def block(self) -> None:

@@ -166,9 +166,7 @@ class IsolationGate(UsageGate):
             return None
         reserve.watch(now, usage, holders, wait)
         if not (stuck_for := reserve.stuck_for(now, usage, holders, size)):
-            must_wait = not permit.queued > LONG / 10 and reserve.is_precaution_due(
-                usage, wait, size
-            )
+            must_wait = reserve.is_precaution_due(usage, wait, size, permit.queued)
             return self._pause(permit, now, wait) if must_wait else None
         waited = permit.queued + now - wait.since
         is_harmful = isolator.has_any(pool) or (waited > timeout / 4 and stuck_for > timeout / 2)

@@ -17,6 +17,7 @@ from guardrail._isolation.usage import LONG, RouteUsage
 # precaution, when it holds most of the pool. That may add at most this share to its latency.
 _PRECAUTION = 0.02
 _MOST_CREDIT = 2 * LONG
+_A_QUEUE = 0.025  # seconds
 _LEAST_UNKNOWN = 3  # requests of a route that has never responded
 _IN_USE_FOR = 300.0  # seconds after a route's last request
 
@@ -57,10 +58,12 @@ class Reserve:
         ages = (now - each.since for each in overdue if each.key == usage.key)
         return max(ages, default=0.0) if 2 * len(overdue) >= size else 0.0
 
-    def is_precaution_due(self, usage: RouteUsage, wait: Waiting, size: int) -> bool:
+    def is_precaution_due(self, usage: RouteUsage, wait: Waiting, size: int, queued: float) -> bool:
         held = len(wait.behind)
         is_quick = usage.longest < LONG if usage.longest else held >= _LEAST_UNKNOWN
-        return is_quick and 2 * held >= size and usage.credit > 0 and not wait.has_seen_an_end
+        # A queue in front would use up all credit, so half is saved for when there is none.
+        has_credit = usage.credit > (_MOST_CREDIT / 2 if queued > _A_QUEUE else 0)
+        return is_quick and has_credit and 2 * held >= size and not wait.has_seen_an_end
 
     def _due(self, now: float, key: int) -> float:
         if (usage := self._usages.get(key)) is None:

@@ -81,11 +81,11 @@ class Overload:
         timeout = arrival.client_timeout or own_timeout
         inside = 0 if limiter.limit else load.delay()
         standing = self._standing[arrival.client_timeout]
-        if standing.stands(now, longest + inside, timeout) and not self._is_strict(now, arrival):
+        if standing.stands(now, longest + inside, timeout) and not self.is_strict(now, arrival):
             self._meet_harm(now, arrival, arrival.client_timeout or _ASSUMED, timeout / 2)
         is_calm = longest < QUIET and not (limiter.limit or wait.needs_next or self.cause(now))
         self.next_sample = now + _SAMPLE_EVERY if is_calm else now
-        if self._is_strict(now, arrival):
+        if self.is_strict(now, arrival):
             self._suspect_a_queue(now, load)
             if wait.trusted and not arrival.thread:
                 self._shedder.note_starving(now, arrival.queued, self._patience(arrival))
@@ -98,7 +98,7 @@ class Overload:
         if left_after is not None and not arrival.has_left:
             arrival.has_left = True
             self._note_departure(now, arrival, left_after)
-        if not self._is_strict(now, arrival):
+        if not self.is_strict(now, arrival):
             # Nobody will see a read's response, but a write may matter without one.
             has_waited = arrival.queued + arrival.held > QUIET
             return arrival.has_left and has_waited and not arrival.is_write
@@ -108,7 +108,7 @@ class Overload:
 
     def next_judgement(self, now: float, arrival: Arrival) -> float:
         """Returns the seconds after which to ask `refuses` again of a request that waits."""
-        if not self._is_strict(now, arrival):
+        if not self.is_strict(now, arrival):
             return _HOLD_AT_ONCE
         return min(_HOLD_AT_ONCE, max(QUIET, self._allowance(now, arrival) - self._waited(arrival)))
 
@@ -131,7 +131,7 @@ class Overload:
             else:
                 self._departures.stayed(elapsed)
 
-    def _is_strict(self, now: float, arrival: Arrival) -> bool:
+    def is_strict(self, now: float, arrival: Arrival) -> bool:
         """Returns whether it sheds for this request. Harm to less patient routes does not count."""
         timeout = arrival.client_timeout or CLIENT_TIMEOUT
         return self._shedder.is_shedding(now) and timeout <= self._shedder.record.longest_timeout

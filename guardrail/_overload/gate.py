@@ -41,7 +41,9 @@ class _OverloadGate(Gate):
         if waiter.granted or (permit.pause and permit.pause.must_end):
             return None
         seconds = min(longest, overload.next_judgement(now, arrival))
-        return Pause(self._store, seconds, waiter, is_queued=True, outlasts_client=True)
+        pause = Pause(self._store, seconds, waiter, is_queued=True, outlasts_client=True)
+        pause.is_brief = overload.is_strict(now, arrival)
+        return pause
 
 
 class ShedGate(_OverloadGate):

@@ -4,7 +4,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from guardrail._adapter.asgi import App
-from guardrail._core.drivers import decline_pause, drive_async
+from guardrail._core.drivers import drive_async
 from guardrail._core.refusal import Refusal
 from guardrail._core.waits import Pause, Wait
 from guardrail.asgi._deadline import Deadline
@@ -14,13 +14,20 @@ from guardrail.asgi._read_ahead import ReadAhead
 
 async def run_after_waits(app: App, exchange: Exchange, first: Wait | None) -> None:
     """Takes a request through its waits, and then runs or refuses it."""
-    step = await drive_async(exchange.permit, first, decline_pause)
+    step = await drive_async(exchange.permit, first, _take_if_brief)
     if isinstance(step, Refusal):
         await exchange.refuse(step)
     elif step or exchange.permit.route.options.response_timeout:
         await _run_with_tasks(app, exchange, step)
     else:
         await exchange.run(app)
+
+
+async def _take_if_brief(pause: Pause) -> bool:
+    """Spares a worker that sheds a flood the cost of watching each client."""
+    if pause.is_brief:
+        await pause.wait()
+    return pause.is_brief
 
 
 async def _run_with_tasks(app: App, exchange: Exchange, pause: Pause | None) -> None:
