@@ -68,14 +68,15 @@ def blocker_of_loop(now: float, waited: float, active: Collection[RouteUsage]) -
 
 
 def suspect(
-    now: float, victim: RouteUsage, waited: float, active: Collection[RouteUsage]
+    now: float, victim: RouteUsage, active: Collection[RouteUsage]
 ) -> tuple[RouteUsage, float] | None:
     """Returns a route that seems to wait for what the victim does, and how long it keeps that.
 
     Each of its latest requests must have taken longer than the victim's next, which met one queue.
     """
     usual = late_after(victim.baseline)
-    if any(latency < usual for _, latency in victim.latest(2 * _IN_A_ROW)):  # a queue delays all
+    are_all_late = all(latency > usual for _, latency in victim.latest(2 * _IN_A_ROW))
+    if not (are_all_late or victim.is_held):  # either shows that it waits in a queue
         return None
     behind = sorted(victim.latest())
 
@@ -83,8 +84,9 @@ def suspect(
         index = bisect(behind, (started,))
         return latency - behind[index][1] if index < len(behind) else 0.0
 
-    for usage in sorted(active, key=lambda each: -each.work(now)):
-        if len(usage.running) > 1 and now > usage.cleared_until and usage.delay() > waited / 2:
+    others = (each for each in active if each is not victim)
+    for usage in sorted(others, key=lambda each: -each.work(now)):
+        if len(usage.running) > 1 and now > usage.cleared_until and usage.delay() > LONG:
             kept = list(starmap(kept_for, usage.latest(_IN_A_ROW)))
             if min(kept) > 0 and median(kept) > LONG:
                 return usage, median(kept)

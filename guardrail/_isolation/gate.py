@@ -97,6 +97,7 @@ class UsageGate(Gate):
             isolator.note_wait(now, usage, permit.arrived - queued, queued, inside)
         if (waited := queued + inside) < LONG:
             return
+        usage.is_held = permit.held > 0
         is_inside, is_too_long = inside > queued, waited > self._use.timeout / 2
         if permit.client_left:
             usage.left_at = now

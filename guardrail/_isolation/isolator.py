@@ -179,7 +179,7 @@ class Isolator:
 
     def _probe(self, now: float, victim: RouteUsage, waited: float) -> None:
         """Lets a suspect run three quarters of what it has been holding, by Little's law."""
-        usage, kept_for = suspect(now, victim, waited, self.active) or (None, 0.0)
+        usage, kept_for = suspect(now, victim, self.active) or (None, 0.0)
         if usage and not self.find(usage, None)[0]:
             cap = int(_HELPED * usage.throughput(now, waited) * kept_for)
             new = Isolation(cap=max(1, cap), most=inf, victim=victim.key, victim_wait=waited)

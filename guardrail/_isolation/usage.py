@@ -25,6 +25,7 @@ class RouteUsage(RouteLatency):
         self.ends = deque[float](maxlen=_MOST_ENDS)
         self.latencies = deque[float](maxlen=_MOST_ENDS)  # one for each of those
         self.last = self.longest = self._work = 0.0
+        self.is_held = False  # its latest late request was, under the adaptive limit
         self.quick = 0  # how many requests in a row have not been slow
         self.blocks = 0  # how many requests in a row have kept their event loop from all others
         self.seen_at = self.left_at = self.judged_at = self.cleared_until = -inf

@@ -71,8 +71,8 @@ class Overload:
         arrival.queued = self.offset.queued(wait)
         arrival.rank = self._ranking.rank(arrival.level, load, arrival.client)
         limiter.is_tight = is_shedding = self._shedder.is_shedding(now)
-        # Until there is harm nobody is put back for being heavy, which could time it out.
-        arrival.queue_rank = arrival.rank if is_shedding else 2 * arrival.level + 1
+        # Until there is harm a queue keeps its order, but for routes that may not belong in it.
+        arrival.queue_rank = arrival.rank if is_shedding or load.is_new() else 2 * arrival.level + 1
         limiter.update(now)
         in_guard = self.threads.queue.longest_wait(now) + limiter.queue.longest_wait(now)
         longest = max(self._waited(arrival), in_guard)
@@ -120,7 +120,7 @@ class Overload:
         load = arrival.load
         if latency is not None:
             # A route that is merely slow asks for little, so a long latency is cut short.
-            work = latency * (load.baseline / load.latency if load.delay() else 1)
+            work = load.baseline if self.limiter.limit or load.delay() else latency
             self._ranking.note_work(load, arrival.client, min(work, _ASSUMED / 4))
         if not arrival.has_left:
             elapsed = arrival.queued + arrival.held + (latency or 0.0)

@@ -35,6 +35,9 @@ class RouteLoad(RouteLatency):
         self._alike = 0, inf, 0  # the crowd and latency at the start of a run of like responses
         self._arrivals, self._counted_since = 0.0, 0.0
 
+    def is_new(self) -> bool:
+        return self.responses < 2 * LEAST_SAMPLES
+
     def note_arrival(self, now: float) -> None:
         if not self._arrivals:
             self._counted_since = now

@@ -131,8 +131,8 @@ class AdaptiveLimiter:
         return max(self.limit - inside.length, has_stalled) - self._woken
 
     def _is_delayed(self, load: RouteLoad, latency: float) -> bool:
-        slower, is_new = max(latency, load.latency), load.responses < 2 * LEAST_SAMPLES
-        is_late = slower > QUICK and (is_new or slower > late_after(load.baseline))
+        slower = max(latency, load.latency)
+        is_late = slower > QUICK and (load.is_new() or slower > late_after(load.baseline))
         if not self.limit:
             return is_late
         # Its routes are quick again under it, and must stay under it all the same.

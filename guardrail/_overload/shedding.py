@@ -29,7 +29,7 @@ _REFUSING, _RELIEVED = 0.01, 1.3
 _STARVED, _FLUSH = 2, 0.002  # allowances, and seconds; see `note_starving`
 # In each cycle the queue settles, the usual load is measured, and the allowance dips for a moment;
 # see `_test_whether_the_load_fits`. In allowances:
-_SETTLE, _USUAL, _DIP, _DIPS_TO = 3, 4, 2, 1 / 4
+_SETTLE, _USUAL, _DIP, _DIPS_TO = 4, 4, 2, 1 / 4
 _DIP_BEGINS, _CYCLE = _SETTLE + _USUAL, _SETTLE + _USUAL + _DIP
 _DIPS_END = 1  # a backlog is refused in one burst, so the dip's end alone must show a rise too
 _LEAST_IN_A_DIP = 20  # refusals in its end; chance alone can double fewer
@@ -61,7 +61,7 @@ class Shedder:
         self._cost = 0.0  # the time between two admissions while requests wait: 1 / capacity
         self._surplus = 0.0  # the work that refusals have kept from the queue, less time to spare
         self._refused_share = 1.0
-        self._refused_at = [-inf] * RANKS
+        self._refused_at, self._seen_at = [-inf] * RANKS, [-inf] * RANKS
         self._since = self._last_admitted = self._last_seen = self._starved_at = -inf
 
     def is_shedding(self, now: float) -> bool:
@@ -73,7 +73,10 @@ class Shedder:
     def declare(self, now: float, patience: float, longest_fit: float, timeout: float) -> None:
         """Starts an overload on all workers, or corrects what is known of its clients."""
         record = self.record
-        record.patience, record.longest_fit = patience, longest_fit
+        # Leavers that are found only at their responses seem more patient than they were.
+        was_seen = now < record.until and record.patience == record.longest_fit
+        if not was_seen or longest_fit < record.longest_fit:
+            record.patience, record.longest_fit = patience, longest_fit
         record.longest_timeout = max(timeout, record.longest_timeout if now < record.until else 0)
         if now >= record.until:
             record.since, record.cycle, record.admitted, record.refused[:] = now, 0, 0, (0, 0, 0)
@@ -106,7 +109,10 @@ class Shedder:
     def allowance(self, now: float, rank: int, patience: float, thread: int = 0) -> float:
         """How long a request of that rank may wait."""
         full, lately = _ALLOWANCE * patience, now - self._memory() / _LASTS
-        cut = next((each for each, at in enumerate(self._refused_at) if at > lately), rank)
+        self._seen_at[rank] = now
+        cut = next((each for each, at in enumerate(self._refused_at) if at > lately), None)
+        if cut is None:
+            cut = max(each for each, at in enumerate(self._seen_at) if at > lately)
         if rank < cut:
             return _SPARED * full
         if now < self._starved_at + _FLUSH:
@@ -166,7 +172,7 @@ class Shedder:
     def _time_in_cycle(self, now: float) -> tuple[float, float]:
         """The cycle's number, and how many allowances of it have passed."""
         allowances = (now - self.record.since) / (_ALLOWANCE * self.record.patience)
-        return divmod(float(allowances), _CYCLE)
+        return divmod(float(allowances) + 1, _CYCLE)  # the first has no dip to settle after
 
     def _is_usual(self, now: float) -> bool:
         return _SETTLE <= self._time_in_cycle(now)[1] < _DIP_BEGINS
