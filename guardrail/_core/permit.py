@@ -123,7 +123,7 @@ class Permit(Passage):
 
         Only the first call counts, except that a success stands only if the response is completed.
         """
-        route, latency = self.route, 0.0
+        route = self.route
         if self.marked is not None:
             outcome = self.marked
         elif self.client_left and outcome == FAILURE:
@@ -131,9 +131,10 @@ class Permit(Passage):
         try:
             with route.response_lock:
                 now = self.clock()
-                if self.outcome is not None:
+                if self.outcome is not None or self.started is None:
                     self._break_off(now, outcome)
-                elif self.started is not None:
+                    latency = -1.0
+                else:
                     if self._paused_at is not None:
                         self._end_pause(now)
                     self.outcome = outcome
@@ -146,9 +147,8 @@ class Permit(Passage):
                                 hook(self, now)
                             except Exception as error:
                                 self._skip(hook, error)
-            # Only now, as a breaker must still learn that the call worked, and how slowly.
-            if (latency > _MAY_HAVE_LEFT or self.waited) and self._has_left(latency):
-                self.outcome = ABANDONED if self.outcome == SUCCESS else self.outcome
+            if latency > _MAY_HAVE_LEFT or (self.client_left and latency >= 0):
+                self._count_any_departure()
             if route.deferred:
                 self._run_deferred()
         except Exception as error:
@@ -166,7 +166,7 @@ class Permit(Passage):
             self.awaits_chunk, route = False, self.route
             latency = self.latency if is_empty else self.clock() - self.started
             if latency and latency > _MAY_HAVE_LEFT:
-                self._has_left(latency)
+                self.client_left = self.client_left or self.request.has_left()
             self._call(route.first_chunk, latency)
             if route.deferred:
                 self._run_deferred()
@@ -190,8 +190,6 @@ class Permit(Passage):
                         except Exception as error:
                             self._skip(hook, error)
                 route.outcomes[outcome] += 1
-                if outcome == ABANDONED and route.options.is_inbound:
-                    route.context.recent_departures[route.name] += 1
             if route.observer:
                 ending = None if outcome == REFUSED_INSIDE else OUTCOMES[outcome]
                 route.observer.ended(route.name, ending, self.latency)
@@ -231,11 +229,14 @@ class Permit(Passage):
             self._end_pause(self.clock())
         self._run_deferred()
 
-    def _has_left(self, latency: float) -> bool:
-        """Finds out whether the client has gone, which servers do not tell. No lock is held."""
-        if latency and not self.client_left and latency + (self.waited or 0.0) > _MAY_HAVE_LEFT:
-            self.client_left = self.request.has_left()
-        return bool(latency) and self.client_left
+    def _count_any_departure(self) -> None:
+        """Looks for the client, once the gates have learnt that the call worked, and how slowly."""
+        route, self.client_left = self.route, self.client_left or self.request.has_left()
+        if self.client_left:
+            with route.response_lock:
+                self.outcome = ABANDONED if self.outcome == SUCCESS else self.outcome
+                if not route.is_shadow:
+                    route.context.recent_departures[route.name] += 1
 
     def _end_queueing(self, now: float) -> None:
         if self.pause:

@@ -12,6 +12,7 @@ class ServerPool(NamedTuple):
     unit: Literal["", "threads", "connections", "workers"] = ""
     size: Callable[[], int] = lambda: 0  # of one worker's pool; workers are counted otherwise
     has_a_loop: bool = False  # so a blocking call holds the whole worker
+    has_a_queue: Callable[[], bool] = lambda: True  # of requests that have found it full
 
 
 class ThreadLimiter:

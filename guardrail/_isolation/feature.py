@@ -25,6 +25,7 @@ from guardrail.events import Event
 
 _UPDATE_EVERY = 0.5
 _LEAST_HUNG = 3  # requests whose clients have left
+_MOST_LOOKED_AT = 32
 
 
 class RouteIsolation(Feature):
@@ -75,8 +76,7 @@ class RouteIsolation(Feature):
         self.before_snapshot()
         for isolator in list(self._isolators.values()):
             self._count_workers(isolator)
-            if self._context.pool.has_a_loop:
-                self._find_hung_routes(isolator)
+            self._find_hung_routes(isolator)
         self._context.store.run_deferred()
 
     def before_snapshot(self) -> None:
@@ -90,7 +90,7 @@ class RouteIsolation(Feature):
         lock, now = self._context.store.thread_lock, self._context.clock()
         with lock:
             silent = {
-                usage: list(islice(usage.running, _LEAST_HUNG))
+                usage: list(islice(usage.running, _MOST_LOOKED_AT))
                 for usage in isolator.active
                 if len(usage.running) >= _LEAST_HUNG
                 and usage.ends
@@ -98,7 +98,8 @@ class RouteIsolation(Feature):
                 > max(CLIENT_TIMEOUT / 2, usage.due())
             }
         for usage, oldest in silent.items():
-            if all(permit.request.has_left() for permit in oldest):
+            left = sum(permit.request.has_left() for permit in oldest)
+            if left >= max(_LEAST_HUNG, len(oldest) / 2):
                 with lock:
                     isolator.isolate_hung(now, usage)
 
@@ -112,7 +113,9 @@ class RouteIsolation(Feature):
             store = self._context.store
             own = store.record(Isolations, f"{mode} {store.workers.index}")
             of_server = store.record(Isolations, f"{mode} {ALL_WORKERS}")
-            workers = WorkerPool(store.record(Occupancy, mode), store.workers)
+            workers = WorkerPool(
+                store.record(Occupancy, mode), store.workers, self._context.pool.has_a_queue
+            )
             new = Isolator(own, of_server, workers, self._emit, mode == "shadow")
             self._count_workers(self._isolators.setdefault(mode, new))
         return self._isolators[mode]
@@ -123,7 +126,7 @@ class RouteIsolation(Feature):
         if server.unit == "workers":
             pool = self._isolator(mode).workers
         elif server.unit:
-            pool, uses_threads = Pool(server.unit, server.size), False
+            pool, uses_threads = Pool(server.unit, server.size, server.has_a_queue), False
         elif uses_threads:
             pool = AnyioPool(context.threads)
         return self._pools.setdefault((mode, uses_threads), pool)

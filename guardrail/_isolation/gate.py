@@ -17,6 +17,7 @@ from guardrail._isolation.usage import LONG, RouteUsage
 
 # Waiters look again after a quarter of their wait so far, as other workers wake nobody.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.2
+_FITS_AFTER = 1.0  # seconds of waiting for the reserve, in which its pool has not filled
 _UNDISTURBED = 0.8  # of a request's time, with no other arriving: it has blocked the loop
 
 
@@ -98,7 +99,7 @@ class UsageGate(Gate):
         if (waited := queued + inside) < LONG:
             return
         usage.is_held = permit.held > 0
-        is_inside, is_too_long = inside > queued, waited > self._use.timeout / 2
+        is_inside, is_too_long = inside > queued, waited > self._use.timeout
         if permit.client_left:
             usage.left_at = now
         if permit.client_left or permit.is_shed or is_too_long:
@@ -170,7 +171,12 @@ class IsolationGate(UsageGate):
             must_wait = reserve.is_precaution_due(usage, wait, size, permit.queued)
             return self._pause(permit, now, wait) if must_wait else None
         waited = permit.queued + now - wait.since
-        is_harmful = isolator.has_any(pool) or (waited > timeout / 4 and stuck_for > timeout / 2)
+        takes_the_last = sum(now - each.since > LONG for each in holders) + 1 >= size
+        is_harmful = isolator.has_any(pool) or (takes_the_last and stuck_for > timeout)
+        if pool.is_too_small(self._context.counters(self._use.route).queued):
+            is_harmful |= waited > timeout / 4 and stuck_for > timeout / 2
+        elif now - wait.since > _FITS_AFTER and not is_harmful:
+            return None
         if permit.client_left and not wait.has_left:
             wait.has_left = True
             is_harmful |= isolator.waiters_who_left.left(now, waited)

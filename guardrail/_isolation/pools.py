@@ -20,8 +20,10 @@ class Holder(NamedTuple):
 class Pool:
     """One worker's threads, or its greenlets."""
 
-    def __init__(self, unit: str, size: Callable[[], float]) -> None:
-        self.unit, self._size = unit, size
+    def __init__(
+        self, unit: str, size: Callable[[], float], has_a_queue: Callable[[], bool]
+    ) -> None:
+        self.unit, self._size, self._has_a_queue = unit, size, has_a_queue
         self._keys: dict[Passage, int] = {}
 
     def size(self) -> int:
@@ -34,6 +36,10 @@ class Pool:
 
     def is_into_reserve(self) -> bool:
         return (busy := self.busy()) > 1 and busy > self.unreserved()
+
+    def is_too_small(self, waiting: int) -> bool:
+        """Returns whether more requests want it than fit, with so many waiting for its reserve."""
+        return self._has_a_queue()
 
     def join(self, permit: Passage, key: int, now: float) -> None:
         self._keys[permit] = key
@@ -57,8 +63,11 @@ class AnyioPool(Pool):
     """anyio's threads. A request may spend most of its time without one, awaiting something."""
 
     def __init__(self, threads: ThreadLimiter) -> None:
-        super().__init__("threads", threads.size)
+        super().__init__("threads", threads.size, lambda: False)
         self._threads = threads
+
+    def is_too_small(self, waiting: int) -> bool:
+        return super().busy() + waiting > self.size() + 1  # the one that asks is among both
 
     def busy(self) -> int:
         return super().busy() if 2 * self._threads.busy() >= self.size() else 0
@@ -77,8 +86,10 @@ class Occupancy(Structure):
 class WorkerPool(Pool):
     """A server's workers. Each writes its own place before it reads the others, with no lock."""
 
-    def __init__(self, record: Occupancy, workers: Workers) -> None:
-        super().__init__("workers", lambda: max(self.started, self._joined()))
+    def __init__(
+        self, record: Occupancy, workers: Workers, has_a_queue: Callable[[], bool]
+    ) -> None:
+        super().__init__("workers", lambda: max(self.started, self._joined()), has_a_queue)
         self.started = 0  # workers, some of which may not have had a request yet
         self._record, self._table, self._index = record, workers.table, workers.index
         self._own: Passage | None = None

@@ -40,6 +40,10 @@ class Arrival:
     held: float = 0.0  # and under the adaptive limit
     has_left: bool = False
 
+    def timeout(self) -> float:
+        own = max(CLIENT_TIMEOUT, _TIMEOUT_IN_LATENCIES * self.load.baseline)
+        return self.client_timeout or own
+
 
 class Overload:
     """Samples waits, finds out whether they do harm, and refuses requests while they do."""
@@ -77,8 +81,7 @@ class Overload:
         in_guard = self.threads.queue.longest_wait(now) + limiter.queue.longest_wait(now)
         longest = max(self._waited(arrival), in_guard)
         self._shedder.note_arrival(now, longest)
-        own_timeout = max(CLIENT_TIMEOUT, _TIMEOUT_IN_LATENCIES * load.baseline)
-        timeout = arrival.client_timeout or own_timeout
+        timeout = arrival.timeout()
         inside = 0 if limiter.limit else load.delay()
         standing = self._standing[arrival.client_timeout]
         if standing.stands(now, longest + inside, timeout) and not self.is_strict(now, arrival):
@@ -111,6 +114,10 @@ class Overload:
         if not self.is_strict(now, arrival):
             return _HOLD_AT_ONCE
         return min(_HOLD_AT_ONCE, max(QUIET, self._allowance(now, arrival) - self._waited(arrival)))
+
+    def has_probed_enough(self, arrival: Arrival) -> bool:
+        """Returns whether a limit that may be needless has held a request for too long."""
+        return self.limiter.state is State.PROBING and arrival.held > arrival.timeout()
 
     def note_start(self, now: float, arrival: Arrival) -> None:
         self._shedder.note_admission(now, arrival.queued + arrival.held)

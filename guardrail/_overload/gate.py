@@ -38,7 +38,8 @@ class _OverloadGate(Gate):
         left_after = arrival.queued + arrival.held if permit.client_left else None
         if overload.refuses(now, arrival, left_after):
             return self._shed(permit)
-        if waiter.granted or (permit.pause and permit.pause.must_end):
+        must_end = (permit.pause and permit.pause.must_end) or overload.has_probed_enough(arrival)
+        if waiter.granted or must_end:
             return None
         seconds = min(longest, overload.next_judgement(now, arrival))
         pause = Pause(self._store, seconds, waiter, is_queued=True, outlasts_client=True)

@@ -5,7 +5,7 @@ from guardrail._core.gate import Gate, Passage, Verdict
 from guardrail._core.queue import LEVELS
 from guardrail._reporter import Reporter
 
-_FAILED = 'a priority function must return "low", "normal" or "high"; requests count as "normal"'
+_FAILED = 'a priority function raised, or gave none of "low", "normal" and "high"; "normal" applies'
 
 
 class PriorityGate(Gate):

@@ -135,7 +135,7 @@ def automatic_limit(route: RouteSnapshot) -> int | None:
 
 def describe_isolation(isolation: IsolationSnapshot) -> str:
     cap = f"{'would have ' if isolation.shadow else ''}a cap of {isolation.cap}"
-    return printable(f"{cap}, as it {isolation.cause}")
+    return printable(f"{cap} in all; it {isolation.cause}")
 
 
 def describe_cap(cap: CapSnapshot) -> str:

@@ -107,9 +107,15 @@ class WSGIGuardrail(Middleware):
         self._waits = WsgiWaitReader(self._runtime)
 
     def _join(self, server: Server, request: WSGIEnvironment) -> None:
-        self._runtime.watchdog.queued = (counts_of(request) or ServerCounts()).queued
-        self._runtime.pool = pool_of(request)
-        self._runtime.sharing.join(server, "", lambda: self._waits.read(request)[0])
+        runtime = self._runtime
+        runtime.watchdog.queued = queued = (counts_of(request) or ServerCounts()).queued
+
+        def has_a_queue() -> bool:
+            unaccepted = runtime.backlogs.longest()
+            return bool(queued() or unaccepted) if queued else unaccepted != 0
+
+        runtime.pool = pool_of(request)._replace(has_a_queue=has_a_queue)
+        runtime.sharing.join(server, "", lambda: self._waits.read(request)[0])
 
 
 def _asgi_only(path: tuple[str, ...], limits: Limits) -> Iterable[Problem]:

@@ -1,3 +1,4 @@
+import io
 import json
 import re
 import subprocess
@@ -6,10 +7,12 @@ from contextlib import ExitStack
 from urllib.parse import quote
 
 import pytest
+from rich.console import Console
 
 from guardrail._durations import format_duration
 from guardrail._shared.folder import root_path
 from guardrail.cli.formatting import printable
+from guardrail.cli.report import server_report
 from tests.cli.app import ODD_PATH
 from tests.cli.support import (
     WORKERS,
@@ -20,6 +23,7 @@ from tests.cli.support import (
     snapshot_of,
     trip_breaker,
 )
+from tests.overload.simulation import Traffic, changing, constant, simulate, steps
 from tests.support.servers import ROOT
 from tests.support.waiting import eventually
 
@@ -151,3 +155,17 @@ def test_letters_of_any_script_are_printed_as_they_are():
 def test_a_state_folder_that_does_not_exist_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("GUARDRAIL_STATE_DIR", str(tmp_path / "typo"))
     assert "typo, which does not exist" in guardrail("status", code=1).stderr
+
+
+def test_it_names_an_isolated_route_and_counts_abandoned_requests():
+    slow = Traffic(steps((30, 12)), changing(3, constant(0.05), constant(3)), "reports")
+    other = Traffic(steps((20, 12)), constant(0.01), "products")
+    snapshot = simulate("threads", 8, slow, other, timeout=2).guards[0].snapshot()
+    screen = Console(width=200, record=True, file=io.StringIO())
+    screen.print(server_report("shop", snapshot, None))
+    report = screen.export_text()
+    assert "1 route isolated" in report and "Abandoned" in report
+    assert re.search(
+        r"/reports +a cap of \d in all; it holds 6 of 8 threads; .* usually 50 ms", report
+    )
+    assert re.search(r"/reports +\d+ isolated", report)

@@ -5,7 +5,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from guardrail.events import IsolationEnded, RouteIsolated
-from tests.overload.simulation import Traffic, changing, constant, lognormal, simulate, steps
+from tests.overload.simulation import Traffic, changing, constant, lognormal, simulate, steps, users
 
 QUICK = lognormal(0.05, 0.3)
 
@@ -63,6 +63,19 @@ def test_a_pool_that_the_guard_cannot_see_is_shared_again(size, seconds, rate, s
 def test_an_isolated_route_is_still_served_on_most_of_the_threads():
     result = incident("threads", 16, slow_route(constant(1), timeout=30))
     assert result.goodput(14, 25, "slow") >= 0.6
+
+
+@pytest.mark.parametrize(("count", "seconds"), [(7, 8), (8, 7), (7, 45)])
+def test_long_requests_that_fit_are_all_served(count, seconds):
+    long = Traffic(users(count, 2, 0.5), constant(seconds), "long", repeats_until=60)
+    other = Traffic(steps((20 if count < 8 else 0, 60)), constant(0.01), "other")
+    assert simulate("threads", 8, long, other, timeout=60).served() == 1
+
+
+def test_a_batch_job_that_delays_another_route_by_seconds_is_served_whole():
+    batch = Traffic(users(32, 2, 0.6), constant(2), "batch", method="POST")
+    other = Traffic(steps((5, 15)), constant(0.01), "other")
+    assert simulate("threads", 8, batch, other, timeout=30).served() == 1
 
 
 def test_a_routes_own_cap_stays_its_ceiling():

@@ -190,7 +190,9 @@ class _Model:
         self.guards = [Guard(rules=rules, clock=lambda: self.now, **guard) for _ in range(count)]
         for each in self.guards:
             if where == "threads":
-                each._runtime.pool = ServerPool("threads", lambda: servers)
+                each._runtime.pool = ServerPool(
+                    "threads", lambda: servers, False, self._queue.__len__
+                )
             each._runtime.use(store, None)
         routers = [each._runtime.app(table).router for each in self.guards]
         self._idle = deque(routers[number % count] for number in range(servers))

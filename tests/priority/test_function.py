@@ -27,7 +27,7 @@ def test_a_queue_serves_by_what_it_returns(guarded, priority):
 def test_a_bad_result_is_logged_once_and_the_request_runs(guarded, caplog, function):
     service = guarded(priority=function)
     assert [service.call().status for _ in range(2)] == [200, 200]
-    assert caplog.text.count("a priority function must return") == 1
+    assert caplog.text.count("a priority function raised, or gave none") == 1
 
 
 def test_an_unknown_name_stops_the_start():
