@@ -165,8 +165,8 @@ class Permit(Passage):
         if self.awaits_chunk and self.outcome is not None and self.started is not None:
             self.awaits_chunk, route = False, self.route
             latency = self.latency if is_empty else self.clock() - self.started
-            if latency and latency > _MAY_HAVE_LEFT:
-                self.client_left = self.client_left or self.request.has_left()
+            if not self.client_left and (latency or 0.0) + (self.waited or 0.0) > _MAY_HAVE_LEFT:
+                self._count_any_departure()
             self._call(route.first_chunk, latency)
             if route.deferred:
                 self._run_deferred()
