@@ -141,7 +141,9 @@ class IsolationGate(UsageGate):
             wait = wait or Waiting(now)
             is_refused = isolation.state == ON or now - wait.since > self._use.timeout / 2
             verdict = self._refuse(ISOLATED) if is_refused else self._pause(permit, now, wait)
-        elif pool and not (isolation and isolation.is_of_a_pool) and pool.is_into_reserve():
+        elif (
+            pool and not (isolation and isolation.is_of_a_pool) and (wait or pool.is_into_reserve())
+        ):
             verdict = self._ask_for_reserve(permit, now, usage, pool, wait or Waiting(now))
         if verdict is None:
             permit.is_isolated = isolation is not None
@@ -164,9 +166,9 @@ class IsolationGate(UsageGate):
     ) -> Refusal | Pause | None:
         isolator, reserve, timeout = self._isolator, self._isolator.reserve, self._use.timeout
         holders, size = pool.holders(but=permit), pool.size()
-        if len(holders) < pool.unreserved():  # a killed worker's request was among the busy
-            return None
         reserve.watch(now, usage, holders, wait)
+        if len(holders) < pool.unreserved():
+            return None
         if not (stuck_for := reserve.stuck_for(now, usage, holders, size)):
             must_wait = reserve.is_precaution_due(usage, wait, size, permit.queued)
             return self._pause(permit, now, wait) if must_wait else None

@@ -60,10 +60,10 @@ class Reserve:
 
     def is_precaution_due(self, usage: RouteUsage, wait: Waiting, size: int, queued: float) -> bool:
         held = len(wait.behind)
-        is_quick = usage.longest < LONG if usage.longest else held >= _LEAST_UNKNOWN
-        # A queue in front would use up all credit, so half is saved for when there is none.
-        has_credit = usage.credit > (_MOST_CREDIT / 2 if queued > _A_QUEUE else 0)
-        return is_quick and has_credit and 2 * held >= size and not wait.has_seen_an_end
+        # With a queue in front, the route is known to be busy, and a wait would cost throughput.
+        is_sudden = usage.longest < LONG and queued < _A_QUEUE
+        is_due = is_sudden if usage.longest else held >= _LEAST_UNKNOWN
+        return is_due and 2 * held >= size and usage.credit > 0 and not wait.has_seen_an_end
 
     def _due(self, now: float, key: int) -> float:
         if (usage := self._usages.get(key)) is None:

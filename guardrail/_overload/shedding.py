@@ -25,7 +25,7 @@ _FEW, _LENIENT = 0.1, 2
 _SHARE_MEMORY = 128  # requests; refusals come in bursts, so among fewer a mild overload has lulls
 # Threads that all refuse at once leave no work under way. So for so many seconds after one has
 # refused, the others leave that to it, and their allowance is so many times as long.
-_REFUSING, _RELIEVED = 0.01, 1.3
+_REFUSING, _RELIEVED = 0.01, 1.2
 _STARVED, _FLUSH = 2, 0.002  # allowances, and seconds; see `note_starving`
 # In each cycle the queue settles, the usual load is measured, and the allowance dips for a moment;
 # see `_test_whether_the_load_fits`. In allowances:

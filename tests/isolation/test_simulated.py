@@ -78,6 +78,13 @@ def test_a_batch_job_that_delays_another_route_by_seconds_is_served_whole():
     assert simulate("threads", 8, batch, other, timeout=30).served() == 1
 
 
+@pytest.mark.parametrize("threads", [2, 4, 8])
+def test_the_reserve_costs_a_busy_quick_route_next_to_nothing(threads):
+    crowd = Traffic(users(threads), lognormal(0.04, 0.3), repeats_until=120)
+    bare, guarded = (simulate("threads", threads, crowd, adaptive=each) for each in (False, True))
+    assert len(guarded.requests) > 0.97 * len(bare.requests)
+
+
 def test_a_routes_own_cap_stays_its_ceiling():
     slow = slow_route(constant(3), timeout=30, settings={"max_concurrency": 3})
     result = incident("threads", 8, slow)
