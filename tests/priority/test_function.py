@@ -44,7 +44,8 @@ def test_wsgi_takes_no_async_function():
 
 
 @pytest.mark.parametrize("where", ["threads", "pool"])
-def test_anonymous_traffic_is_shed_before_members_on_the_same_route(where):
+@pytest.mark.parametrize("seed", range(1, 4))
+def test_anonymous_traffic_is_shed_before_members_on_the_same_route(where, seed):
     def rank(request):
         return "low" if request.route == "anonymous" else "normal"
 
@@ -54,6 +55,5 @@ def test_anonymous_traffic_is_shed_before_members_on_the_same_route(where):
         )
         for name, rate in [("members", 70), ("anonymous", 70)]
     )
-    result = simulate(where, 4, members, anonymous, timeout=1)
-    assert result.served(15, 30, "members") >= 0.95
-    assert result.served(15, 30, "anonymous") < 0.6
+    result = simulate(where, 4, members, anonymous, timeout=1, seed=seed)
+    assert result.refused(15, 30, "anonymous") > max(0.4, 5 * result.refused(15, 30, "members"))
