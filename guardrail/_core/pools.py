@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 import anyio
 
+from guardrail._core.threads import Schedule, loop_scheduler
+
 
 class ServerPool(NamedTuple):
     """What a request holds for as long as it runs. The default stands for an unknown server."""
@@ -20,13 +22,16 @@ class ThreadLimiter:
 
     def __init__(self) -> None:
         self.limiter: anyio.CapacityLimiter | None = None
+        self.schedule: Schedule = lambda function: function()  # on the limiter's loop
 
     def find(self) -> None:
         """Finds the running loop's limiter. Anywhere else it keeps the last."""
         try:
-            self.limiter = anyio.to_thread.current_default_thread_limiter()
+            limiter = anyio.to_thread.current_default_thread_limiter()
         except RuntimeError:
             return
+        if limiter is not self.limiter:
+            self.limiter, self.schedule = limiter, loop_scheduler()
 
     def size(self) -> float:
         return self.limiter.total_tokens if self.limiter else float("inf")

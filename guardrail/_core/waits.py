@@ -2,18 +2,17 @@
 
 import asyncio
 import importlib
-import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import anyio
 
 from guardrail._core.queue import Waiter
-from guardrail._core.threads import in_thread
+from guardrail._core.threads import in_thread, loop_scheduler
 from guardrail._introspection import is_in_gevent
 from guardrail._redis.connection import RedisConnection
 from guardrail._redis.script import Operation
@@ -60,7 +59,7 @@ class Pause(Wait):
         """Suspends this task. Setting `woken` ends the pause too."""
         woken = woken or anyio.Event()
         if waiter := self.waiter:
-            waiter.wake = _from_any_thread(woken.set)
+            waiter.wake = partial(loop_scheduler(), woken.set)
             if waiter.granted is not None:
                 return
         with anyio.move_on_after(self.seconds):
@@ -110,18 +109,3 @@ def _new_lock() -> Any:
     if is_in_gevent():
         return importlib.import_module("gevent.thread").allocate_lock()
     return threading.Lock()
-
-
-def _from_any_thread(function: Callable[[], None]) -> Callable[[], None]:
-    """Wraps a function to run on this loop. anyio's way would block the caller until it has."""
-    schedule: Callable[[Callable[[], None]], object]
-    try:
-        schedule = asyncio.get_running_loop().call_soon_threadsafe
-    except RuntimeError:
-        schedule = sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
-
-    def wake() -> None:
-        with suppress(RuntimeError):  # the loop has ended, and the waiter with it
-            schedule(function)
-
-    return wake

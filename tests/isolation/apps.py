@@ -57,3 +57,15 @@ def session():
 @asgi.get("/query", dependencies=[Depends(session)])
 def query():
     time.sleep(0.01)
+
+
+async def work_on_the_loop():
+    time.sleep(0.002)
+
+
+@asgi.get("/block")
+async def block():
+    time.sleep(0.3)
+
+
+asgi.get("/busy-loop", dependencies=[Depends(work_on_the_loop), Depends(session)])(query)

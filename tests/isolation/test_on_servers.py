@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -71,11 +72,15 @@ def test_a_route_that_hangs_is_isolated_until_it_recovers(command, path, pool, t
         assert "failed" not in server.log()
 
 
-def test_a_burst_on_def_dependencies_does_not_deadlock_their_pool(tmp_path):
+@pytest.mark.parametrize("path", ["/query", "/busy-loop"])
+def test_a_burst_on_def_dependencies_does_not_deadlock_their_pool(path, tmp_path):
     with running(UVICORN, tmp_path) as server, ExitStack() as stack:
         clients = [stack.enter_context(server.connect()) for _ in range(120)]
+        # So that the whole burst is read in one turn of the loop.
+        stack.enter_context(server.connect()).sendall(b"GET /block HTTP/1.1\r\nHost: a\r\n\r\n")
+        time.sleep(0.1)
         for client in clients:
-            client.sendall(b"GET /query HTTP/1.1\r\nHost: test\r\n\r\n")
+            client.sendall(f"GET {path} HTTP/1.1\r\nHost: test\r\n\r\n".encode())
         assert {client.recv(12) for client in clients} == {b"HTTP/1.1 200"}
 
 
