@@ -241,7 +241,9 @@ async def sharing(connection):
             await asgi_requests(connection, app)(1)
             sharing = app.guard._runtime.sharing
             for _ in range(workers - 1):
-                sibling = SharedStore.join(sharing._identity, sharing._rules.server.run_id(), 0)
+                sibling = SharedStore.join(
+                    sharing.store.identity, sharing._rules.server.run_id(), 0
+                )
                 siblings.callback(sibling.close)
             assert len(app.guard.snapshot().workers) == workers
         contenders = {name: asgi_requests(connection, app) for name, app in apps.items()}

@@ -8,6 +8,7 @@ empty result costs a caller a name or a signal, never a limit.
 import asyncio
 import inspect
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -16,6 +17,7 @@ from typing import Any
 
 # Django marks a plain function as async. Before 3.12, only asyncio's own test sees the mark.
 _is_coroutine_function = (inspect if sys.version_info >= (3, 12) else asyncio).iscoroutinefunction
+_TEST_RUNNERS, _PROCESS_POOLS = ("_pytest", "unittest", "doctest"), ("multiprocessing", "billiard")
 
 
 def calling_functions(depth: int) -> list[str]:
@@ -92,3 +94,14 @@ def is_async(function: object) -> bool:
     """Returns whether calling it gives a coroutine."""
     candidates = (function, type(function).__call__) if callable(function) else ()
     return any(map(_is_coroutine_function, candidates))
+
+
+def is_running_tests() -> bool:
+    """Returns whether this process runs a test, and is not just a child that a test has started."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package in _TEST_RUNNERS or package in _PROCESS_POOLS:
+            return package in _TEST_RUNNERS
+        frame = frame.f_back
+    return False

@@ -12,6 +12,7 @@ from guardrail._introspection import calling_functions
 from guardrail._routing.frameworks import table_of
 from guardrail._routing.tables import RouteTable
 from guardrail._rules.settings import Settings
+from guardrail._runtime.forks import notice_fork
 from guardrail._runtime.live_rules import GuardedApp
 from guardrail._runtime.runtime import Runtime
 from guardrail._runtime.serving import serving
@@ -98,8 +99,7 @@ class Middleware:
 
     def _adopt(self, guard: Guard) -> None:
         self.guard, self._runtime = guard, guard._runtime
-        self._check_settings(self._runtime.settings)
-        self._runtime.checks[type(self)] = self._check_settings
+        self._runtime.require(type(self), self._check_settings)
 
     def _address(self, request: Any) -> Address:
         raise NotImplementedError
@@ -113,6 +113,7 @@ class Middleware:
 
         `where` is what the request says of its server.
         """
+        notice_fork()
         if (guarded := self._guarded) is None:
             self._check_for_a_loop()
             self._guarded = guarded = self._first_request(request)

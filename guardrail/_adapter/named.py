@@ -17,9 +17,9 @@ from guardrail._core.waits import Pause, Wait
 from guardrail._rate_limit.headers import SHOWN
 from guardrail._rate_limit.settings import RateLimit, whole_cost
 from guardrail._rate_limit.spending import Claim, Spending
-from guardrail._routing.modes import named_rule
 from guardrail._rules.references import unknown_limit
 from guardrail._runtime.bind import Method
+from guardrail._runtime.checks import UsedLimit
 from guardrail._runtime.runtime import Runtime
 
 _OUTSIDE_A_REQUEST = Request()
@@ -39,34 +39,35 @@ class NamedLimit:
     """Follows one named limit through reloads."""
 
     def __init__(self, runtime: Runtime, name: str) -> None:
-        limits, mode = runtime.settings.limits, runtime.settings.mode
-        if name not in limits:
-            raise ConfigError(unknown_limit(name, limits))
         self.name, self._runtime = name, runtime
-        self._rule = named_rule(name, limits[name], mode, mode)
+        if not self._is_found(object):
+            raise ConfigError(unknown_limit(name, runtime.settings.limits))
 
     def is_a_cap(self) -> bool:
         if not self._runtime.server:  # no request may ever come, as in a script or a task queue
             self._runtime.keep_up()
-        # A reload may have removed it, which must not break the code that uses it.
-        found = self._runtime.binder.rules.get(NAMED + self.name)
-        self._rule = found or self._rule._replace(mode="off")
-        return not self._rule.limits.rate_limit
+        return isinstance(self._runtime.settings.limits[self.name], Cap)
 
     def check_kind(self, method: Method) -> None:
         """Raises TypeError if the limit is not of the kind that has this method."""
-        if (is_a_cap := self.is_a_cap()) and method not in ("hold", "usage"):
-            raise TypeError(f"{self.name!r} is a cap, which has no count to {method}; use hold")
-        if not is_a_cap and method == "hold":
+        if method == "hold" and not self._is_found(Cap):
             raise TypeError(f"{self.name!r} is a rate limit, which has no slots to hold; use spend")
+        if method not in ("hold", "usage") and not self._is_found(RateLimit):
+            raise TypeError(f"{self.name!r} is a cap, which has no count to {method}; use hold")
+
+    def _is_found(self, kind: type) -> bool:
+        """Returns whether the limit is of that kind. If so, no reload can change that."""
+        try:
+            self._runtime.require(check := UsedLimit(self.name, kind), check)
+        except ConfigError:
+            return False
+        return True
 
     def use(self, method: Method, key: object, cost: object = None, plan: object = None) -> "Use":
         """Returns a call of that method, which has yet to run. Raises for bad arguments."""
         runtime, exchange = self._runtime, current.get()
         if not runtime.server:
-            runtime.keep_up()
-            if exchange is None:
-                runtime.wait_for_redis()
+            runtime.keep_up() if exchange else runtime.share_outside_a_request()
         known, which = runtime.binder.bound, (self.name, method, key is None)
         if (bound := known.get(which)) is None:
             bound = known[which] = self._bind(method, has_key=key is not None)
@@ -80,14 +81,15 @@ class NamedLimit:
 
     def _bind(self, method: Method, has_key: bool) -> _Bound:
         self.check_kind(method)
-        runtime, limits = self._runtime, self._rule.limits
+        runtime = self._runtime
+        limits = (rule := runtime.binder.rules[NAMED + self.name]).limits
         config = limits.rate_limit[0] if limits.rate_limit else limits.caps[0]
         is_for_all = config.per == "all" or (isinstance(config, Cap) and config.is_total)
         # A cap with no `per` counts the app's keys apart, unless a rule shares it with the app.
         is_on_a_rule = any(self.name in each.limits for each in runtime.settings.rules.values())
         has_no_per = config.per is None or "per" not in config.model_fields_set
         by_key = has_key and has_no_per and not is_on_a_rule
-        route = runtime.binder.named_route(self._rule, method, by_key)
+        route = runtime.binder.named_route(rule, method, by_key)
         return _Bound(self.name, method, config, route, not is_for_all)
 
 

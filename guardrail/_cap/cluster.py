@@ -30,10 +30,12 @@ _NO_CAP = 2**30
 class FleetShare:
     """Sets the limit that this server keeps of each cap. Use it under the store's lock."""
 
-    def __init__(self, context: GuardContext) -> None:
-        self._redis, self._fleet = context.redis, context.store.record(FleetRecord, "")
+    def __init__(self) -> None:
         self._cluster_caps = WeakKeyDictionary[CapLimiter | KeyedLimiter, Cap]()
         self._servers = 0
+
+    def move_to(self, context: GuardContext) -> None:
+        self._redis, self._fleet = context.redis, context.store.record(FleetRecord, "")
 
     def follow(self) -> int:
         """Returns how many servers the cluster caps are divided between: 0 while Redis counts."""
@@ -53,7 +55,7 @@ class FleetShare:
         self._cluster_caps[limiter] = config
         if self._servers:
             limiter.limit = max(1, config.limit // self._servers)
-        elif isinstance(limiter, CapLimiter):
+        elif isinstance(limiter, CapLimiter) and not limiter.record.has_unleased:
             limiter.limit = _NO_CAP  # the queue is in Redis
         return True
 
@@ -170,6 +172,5 @@ class ClusterGate(CapGate):
     def _set_awaiting(self, claim: _Claim, awaits_redis: bool) -> None:
         """Keeps the count by which snapshots tell a total's waiters from those that run."""
         if self._total and claim.awaits_redis != awaits_redis:
-            index = self._context.store.workers.index
-            self._total.record.awaiting_redis[index] += 1 if awaits_redis else -1
+            self._total.count_awaiting_redis(1 if awaits_redis else -1)
         claim.awaits_redis = awaits_redis

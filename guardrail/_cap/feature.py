@@ -1,6 +1,7 @@
 """One worker's caps, and the gates that take their slots."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from guardrail._cap.cluster import ClusterGate, FleetShare
 from guardrail._cap.gate import CapGate, CapUse, KeyedGate, TotalGate
@@ -15,17 +16,37 @@ from guardrail._clients.keys import KeyResolver, KeySources
 from guardrail._clients.tables import ClientTables
 from guardrail._config.owner import DEPENDENCY
 from guardrail._core.context import Feature, GuardContext
+from guardrail._shared.table import TableFull
+
+_UNSHARED = "there is no memory to share more keys of the cap of {!r}, so each worker counts those"
 
 
 class Caps(Feature):
-    """Keeps one limiter for each total cap, so that its slots and waiters outlive reloads."""
+    """Keeps one limiter for each cap, so that its slots and waiters outlive reloads and stores."""
 
-    def __init__(self, context: GuardContext, tables: ClientTables, leases: Leases | None) -> None:
-        self._context, self._tables, self._leases = context, tables, leases
-        self._share, self._stalls = FleetShare(context), StalledClients(context)
+    def __init__(self, leases: Leases | None) -> None:
+        self._leases, self._share, self._stalls = leases, FleetShare(), StalledClients()
         self._totals: dict[str, OwnedCap] = {}  # as configured, by their owners' keys
         self._limiters: dict[str, CapLimiter] = {}  # of those that have been used
+        self._sized: dict[str, OwnedCap | None] = {}  # what each of those was last sized for
+        self._keyed_limiters: dict[str, tuple[KeyedLimiter, OwnedCap]] = {}
         self._with_waiters: set[CapLimiter] = set()
+        self._with_unleased: set[str] = set()
+
+    def move_to(self, context: GuardContext, tables: ClientTables) -> None:
+        """Starts to use a store. Call `configure` next."""
+        self._context = self._stalls.context = context
+        self._tables, store = tables, context.store
+        self._share.move_to(context)
+        for key, limiter in list(self._limiters.items()):
+            record = store.record(CapRecord, key)
+            with store.lock:
+                record.has_unleased |= limiter.record.has_unleased
+                limiter.move_to(context.clock(), record, store.workers)
+                self._with_waiters.add(limiter)
+            self.resize(key, self._sized.get(key))
+        for keyed, cap in list(self._keyed_limiters.values()):
+            self._give_table(keyed, cap)
 
     def configure(self, caps: Iterable[OwnedCap], sources: KeySources) -> None:
         """Adopts the caps of new rules. Gates must then be made anew."""
@@ -35,6 +56,7 @@ class Caps(Feature):
             in_redis = {x.cluster_name: x.config.limit for x in caps if x.config.scope == "cluster"}
             self._leases.resize(in_redis, keep=DEPENDENCY)
         keyed = (cap.for_each_key() if cap.config.is_total else cap for cap in caps)
+        self._configs = {cap.name: cap.config for cap in caps}
         retire_statuses(store, but={*map(_status_name, keyed)}, of_caps=True)
         # Also the caps that only earlier workers used, or snapshots would go on showing them.
         for key, record in store.records(CapRecord):
@@ -48,8 +70,16 @@ class Caps(Feature):
         """Sets a total cap's size, if it has been used. A removed one lets its waiters through."""
         if (limiter := self._limiters.get(key)) is None:
             return
-        with self._context.store.lock:
-            record = limiter.record
+        context = self._context
+        with context.store.lock:
+            record, before, self._sized[key] = limiter.record, self._sized.get(key), cap
+            if cap and before and before.mode == "shadow" and cap.mode == "enforce":
+                # Real requests must not queue behind predictions of those that have ended.
+                context.store.deferred.append(context.timeline.hurry)
+            if cap and before and (before.config.scope, cap.config.scope) == ("server", "cluster"):
+                record.has_unleased = True
+            if record.has_unleased:
+                self._with_unleased.add(key)
             record.limit = cap.config.limit if cap else 0
             record.is_for_all_servers = self._share.set_limit(limiter, cap.config if cap else None)
             if cap:
@@ -79,33 +109,59 @@ class Caps(Feature):
         for limiter in list(self._with_waiters):
             with store.lock:
                 limiter.refresh(context.clock())
-                if not limiter.has_waiters():
+                if limiter.is_idle():
                     self._with_waiters.discard(limiter)
+        for key in list(self._with_unleased):
+            self._follow_unleased(key)
         store.run_deferred()
         if self._stalls.is_review_due(now := context.clock()):
             self._stalls.put_off_review(now)
             self._stalls.review()
 
+    def _follow_unleased(self, key: str) -> None:
+        """Leaves a new cluster cap's queue to Redis, once all that Redis never saw have ended."""
+        limiter = self._limiters[key]
+        with self._context.store.lock:
+            if not (limiter.held(self._context.clock()) or limiter.record.contended):
+                limiter.record.has_unleased = False
+            self._with_unleased.discard(key)
+        self.resize(key, self._sized[key])
+
     def _total(self, cap: OwnedCap, use: CapUse) -> TotalGate:
         store, key = self._context.store, cap.owner.key
         if key not in self._limiters:
-            new = CapLimiter(store.record(CapRecord, key), store.workers, store.deferred.append)
-            self._limiters.setdefault(key, new)
+            record = store.record(CapRecord, key)
+            with store.lock:
+                if key not in self._limiters:
+                    self._limiters[key] = CapLimiter(record, store.workers, store.deferred.append)
         # A request may be binding its route from the rules before the last change.
         self.resize(key, cap if key.startswith(DEPENDENCY) else self._totals.get(key))
         arguments = self._context, cap, use, self._stalls
         return TotalGate(*arguments, limiter=self._limiters[key], with_waiters=self._with_waiters)
 
     def _keyed(self, cap: OwnedCap, use: CapUse) -> KeyedGate:
-        store, config = self._context.store, cap.config
-        status = open_status(store, _status_name(cap), cap.mode == "shadow", is_a_cap=True)
-        table = self._tables.get(f"Cap {cap.name}", cap.owner.name)
-        limiter = KeyedLimiter(table, store.workers, status)
+        store, config, reporter = self._context.store, cap.config, self._context.reporter
+        warn = partial(reporter.once, _UNSHARED.format(cap.owner.name))
+        new = KeyedLimiter(partial(store.deferred.append, warn))
+        limiter, _ = self._keyed_limiters.setdefault(cap.name, (new, cap))
+        self._keyed_limiters[cap.name] = limiter, cap
+        self._give_table(limiter, cap)
         with store.lock:
-            self._share.set_limit(limiter, config)
+            self._share.set_limit(limiter, self._configs.get(cap.name, config))  # as for a total
         arguments = self._context, cap, use._replace(queueing_time=0.0), self._stalls
         resolver = KeyResolver(config.per, config.exempt, self._sources)
         return KeyedGate(*arguments, limiter=limiter, resolver=resolver)
+
+    def _give_table(self, limiter: KeyedLimiter, cap: OwnedCap) -> None:
+        store = self._context.store
+        status = open_status(store, _status_name(cap), cap.mode == "shadow", is_a_cap=True)
+        table = self._tables.get(f"Cap {cap.name}", cap.owner.name)
+        while True:
+            try:
+                with store.lock:
+                    return limiter.use(table, store.workers, status)
+            except TableFull as full:
+                full.grow()
 
 
 def _status_name(cap: OwnedCap) -> str:

@@ -20,7 +20,6 @@ from guardrail._core.queue import LEVELS, Waiter
 from guardrail._core.refusal import Cause, Refusal, Refusals
 from guardrail._core.request import Request
 from guardrail._core.waits import Pause, RunBlocking
-from guardrail._shared.bucket import Bucket
 from guardrail._shared.table import TableFull
 
 
@@ -158,8 +157,7 @@ class TotalGate(CapGate):
 
 class _KeyedClaim(NamedTuple):
     keys: Sequence[bytes]
-    hashed: list[bytes]
-    rows: list[Bucket]  # those that count the slots which it has taken so far
+    taken: list[bytes]  # those of which it has a slot so far
 
 
 class KeyedGate(CapGate):
@@ -177,19 +175,19 @@ class KeyedGate(CapGate):
         ):
             return wait
         if keys := resolver.keys(permit):
-            permit.tokens[self] = _KeyedClaim(keys, [*map(self.limiter.hashed, keys)], [])
+            permit.tokens[self] = _KeyedClaim(keys, [])
         return None
 
     def enter(self, permit: Passage, now: float) -> Verdict:
         if (claim := permit.tokens.get(self)) is None:
             return None
-        for key in claim.hashed[len(claim.rows) :]:
+        for key in claim.keys[len(claim.taken) :]:
             try:
-                if (row := self.limiter.take(key)) is None:
+                if not self.limiter.take(key):
                     return self.before_waiting(permit, now) or self.refuse(CLIENT_CONCURRENCY)
             except TableFull as full:
                 return RunBlocking(full.grow)
-            claim.rows.append(row)
+            claim.taken.append(key)
         if self.holders is not None:
             self.holders[permit] = permit.request.watch_transfer()
         return None
@@ -198,8 +196,8 @@ class KeyedGate(CapGate):
         if claim := permit.tokens.get(self):
             if self.holders:
                 self.holders.pop(permit, None)
-            while claim.rows:
-                self.limiter.free(claim.rows.pop())
+            while claim.taken:
+                self.limiter.free(claim.taken.pop())
 
     def keys(self, permit: Passage) -> Sequence[bytes]:
         claim = permit.tokens.get(self)
@@ -207,7 +205,7 @@ class KeyedGate(CapGate):
 
     def held(self, permit: Passage, now: float) -> int:
         claim = permit.tokens.get(self)
-        return max(map(self.limiter.held, claim.hashed)) if claim else 0
+        return max(map(self.limiter.held, claim.keys)) if claim else 0
 
     def is_full(self, permit: Passage) -> bool:
         return self.held(permit, 0.0) >= self.limiter.limit

@@ -21,6 +21,7 @@ from guardrail._shared.workers import MOST_WORKERS, Workers
 _LEVEL_STEP = 1e15  # above any turn, so that priority comes first
 _CLIENTS = 64  # whose turns are kept. One that is forgotten had the earliest, and gains little
 _REACTS_WITHIN = 0.05  # a worker that was notified this long ago is stopped, and loses its turn
+_OTHERS_MOVE_WITHIN = 1.5  # seconds, after a change of store
 
 
 class CapRecord(Structure):
@@ -33,6 +34,7 @@ class CapRecord(Structure):
         ("is_shadow", c_bool),
         ("awaiting_redis", c_int32 * MOST_WORKERS),  # of `held`
         ("workers_version", c_uint32),
+        ("has_unleased", c_bool),  # requests from before it became a cluster cap may be left
         ("contended", c_int32),  # some worker may have waiters
         ("held", c_int32 * MOST_WORKERS),
         ("waiting", c_int32 * MOST_WORKERS),
@@ -55,13 +57,39 @@ class CapRecord(Structure):
 class CapLimiter:
     """One worker's use of a cap: taking and freeing slots, and its own part of the queue."""
 
+    record: CapRecord
+    _held: "memoryview[int]"
+    _all_held: "memoryview[int]"
+
     def __init__(self, record: CapRecord, workers: Workers, defer: Defer) -> None:
-        self.record, self._workers = record, workers
-        self._table, self._index = workers.table, workers.index
-        self._held = self._all_held = view_of(record, "held")  # the second ends at the last worker
         self._queue = WaitQueue(len(LEVELS), defer)
-        self.limit = 0
         self.queue_size: int | None = None
+        self._awaiting_redis = self._own = self._limit = self._room = 0
+        self._elsewhere, self._elsewhere_until = 0, 0.0
+        self._use(record, workers)
+
+    @property
+    def limit(self) -> int:
+        return self._limit
+
+    @limit.setter
+    def limit(self, limit: int) -> None:
+        self._limit, self._room = limit, limit - max(0, self._elsewhere - self._held_by_others())
+
+    def move_to(self, now: float, record: CapRecord, workers: Workers) -> None:
+        """Takes its slots and waiters to another store, where the others' show only as they follow.
+
+        Until then it leaves their slots free. Waiters show that these filled the cap.
+        """
+        filling = self._limit - self._own if self.has_waiters() else 0
+        self._elsewhere = max(self._elsewhere, self._held_by_others(), filling)
+        self._elsewhere_until = now + _OTHERS_MOVE_WITHIN
+        self._use(record, workers)
+        self.refresh(now)
+
+    def is_idle(self) -> bool:
+        """Returns whether this worker has nothing that waits for other workers."""
+        return not (self._queue or self._elsewhere)
 
     def acquire(self, now: float, level: int) -> bool:
         """Takes a slot, if one is free beyond those that earlier waiters will have."""
@@ -78,16 +106,17 @@ class CapLimiter:
         """Takes a slot, if one is free beyond so many."""
         # Taking before counting keeps the cap even if this worker is stopped in between.
         held, index = self._held, self._index
-        held[index] += 1
+        held[index] = own = self._own + 1
         if len(self._all_held) != self._table.size:
             self._all_held = held[: self._table.size]
-        if sum(self._all_held) + reserved <= self.limit:
+        if sum(self._all_held) + reserved <= self._room:
+            self._own = own
             return True
-        held[index] -= 1
+        held[index] = own - 1
         return False
 
     def release(self, now: float) -> None:
-        self._held[self._index] -= 1
+        self._held[self._index] = self._own = self._own - 1
         if self.record.contended:
             self.refresh(now)
 
@@ -124,6 +153,10 @@ class CapLimiter:
         self._queue.remove(waiter)
         self.dispatch(now)
 
+    def count_awaiting_redis(self, change: int) -> None:
+        self._awaiting_redis += change
+        self.record.awaiting_redis[self._index] = self._awaiting_redis
+
     def looks_full(self) -> bool:
         """Guesses, with no lock, whether a request would have to wait."""
         is_full = sum(self._held[: self._table.size]) >= self.limit
@@ -140,6 +173,10 @@ class CapLimiter:
     def refresh(self, now: float) -> None:
         """Frees what departed workers held, and serves whoever can have a slot now."""
         self._table.forget_departed(self.record)
+        if self._elsewhere:
+            if now > self._elsewhere_until or self._held_by_others() >= self._elsewhere:
+                self._elsewhere = 0
+            self.limit = self._limit
         if self.record.contended or self.has_waiters():
             self.dispatch(now)
 
@@ -165,6 +202,17 @@ class CapLimiter:
                 # Those further back would only notify each other, over and over.
                 if (free := free - record.waiting[other]) <= 0:
                     break
+
+    def _use(self, record: CapRecord, workers: Workers) -> None:
+        self.record, self._workers = record, workers
+        self._table, self._index = workers.table, workers.index
+        self._held = self._all_held = view_of(record, "held")  # the second ends at the last worker
+        self._table.forget_departed(record)
+        self._held[self._index] = self._own
+        self.count_awaiting_redis(0)
+
+    def _held_by_others(self) -> int:
+        return int(sum(self._held[: self._table.size]) - self._held[self._index])
 
     def _is_in_line(self, now: float, index: int) -> bool:
         record = self.record

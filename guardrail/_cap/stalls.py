@@ -63,9 +63,11 @@ class _Progress:
 class StalledClients:
     """Watches the requests that hold slots in one worker, under any cap."""
 
-    def __init__(self, context: GuardContext) -> None:
+    context: GuardContext
+
+    def __init__(self) -> None:
         self.holders: dict[Passage, Transfer | None] = {}  # change it under the lock
-        self._context, self._next_review = context, -inf
+        self._next_review = -inf
         self._progress: dict[Transfer, _Progress] = {}
         self._reviewing = threading.Lock()
 
@@ -81,7 +83,7 @@ class StalledClients:
         if not self._reviewing.acquire(blocking=False):
             return
         try:
-            now, holders = self._context.clock(), self.holders.copy()
+            now, holders = self.context.clock(), self.holders.copy()
             transfers = filter(None, holders.values())
             self._progress = {x: self._progress.get(x) or _Progress() for x in transfers}
             for transfer, progress in self._progress.items():
@@ -91,7 +93,7 @@ class StalledClients:
             self._reviewing.release()
 
     def _cut_if_needed(self, transfer: Transfer, permits: list[Passage]) -> None:
-        store = self._context.store
+        store = self.context.store
         with store.lock:
             held = (each for each in permits if each in self.holders)
             slots = [(x, each) for each in held for x in each.tokens if isinstance(x, SlotHolder)]
@@ -103,7 +105,7 @@ class StalledClients:
         connections.shut_down(transfer.descriptor(), socket.SHUT_RDWR)
         with store.lock:
             for gate, permit in slots:
-                gate.left(permit, self._context.clock())
+                gate.left(permit, self.context.clock())
         store.run_deferred()
         message = f"a client that stalled was cut off, to free its slot of {full[0].rule!r}"
-        self._context.reporter.once(message)
+        self.context.reporter.once(message)

@@ -118,5 +118,5 @@ class WorkerPool(Pool):
         ]
 
     def _joined(self) -> int:
-        size = self._table.size
-        return int(size - self._table.pids[:size].count(0))
+        table, size = self._table, self._table.size
+        return int(size - table.pids[:size].count(0) - table.is_a_task_worker[:size].count(True))

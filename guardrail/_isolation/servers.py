@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from guardrail._core.pools import ServerPool
-from guardrail._introspection import calling_instance
+from guardrail._shared.processes import gunicorn_worker
 
 _WHOLE_WORKER = ServerPool("workers")
 
@@ -27,7 +27,7 @@ def _find(environ: Mapping[str, Any]) -> ServerPool:
         return ServerPool("connections", lambda: cores, has_a_loop=True)
     if probe := environ.get("waitress.client_disconnected"):
         return ServerPool("threads", probe.__self__.server.task_dispatcher.threads.__len__)
-    worker = calling_instance(sys.modules["gunicorn.workers.base"].Worker)
+    worker = gunicorn_worker()
     kinds, settings = {kind.__name__ for kind in type(worker).__mro__}, worker.cfg
     threads, connections = settings.threads, settings.worker_connections
     if "AsyncWorker" in kinds:

@@ -50,7 +50,7 @@ class Background:
         """Starts the thread, unless it runs, or has nothing to do, as under most test clients."""
         rules = self._rules
         is_needed = rules.server or self._file or rules.settings.max_cpu or self._redis
-        if not is_needed or os.getpid() in self._threads:
+        if not (is_needed or self._sharing.is_a_member) or os.getpid() in self._threads:
             return
         thread = threading.Thread(target=_run, args=[weakref.ref(self)], name="guardrail")
         thread.daemon = True
@@ -66,6 +66,7 @@ class Background:
         rules, now = self._rules, time.monotonic()
         for task, every in (
             (self._sharing.check, 0.0),  # first, since a file cut short must not be touched
+            (self._sharing.follow_server, 0.5),
             (self._update_features, 0.0),
             (rules.follow_overrides, _TICK / 2),
             (self._watch_workers, _TICK / 2),

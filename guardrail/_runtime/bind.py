@@ -43,14 +43,24 @@ _MODES: tuple[Mode, ...] = "enforce", "shadow"
 class Binder:
     """One guard's features on one store. It outlives reloads, so requests in flight carry over."""
 
-    def __init__(self, context: GuardContext, settings: Settings, redis: RedisStore | None) -> None:
+    def __init__(
+        self,
+        context: GuardContext,
+        settings: Settings,
+        redis: RedisStore | None,
+        earlier: "Binder | None" = None,
+    ) -> None:
+        """`earlier` is the same guard's on the store before this one."""
         self.context, self.store = context, context.store
         tables = ClientTables(self.store, context.clock, context.reporter, settings.rate_table_size)
         self.overload = OverloadControl(context)
         self.isolation = RouteIsolation(context, self.overload.read_wait)
         self.breakers = Breakers(context)
         self.rates = RateLimits(context, tables, redis.rates if redis else None, settings.clock)
-        self.caps = Caps(context, tables, redis.leases if redis else None)
+        self.caps: Caps = earlier.caps if earlier else Caps(redis.leases if redis else None)
+        self.caps.move_to(context, tables)
+        if earlier:
+            self.overload.overloaded_since = earlier.overload.overloaded_since
         self.features: list[Feature] = [
             self.caps,
             self.rates,

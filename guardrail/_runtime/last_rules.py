@@ -1,19 +1,28 @@
-"""The last good rules file of a running server, for a worker that starts while it is broken.
+"""The latest good versions of a running server's rules file, for a worker that cannot use the file.
 
 Otherwise that worker could not boot, and gunicorn would take that as the end of the whole server.
-The copy belongs to one run of one supervisor, so a server that is starting never gets one.
+They belong to one run of one supervisor, so a server that is starting never gets any.
 """
 
 import hashlib
+import json
 import os
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from pathlib import Path
 
 from guardrail._shared.processes import started_at, supervisor
 
+# More than one, as a limit that only a handler asks for may be missed several changes later.
+_MOST_VERSIONS = 10
+
+
+def newest_first(*versions: Iterable[bytes]) -> list[bytes]:
+    return [*dict.fromkeys(each for some in versions for each in some)][:_MOST_VERSIONS]
+
 
 def keep_rules(path: Path, content: bytes) -> bool:
-    """Stores the copy. Returns False if it should be tried again."""
+    """Stores a version as the newest. Returns False if it should be tried again."""
     if not supervisor():
         return True
     with suppress(OSError, ImportError):
@@ -26,25 +35,26 @@ def keep_rules(path: Path, content: bytes) -> bool:
             if not is_locked:
                 return False
             folder.set_supervisor(supervisor())
-            with open(folder.open("next", os.O_CREAT | os.O_TRUNC), "wb") as file:
-                file.write(content)
-            folder.rename("next", "rules")
+            versions = newest_first([content], kept_rules(path))
+            with open(folder.open("next", os.O_CREAT | os.O_TRUNC), "w") as file:
+                json.dump([each.decode("latin-1") for each in versions], file)
+            folder.rename("next", "versions")
         return True
     return False
 
 
-def kept_rules(path: Path) -> bytes | None:
-    """The copy, if this run of the server has stored one."""
+def kept_rules(path: Path) -> list[bytes]:
+    """Returns the versions that this run of the server has stored, newest first."""
     if supervisor():
-        with suppress(OSError, ImportError):
+        with suppress(OSError, ImportError, ValueError):
             from guardrail._shared.folder import Folder
 
             with (
                 closing(Folder(_folder_name(path))) as folder,
-                open(folder.open("rules"), "rb") as file,
+                open(folder.open("versions"), "rb") as file,
             ):
-                return file.read()
-    return None
+                return [each.encode("latin-1") for each in json.load(file)]
+    return []
 
 
 def _folder_name(path: Path) -> str:

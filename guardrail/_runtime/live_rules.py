@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf
@@ -23,10 +23,10 @@ from guardrail._routing.route_names import RouteNames
 from guardrail._routing.router import Router
 from guardrail._routing.rulebook import OTHER_ROUTES, Rulebook, bind_rules, parse_rules
 from guardrail._routing.tables import RouteTable
-from guardrail._rules.references import caps_that_need_redis, unknown_functions, unknown_limits
 from guardrail._rules.rule import Limits, Rule
 from guardrail._rules.settings import Settings
 from guardrail._runtime.bind import Binder
+from guardrail._runtime.checks import Check, check_rules
 from guardrail._runtime.overrides import Overrides
 from guardrail._runtime.redis_store import RedisStore
 from guardrail._runtime.route_status import RouteStatus
@@ -48,13 +48,13 @@ class LiveRules:
     """Keeps each app's routes bound to the present settings, overrides and store."""
 
     def __init__(self, settings: Settings) -> None:
-        _check_names(settings)
+        check_rules(settings)
         self.clock = settings.clock or time.monotonic
         self.reporter = Reporter(settings.on_event)
         self._adopt(settings)
         name = settings.route_name
         self.route_names = RouteNames(name, self.reporter) if name else None
-        self.checks: dict[type, Callable[[Settings], None]] = {}  # the adapters' own demands
+        self.checks: dict[object, Check] = {}  # what its middleware and its handles need
         self.server: Server | None = None  # once it has joined one
         self.pool = ServerPool()  # that server's
         self.redis_store: RedisStore | None = None
@@ -105,17 +105,17 @@ class LiveRules:
         return list(self._apps.values())
 
     def use(self, store: Store, server: Server | None, overrides: Sequence[Override] = ()) -> None:
-        """Moves to another store. Requests in flight finish in the one that admitted them."""
+        """Moves to another store. Slots and waiters go along; other counts start afresh."""
         with self._changing:
-            old, new = self.binder, self._new_binder(store, server, overrides)
-            new.overload.overloaded_since = old.overload.overloaded_since
+            new = self._new_binder(store, server, overrides, self.binder)
             self.binder, self.overrides, self.backlogs = new, Overrides(store), Backlogs(store)
             self._rebuild()
+        store.run_deferred()
 
     def reconfigure(self, settings: Settings) -> None:
         """Applies reloaded settings. Raises ConfigError, and then changes nothing."""
-        self._check(settings)
         with self._changing:
+            self._check(settings)
             self._adopt(settings)
             self._rebuild()
         self._after_change()
@@ -127,7 +127,7 @@ class LiveRules:
 
     def unshared_overrides(self) -> list[Override]:
         """Returns the overrides made before any server was joined, which go into the next store."""
-        return [] if self.server else self.overrides.active(self.clock())
+        return [] if self.server or self.store.shared else self.overrides.active(self.clock())
 
     def override(self, override: Override) -> None:
         """Applies an override to all workers. Raises ConfigError if the adapter cannot obey it."""
@@ -170,17 +170,22 @@ class LiveRules:
         self.clients = Clients(proxies, self.reporter.once, header)
 
     def _new_binder(
-        self, store: Store, server: Server | None, overrides: Sequence[Override]
+        self,
+        store: Store,
+        server: Server | None,
+        overrides: Sequence[Override],
+        earlier: Binder | None = None,
     ) -> Binder:
         redis, info, in_store = self.redis_store, server_info(store), Overrides(store)
         context = GuardContext(store, self.clock, self.reporter, redis, server is not None)
         context.status.stale_rules = self.has_stale_rules
         context.pool = self.pool
         with store.lock:
-            info.write([self.settings.name, server and server.address])
+            if server or not info.read()[0]:  # a task worker leaves its server's
+                info.write([self.settings.name, server and server.address])
         for override in overrides:
             in_store.apply(self.clock(), override)
-        binder = Binder(context, self.settings, redis)
+        binder = Binder(context, self.settings, redis, earlier)
         self._configure(binder, in_store.active(self.clock()))
         return binder
 
@@ -235,7 +240,7 @@ class LiveRules:
                 RouteStatus().publish(self.store, name)
 
     def _check(self, settings: Settings) -> None:
-        _check_names(settings)
+        check_rules(settings)
         for check in list(self.checks.values()):
             check(settings)
 
@@ -272,15 +277,3 @@ class LiveRules:
 def _facts(event: str, override: Override) -> dict[str, object]:
     details = {"route": override.route, "action": override.action, "settings": override.settings}
     return {"guardrail_event": event, **details}
-
-
-def _check_names(settings: Settings) -> None:
-    """Checks what `Settings` cannot, as the command reads a file without its functions or Redis."""
-    rules, limits = settings.rules, settings.limits
-    problems = [
-        *unknown_limits(rules, limits),
-        *unknown_functions(settings, rules, limits, settings.functions),
-        *(() if settings.redis else caps_that_need_redis(settings, rules, limits)),
-    ]
-    if problems:
-        raise ConfigError(*problems)

@@ -2,10 +2,12 @@
 
 import weakref
 
+from guardrail._config.errors import ConfigError
 from guardrail._introspection import is_on_an_event_loop
 from guardrail._rules.settings import Settings
 from guardrail._runtime.background import Background
-from guardrail._runtime.forks import watch_forks
+from guardrail._runtime.checks import Check
+from guardrail._runtime.forks import notice_fork, watch_forks
 from guardrail._runtime.live_rules import LiveRules
 from guardrail._runtime.redis import RedisClient
 from guardrail._runtime.rules_file import RulesFile
@@ -22,6 +24,7 @@ class Runtime(LiveRules):
     def __init__(self, settings: Settings, label: str = "", file: RulesFile | None = None) -> None:
         """`label` tells this guard from the others in a worker, in the same way in every worker."""
         super().__init__(settings)
+        self._file = file
         self.reference = weakref.ref(self)
         self.sharing, self.watchdog = Sharing(self, label), StallWatchdog(self)
         self.redis = RedisClient(self) if settings.redis else None
@@ -29,15 +32,33 @@ class Runtime(LiveRules):
         self.follow_overrides()
         watch_forks(self)
 
+    def require(self, key: object, check: Check) -> None:
+        """Makes the rules pass a check from now on. Raises ConfigError if no version does."""
+        if key in self.checks:
+            return
+        with self._changing:
+            self.checks[key] = check
+            try:
+                check(self.settings)
+            except ConfigError:
+                if not (self._file and self._file.fall_back(self.reconfigure)):
+                    del self.checks[key]
+                    raise
+
     def keep_up(self) -> None:
         """Does a server's upkeep where there is none, as under a test client or in a script."""
+        notice_fork()
         if not self.is_resting:
             self.background.attempt(self.follow_overrides)
             self.background.start()
             self.is_resting = self.can_rest()
 
-    def wait_for_redis(self) -> None:
-        """Waits for the first contact with Redis, in a script or a task worker that may block."""
+    def share_outside_a_request(self) -> None:
+        """Gets ready to count together with others, in a script or a task queue's worker."""
+        self.keep_up()
+        if not self.sharing.has_decided:
+            self.sharing.join_as_a_task_worker()
+            self.keep_up()
         if self.redis and not (self.server or is_on_an_event_loop()):
             self.redis.wait_for_first_poll()
 

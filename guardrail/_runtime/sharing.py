@@ -11,13 +11,14 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from guardrail._introspection import calling_module
+from guardrail._introspection import calling_module, is_running_tests
 from guardrail._reporter import log
 from guardrail._runtime.live_rules import LiveRules
-from guardrail._shared.discovery import Server
-from guardrail._shared.processes import count_workers, supervisor
+from guardrail._runtime.task_workers import announce_to_tasks, identity_of_tasks, task_membership
+from guardrail._shared.discovery import Membership, Server
+from guardrail._shared.processes import count_workers, is_a_worker, supervisor
 from guardrail._shared.store import Store
-from guardrail.events import StoreFailed, StoreRecovered
+from guardrail.events import Event, StoreFailed, StoreRecovered
 
 if TYPE_CHECKING:
     from guardrail._shared.shared import SharedStore
@@ -51,17 +52,23 @@ class Sharing:
     """One guard's place among a server's workers."""
 
     store: "SharedStore | None"  # while it shares
+    _member: Membership | None  # once it has tried to
     _problem: Exception | None
 
     def __init__(self, rules: LiveRules, label: str) -> None:
-        self._rules, self._label = rules, label
+        self._rules, self._label, self._built_in = rules, label, os.getpid()
         self.after_fork()
 
     def after_fork(self) -> None:
-        self.store = self._problem = None
+        self.store = self._problem = self._member = None
+        self.has_decided = False  # whether to share as a task worker
         self._worker_count = 0  # of the server, if known: some may not have joined yet
         self._retry_at, self._retry_after = 0.0, _FIRST_RETRY
         self._changing = threading.Lock()
+
+    @property
+    def is_a_member(self) -> bool:
+        return self._member is not None
 
     def join(self, server: Server, label: str, read_signal: Callable[[], str]) -> None:
         """Joins on the first request from a real server. Other threads wait, so that they count.
@@ -73,37 +80,69 @@ class Sharing:
                 return
             identity = server.identity(self._label or label)
             _joined[os.getpid(), identity] += 1
-            self._identity = f"{identity}-{_joined[os.getpid(), identity]}"
-            problem = self._attach(server) if self._may_share(server) else None
-            if not self.store:
-                self._use(Store(), server)
+            identity = f"{identity}-{_joined[os.getpid(), identity]}"
+            of_tasks = identity_of_tasks(self._label) if self._rules.settings.name else ""
+            member = Membership(identity, server.run_id(), supervisor(), False, of_tasks)
+            problem = self._move(member if self._may_share(server) else None, server)
             self._rules.server, event = server, self._note(problem)
-        if event:
-            self._rules.reporter.emit(event)
+        self._emit(event)
         signal = read_signal()
         if not self.store or self.store.is_first:  # one line for the server, not for each worker
             facts = {"address": server.address, "shared": bool(self.store), "signal": signal}
             message = f"{self._scope(server)}; {_SIGNALS[signal]}"
             log(logging.INFO, message, facts={"guardrail_event": "Started", **facts})
 
+    def join_as_a_task_worker(self) -> None:
+        """Shares with the host's others of the guard's name, in a process that serves nothing."""
+        rules, settings, event = self._rules, self._rules.settings, None
+        is_forked = os.getpid() != self._built_in
+        with self._changing:
+            if self.has_decided:
+                return
+            is_alone = settings.share != "workers" or settings.clock or is_running_tests()
+            is_wanted = not (is_alone or settings.redis or rules.apps())
+            if is_wanted and settings.name and _has_file_locks():
+                # A queue that forks for each job must find the counts that the last one left.
+                self._parent = os.getppid() if is_forked else 0
+                event = self._note(self._move(task_membership(self._label, self._parent), None))
+            self.has_decided = True
+        self._emit(event)
+        if is_wanted and not settings.name and (is_forked or is_a_worker()):
+            rules.reporter.once(
+                "this process serves no requests, so its limits count apart from all others'; "
+                "give the guard a name, or Redis"
+            )
+
+    def follow_server(self) -> None:
+        """Moves a task worker to a server that has started, and away from one that has ended."""
+        with self._changing:
+            member, store = self._member, self.store
+            if not (member and member.is_a_task_worker):
+                return
+            if store and store.identity != identity_of_tasks(self._label) and store.has_a_server():
+                return
+            if (found := task_membership(self._label, self._parent)) == member:
+                return
+            event = self._note(self._move(found, None))
+        self._emit(event)
+
     def check(self) -> None:
         """Leaves a file that is no longer fit to share, and tries again after any failure."""
         with self._changing:
-            if not (server := self._rules.server) or not (self.store or self._problem):
+            if not (self.store or self._problem):
                 return
-            problem = self._problem
+            problem, server = self._problem, self._rules.server
             if store := self.store:
                 try:
                     store.check()
                     problem = store.trouble
                 except OSError as error:
                     problem = error
-                    self._fall_back(server)
+                    self._use(None, server)
             if problem and self._problem and time.monotonic() >= self._retry_at:
                 problem = self._retry(server)
             event = self._note(problem)
-        if event:
-            self._rules.reporter.emit(event)
+        self._emit(event)
 
     def leave(self) -> None:
         """Stops sharing for good."""
@@ -119,7 +158,7 @@ class Sharing:
         """Returns whether any single-threaded worker is outside a request, joined or not."""
         table = self._rules.store.workers.table
         busy: int = table.busy[: table.size].count(True)
-        return busy < max(self._worker_count, len(table.taken()))
+        return busy < max(self._worker_count, len(table.serving()))
 
     def _may_share(self, server: Server) -> bool:
         settings = self._rules.settings
@@ -127,31 +166,34 @@ class Sharing:
         can_be_told = server.listener or settings.name or not _has_file_locks()
         return bool(settings.share == "workers" and not settings.clock and can_be_told)
 
-    def _attach(self, server: Server, is_retry: bool = False) -> Exception | None:
+    def _move(self, member: Membership | None, server: Server | None) -> Exception | None:
+        self._member, before = member, self.store
+        problem = self._attach(server) if member else None
+        if self.store is before:
+            self._use(None, server)
+        return problem
+
+    def _attach(self, server: Server | None, is_retry: bool = False) -> Exception | None:
         if not _has_file_locks():
             self._retry_at = float("inf")
             return OSError("this platform has no fcntl, and so no file locks")
+        store = None
         try:
             from guardrail._shared.shared import SharedStore  # it needs fcntl
 
-            self.store = SharedStore.join(self._identity, server.run_id(), supervisor(), is_retry)
+            assert self._member
+            store = SharedStore.join(*self._member, is_retry=is_retry, earlier=self._rules.store)
             _sharing.add(self)
-            self._use(self.store, server)
+            self._use(store, server)
+            if server and self._member.identity_of_tasks:
+                announce_to_tasks(store, self._label)
         except Exception as error:
-            if self.store:
-                self._fall_back(server)
+            if store:
+                self._use(None, server)
             return error
-        return self.store.trouble
+        return store.trouble
 
-    def _fall_back(self, server: Server) -> None:
-        store, self.store = self.store, None
-        assert store is not None
-        try:
-            self._use(Store(), server)
-        finally:
-            store.close()
-
-    def _retry(self, server: Server) -> Exception | None:
+    def _retry(self, server: Server | None) -> Exception | None:
         self._retry_after = min(2 * self._retry_after, _LONGEST_RETRY)
         self._retry_at = time.monotonic() + self._retry_after
         if not (store := self.store):
@@ -163,9 +205,19 @@ class Sharing:
         self._use(store, server)
         return store.trouble
 
-    def _use(self, store: Store, server: Server) -> None:
-        self._rules.use(store, server, self._rules.unshared_overrides())
+    def _use(self, store: "SharedStore | None", server: Server | None) -> None:
+        """Moves the rules to that store, or to a private one, and leaves any other."""
+        rules, before, self.store = self._rules, self.store, store
+        try:
+            rules.use(store or Store(rules.store), server, rules.unshared_overrides())
+        finally:
+            if before and before is not store:
+                before.close()
         self.count_workers()
+
+    def _emit(self, event: Event | None) -> None:
+        if event:
+            self._rules.reporter.emit(event)
 
     def _note(self, problem: Exception | None) -> StoreFailed | StoreRecovered | None:
         """Returns any event, to be emitted once the lock is released."""

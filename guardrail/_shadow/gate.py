@@ -91,6 +91,7 @@ class _Prediction(Wait):
         self._now = self._arrived = 0.0
         self._wait: Wait | None = None
         self._delay = 0.0  # from its arrival to its start
+        self._times_hurried = self._timeline.times_hurried
         self._early: list[tuple[float, _Event]] = []  # what happened before it started
 
     def block(self) -> None:
@@ -113,7 +114,8 @@ class _Prediction(Wait):
         if self._wait:
             self._early.append((moment, event))
         elif not self._permit.is_released:
-            self._timeline.add(moment + self._delay, partial(self._happen, event))
+            delay = self._delay if self._times_hurried == self._timeline.times_hurried else 0.0
+            self._timeline.add(moment + delay, partial(self._happen, event))
 
     def _happen(self, event: _Event) -> None:
         self._now = self._timeline.now()

@@ -12,6 +12,7 @@ import os
 import struct
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from hashlib import blake2b
 
 from guardrail._shared.file import reserve
@@ -32,8 +33,7 @@ class CountsFile(Parts):
 
     def __init__(self, server: str, limit: str, first_size: int, clock_offset: float) -> None:
         """`server` is the same for a server's every run."""
-        digest = blake2b(ascii((server, limit)).encode(), digest_size=16).hexdigest()
-        self.descriptor, self.clock_offset = _open(_PREFIX + digest), clock_offset
+        self.descriptor, self.clock_offset = _open(_name(server, limit)), clock_offset
         self._mapping = FileMapping(self.descriptor)
         try:
             super().__init__(_read_start(self.descriptor)[1], first_size)
@@ -55,6 +55,21 @@ class CountsFile(Parts):
             close(descriptor)
 
 
+def link_counts(server: str, tasks: str, limit: str) -> None:
+    """Makes one file of a server's counts and its task workers', whichever of them started first.
+
+    A file that is linked already is another server's, and servers count apart.
+    """
+    own, theirs = _name(server, limit), _name(tasks, limit)
+    with suppress(OSError), open_root(create=True) as root:
+        link = partial(os.link, src_dir_fd=root, dst_dir_fd=root)
+        if not os.access(theirs, os.F_OK, dir_fd=root):
+            close(_open(own))
+            link(own, theirs)
+        elif os.stat(theirs, dir_fd=root).st_nlink == 1:
+            link(theirs, own)
+
+
 def remove_expired() -> None:
     """Removes the files that no server has open, and whose counts have all expired."""
     with suppress(OSError), open_root() as root:
@@ -65,6 +80,10 @@ def remove_expired() -> None:
                 is_idle = not FileMutex(descriptor).try_lock() and os.fstat(descriptor).st_nlink
                 if is_idle and not _read_start(descriptor)[2] > time.time():
                     os.unlink(name, dir_fd=root)
+
+
+def _name(server: str, limit: str) -> str:
+    return _PREFIX + blake2b(ascii((server, limit)).encode(), digest_size=16).hexdigest()
 
 
 def _open(name: str) -> int:

@@ -16,9 +16,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from guardrail._introspection import calling_instance
-from guardrail._shared.processes import boot_id, started_at, supervisor
+from guardrail._shared.processes import (
+    boot_id,
+    gunicorn_worker,
+    running_uwsgi,
+    started_at,
+    supervisor,
+)
 
 # Their workers inherit every address of the server, before the app can open a port of its own.
 _BIND_SEVERAL = ("gunicorn.arbiter", "hypercorn.run", "uwsgi")
@@ -49,10 +55,11 @@ class Server:
     """A real server, as opposed to a test client."""
 
     listener: ListeningSocket | None  # None: it keeps its socket out of this process
+    router: str = ""  # the address of uWSGI's HTTP router, whose workers get a random port
 
     @property
     def address(self) -> str:
-        return str(self.listener or "")
+        return self.router or str(self.listener or "")
 
     def identity(self, guard: str) -> str:
         """A name that is the same in every worker that should share this guard's state."""
@@ -70,6 +77,16 @@ class Server:
         return _digest(boot_id(), first, started_at(first), self.listener and self.listener.inode)
 
 
+class Membership(NamedTuple):
+    """Which workers a process shares with."""
+
+    identity: str
+    run_id: str
+    supervisor: int = 0
+    is_a_task_worker: bool = False
+    identity_of_tasks: str = ""  # of those with the guard's name, while no server of it runs
+
+
 def find_server(host: object, port: object, names_itself: bool = False) -> Server | None:
     """The server that a request came through, or None if nothing shows that there is one.
 
@@ -84,7 +101,16 @@ def find_server(host: object, port: object, names_itself: bool = False) -> Serve
     if not (served or names_itself or is_worker):
         return None
     binds_several = any(name in sys.modules for name in _BIND_SEVERAL) and supervisor()
-    return Server(served if served and not binds_several else next(iter(found), None))
+    listener = served if served and not binds_several else next(iter(found), None)
+    return Server(listener, _router())
+
+
+def _router() -> str:
+    options = uwsgi.opt if (uwsgi := running_uwsgi()) else {}
+    if any(name.endswith("socket") for name in options):  # the workers have a port of their own
+        return ""
+    given = options.get("http") or options.get("https") or b""
+    return os.fsdecode(given[0] if isinstance(given, list) else given).partition(",")[0]
 
 
 def listeners() -> dict[int, ListeningSocket]:
@@ -115,11 +141,10 @@ def _gunicorns_descriptors() -> list[int]:
     """The sockets that a gunicorn worker serves, or none under any other server.
 
     It also inherits the master's control socket, and ports that a preloaded app opened. Only the
-    worker object knows which is which, and it is up the stack of every request.
+    worker object knows which is which.
     """
-    if kind := getattr(sys.modules.get("gunicorn.workers.base"), "Worker", None):
-        with suppress(AttributeError, OSError):
-            return [each.fileno() for each in calling_instance(kind).sockets]
+    with suppress(AttributeError, OSError):
+        return [each.fileno() for each in gunicorn_worker().sockets]
     return []
 
 

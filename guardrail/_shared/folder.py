@@ -16,7 +16,7 @@ from pathlib import Path
 from guardrail._shared.lock import FileMutex
 from guardrail._shared.processes import is_running, started_at
 
-LAYOUT = "v7"  # change it with any shared record, so that different versions never meet
+LAYOUT = "v8"  # change it with any shared record, so that different versions never meet
 OPEN_FLAGS = os.O_NOFOLLOW | os.O_CLOEXEC
 
 # gevent patches os.close into one that closes later, and may switch to another greenlet.
@@ -147,11 +147,14 @@ class Folder:
         if pid:
             close(self.open(f"supervisor-{pid}-{started_at(pid)}", os.O_CREAT))
 
+    def is_supervised(self) -> bool:
+        """Whether the process that starts its workers still runs."""
+        supervisors = (name.partition("-") for name in self._named("supervisor"))
+        return any(pid.isdecimal() and is_running(int(pid), t) for pid, _, t in supervisors)
+
     def is_abandoned(self) -> bool:
         """Whether its server has ended: no worker is left, and nobody could start one."""
-        supervisors = (name.partition("-") for name in self._named("supervisor"))
-        supervised = any(pid.isdecimal() and is_running(int(pid), t) for pid, _, t in supervisors)
-        return not supervised and not self.has_workers()
+        return not self.is_supervised() and not self.has_workers()
 
     def remove(self) -> None:
         for name in os.listdir(self._descriptor):

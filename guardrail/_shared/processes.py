@@ -4,12 +4,35 @@ import multiprocessing
 import os
 import sys
 from functools import lru_cache
+from typing import Any
+
+from guardrail._introspection import calling_instance
 
 
 def supervisor() -> int:
     """The process that starts this one's replacement, or 0 if this process is the server."""
-    forked = "gunicorn.arbiter" in sys.modules or "uwsgi" in sys.modules
+    if uwsgi := running_uwsgi():  # with no master, its first worker is the parent of the rest
+        return int(uwsgi.masterpid() or uwsgi.workers()[0]["pid"])
+    forked = "gunicorn.arbiter" in sys.modules
     return os.getppid() if forked or multiprocessing.parent_process() else 0
+
+
+def is_a_worker() -> bool:
+    """Whether this process surely is one, and not a master that loads the app before it forks."""
+    if uwsgi := running_uwsgi():
+        return bool(uwsgi.worker_id())
+    return bool(gunicorn_worker() or multiprocessing.parent_process())
+
+
+def running_uwsgi() -> Any:
+    """uWSGI's own module, if that is the server."""
+    return module if hasattr(module := sys.modules.get("uwsgi"), "masterpid") else None
+
+
+def gunicorn_worker() -> Any:
+    """gunicorn's worker object, which is up the stack of each request and of loading the app."""
+    kind = getattr(sys.modules.get("gunicorn.workers.base"), "Worker", None)
+    return kind and calling_instance(kind)
 
 
 def started_at(pid: int) -> str:
@@ -39,6 +62,8 @@ def is_running(pid: int, since: str) -> bool:
 
 def count_workers() -> int:
     """How many workers the server has, joined or not. 0 where the platform does not tell."""
+    if uwsgi := running_uwsgi():
+        return sum(bool(each["pid"]) for each in uwsgi.workers())
     parent = supervisor()
     return sum(map(_is_worker, _read(f"{parent}/task/{parent}/children").split()))
 

@@ -6,9 +6,12 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import Any
 
+from guardrail._config.owner import DEPENDENCY, NAMED
 from guardrail._shared import file
-from guardrail._shared.counts_file import CountsFile, remove_expired
+from guardrail._shared.counts_file import CountsFile, link_counts, remove_expired
+from guardrail._shared.discovery import Membership
 from guardrail._shared.file import StateFile
 from guardrail._shared.folder import LAYOUT, Folder, close, folder_names, root_path, sweep
 from guardrail._shared.lock import (
@@ -43,8 +46,11 @@ class SharedStore(Store):
     shared = True
     lock: ProcessLock
 
-    def __init__(self, folder: Folder, state: StateFile, resources: ExitStack) -> None:
-        super().__init__()
+    def __init__(
+        self, folder: Folder, state: StateFile, resources: ExitStack, earlier: Store | None = None
+    ) -> None:
+        super().__init__(earlier)
+        self.identity, self._identity_of_tasks = folder.name.partition("-")[2], ""
         header = state.header
         self.folder, self._file, self._resources = folder, state, resources
         self.secret = bytes(header.secret)
@@ -66,14 +72,15 @@ class SharedStore(Store):
 
     @classmethod
     def join(
-        cls, identity: str, run_id: str, supervisor: int, is_retry: bool = False
+        cls, *membership: Any, is_retry: bool = False, earlier: Store | None = None
     ) -> "SharedStore":
-        """Becomes one of the workers with this identity. Raises OSError if it cannot."""
-        name = f"{LAYOUT}-{identity}"
+        """Becomes one of the workers of a `Membership`. Raises OSError if it cannot."""
+        member = Membership(*membership)
+        name = f"{LAYOUT}-{member.identity}"
         sweep(but=name)
         remove_expired()
         for _ in _tries(_WAIT_OF_A_RETRY if is_retry else _LONGEST_WAIT):
-            if store := cls._try_to_join(name, run_id, supervisor):
+            if store := cls._try_to_join(name, member, earlier):
                 return store
         raise TimeoutError(_STOPPED)
 
@@ -122,6 +129,11 @@ class SharedStore(Store):
     def living_workers(self) -> list[int]:
         return [index for index in self.workers.table.taken() if self.folder.is_alive(index)]
 
+    def has_a_server(self) -> bool:
+        """Whether any worker takes requests, or could be started to."""
+        serving = self.workers.table.serving()
+        return any(map(self.folder.is_alive, serving)) or self.folder.is_supervised()
+
     def reap(self) -> None:
         """Frees the indexes of dead workers."""
         table = self.workers.table
@@ -146,17 +158,22 @@ class SharedStore(Store):
         self._pipes.wait(self.workers.index, seconds)
 
     def check(self) -> None:
-        """Raises OSError if the file is no longer fit to share."""
+        """Raises OSError if the file is no longer fit to share. A damaged one is left at once."""
+        try:
+            self._file.check()
+        except OSError:
+            self.close()
+            raise
         held = [*self._held_files, *(each.descriptor for each in list(self._counts.values()))]
         if not all(os.fstat(descriptor).st_nlink for descriptor in held):
             raise FileNotFoundError("the state file, or one of counts, was removed")
-        self._file.check()
 
     def close(self) -> None:
         """Leaves the server. Requests still in flight finish on private memory."""
         with self.thread_lock:  # so that no thread is inside the mutex
             self.lock.detach()
             self._file.detach()  # first, since its index may be another worker's a moment later
+            self.workers.table.size = self.workers.index + 1  # so that its own slots still count
             for counts in self._counts.values():
                 counts.close()
         self._resources.close()
@@ -178,7 +195,9 @@ class SharedStore(Store):
             offset = self._find_or_add("ClockOffset", "", 8).cast("d")
             with self.lock:
                 offset[0] = offset[0] or time.time() - time.monotonic()
-            counts = CountsFile(self.folder.name.partition("-")[2], name, first_size, offset[0])
+            if self._identity_of_tasks and (f" {NAMED}" in name or f" {DEPENDENCY}" in name):
+                link_counts(self.identity, self._identity_of_tasks, name)
+            counts = CountsFile(self.identity, name, first_size, offset[0])
             self._resources.callback(counts.close)
             self._counts.setdefault(name, counts)
         return self._counts[name]
@@ -206,11 +225,14 @@ class SharedStore(Store):
         return dict(reversed(found.items())) | super()._buffers(kind)
 
     @classmethod
-    def _try_to_join(cls, name: str, run_id: str, supervisor: int) -> "SharedStore | None":
+    def _try_to_join(
+        cls, name: str, member: Membership, earlier: Store | None
+    ) -> "SharedStore | None":
         """Returns None while another process is making, replacing or removing the file.
 
         Joining shares the folder's lock, so workers that start together never wait for each other.
         """
+        run_id = member.run_id
         with ExitStack() as resources:
             try:
                 folder = Folder(name, create=True)
@@ -225,14 +247,15 @@ class SharedStore(Store):
             with folder.locked(exclusively=False) as is_locked:
                 if not is_locked or folder.is_removed() or _is_outdated(folder, run_id):
                     return None
-                store = cls(folder, _open_state(folder, resources), resources.pop_all())
+                store = cls(folder, _open_state(folder, resources), resources.pop_all(), earlier)
                 resources.callback(store.close)
-                store._take_index(run_id, supervisor)
+                store._take_index(member)
             resources.pop_all()
         return store
 
-    def _take_index(self, run_id: str, supervisor: int) -> None:
+    def _take_index(self, member: Membership) -> None:
         self.reap()
+        run_id, self._identity_of_tasks = member.run_id, member.identity_of_tasks
         header, deferred, pipes = self._file.header, self.deferred, self._pipes
         table = header.workers
         for index in range(MOST_WORKERS):
@@ -247,9 +270,9 @@ class SharedStore(Store):
         with self.lock:
             self.is_first = not table.version or header.run_id != run_id.encode()
             header.run_id = run_id.encode()
-            table.assign(index, os.getpid())
+            table.assign(index, os.getpid(), member.is_a_task_worker)
         if self.is_first:
-            self.folder.set_supervisor(supervisor)
+            self.folder.set_supervisor(member.supervisor)
 
 
 def _tries(seconds: float) -> Iterator[None]:

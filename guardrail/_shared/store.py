@@ -34,10 +34,14 @@ class Store:
 
     shared = False
 
-    def __init__(self) -> None:
-        self.thread_lock = threading.Lock()
+    thread_lock: threading.Lock
+    deferred: deque[Callable[[], object]]
+
+    def __init__(self, earlier: "Store | None" = None) -> None:
+        """It takes over the thread lock of an `earlier` one, whose requests may be in flight."""
+        self.thread_lock = earlier.thread_lock if earlier else threading.Lock()
         self.lock: AbstractContextManager[object] = self.thread_lock
-        self.deferred: deque[Callable[[], object]] = deque()
+        self.deferred = earlier.deferred if earlier else deque()
         self.secret = os.urandom(32)
         self.workers = Workers(WorkerTable(), 0, lambda index: None)
         self.workers.table.assign(0, os.getpid())

@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager
 from itertools import pairwise
 from math import inf
+from time import monotonic
 from typing import Any
 
 from guardrail._shared.bucket import (
@@ -148,18 +149,22 @@ class BucketTable:
             first, free_at = sets.column(key, CLEAR_AT, in_use)
             if (soonest := min(free_at)) <= now:
                 return sets.give(first + free_at.index(soonest), key)
-        if (level := len(levels)) < self._most_levels and now >= self._may_grow_from:
-            raise TableFull(lambda: self._grow(level, now))
+        if (level := len(levels)) < self._most_levels and not self.lacks_memory():
+            raise TableFull(lambda: self._grow(level))
         return None
 
-    def _grow(self, level: int, now: float) -> None:
+    def lacks_memory(self) -> bool:
+        """Whether it has just failed to grow."""
+        return monotonic() < self._may_grow_from
+
+    def _grow(self, level: int) -> None:
         try:
             self.parts.add(*_place(level))
             with self._lock:
                 self.parts.find(*_place(level))  # mapping it can fail too
                 self.header[MORE_PARTS] = max(level, self.header[MORE_PARTS])
         except OSError:
-            self._may_grow_from = now + _GROW_AGAIN_AFTER
+            self._may_grow_from = monotonic() + _GROW_AGAIN_AFTER
 
     def _use(self, memory: memoryview) -> None:
         level = len(self.buckets)

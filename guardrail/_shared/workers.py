@@ -27,19 +27,24 @@ class WorkerTable(Structure):
         ("pids", c_int32 * MOST_WORKERS),  # 0: the index is free
         ("changed_at", c_uint32 * MOST_WORKERS),  # a version, and so the id of a living worker
         ("busy", c_bool * MOST_WORKERS),  # a single-threaded worker that is inside a request
+        ("is_a_task_worker", c_bool * MOST_WORKERS),  # it shares the limits, but takes no requests
     ]
 
-    def assign(self, index: int, pid: int) -> None:
+    def assign(self, index: int, pid: int, is_a_task_worker: bool = False) -> None:
         """Gives an index to a worker, or with `pid` 0 frees it."""
         self.size = max(self.size, index + 1)
         self.version += 1
         self.changed_at[index] = self.version
-        self.busy[index] = False
+        self.busy[index], self.is_a_task_worker[index] = False, is_a_task_worker
         self.pids[index] = pid
 
     def taken(self) -> list[int]:
         """The indexes in use. A worker that has just died may still be among them."""
         return [index for index, pid in enumerate(self.pids[: self.size]) if pid]
+
+    def serving(self) -> list[int]:
+        """Those of the indexes in use whose workers take requests."""
+        return [index for index in self.taken() if not self.is_a_task_worker[index]]
 
     def forget_departed(self, record: PerWorkerRecord) -> None:
         """Clears from a record what was left there by workers that have gone.

@@ -124,8 +124,7 @@ class Binding:
         ):
             return runtime
         if self.spans_servers and not self.settings.clock and (runtime := serving.with_redis):
-            runtime.background.start()
-            runtime.wait_for_redis()
+            runtime.share_outside_a_request()
             return runtime
         if self._runtime is not self._own or self._own is None:
             self._own = Runtime(Settings(clock=self.settings.clock))

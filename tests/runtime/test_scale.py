@@ -124,7 +124,7 @@ def joined_runtime(routes):
 
 
 def joining(runtime):
-    SharedStore.join(runtime.sharing._identity, runtime.server.run_id(), 0).close()
+    SharedStore.join(runtime.sharing.store.identity, runtime.server.run_id(), 0).close()
 
 
 def idling(runtime):
@@ -152,7 +152,7 @@ def test_the_work_is_the_same_for_2000_routes_as_for_10(work):
 
 def test_a_worker_binds_only_the_routes_that_it_serves():
     first, second = joined_runtime(50), Guard(**WATCHFUL)._runtime
-    store = SharedStore.join(first.sharing._identity, first.sharing._rules.server.run_id(), 0)
+    store = SharedStore.join(first.sharing.store.identity, first.sharing._rules.server.run_id(), 0)
     second.use(store, None)
     serve_all(second.app(table_of(50)).router, 3)
     assert (len(first.binder.breakers._circuits), len(second.binder.breakers._circuits)) == (50, 3)

@@ -1,0 +1,46 @@
+"""What settings must pass before a worker uses them, at its start or in a reload."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from guardrail._config.errors import ConfigError, Problem
+from guardrail._routing.rulebook import parse_rules
+from guardrail._rules.references import (
+    caps_that_need_redis,
+    unknown_functions,
+    unknown_limit,
+    unknown_limits,
+)
+from guardrail._rules.settings import Settings
+
+Check = Callable[[Settings], None]  # raises ConfigError
+
+
+def check_rules(settings: Settings) -> None:
+    """Checks what `Settings` cannot, as the command reads a file without its functions or Redis."""
+    rules, limits = settings.rules, settings.limits
+    problems = [
+        *unknown_limits(rules, limits),
+        *unknown_functions(settings, rules, limits, settings.functions),
+        *(() if settings.redis else caps_that_need_redis(settings, rules, limits)),
+    ]
+    if problems:
+        raise ConfigError(*problems)
+    parse_rules(settings)
+
+
+@dataclass(frozen=True, slots=True)
+class UsedLimit:
+    """The check of a named limit that the app's code uses, perhaps as one kind only."""
+
+    name: str
+    kind: type = object
+
+    def __call__(self, settings: Settings) -> None:
+        if self.name not in settings.limits:
+            problem = f"the app uses it, but {unknown_limit(self.name, settings.limits)}"
+        elif not isinstance(settings.limits[self.name], self.kind):
+            problem = f"the app uses it as a {self.kind.__name__}; give the new limit another name"
+        else:
+            return
+        raise ConfigError(Problem(("limits", self.name), problem))
