@@ -8,7 +8,7 @@ from typing import Any
 
 from guardrail._adapter.escaped import RefusedMiddleware, response_to
 from guardrail._adapter.exchange import current
-from guardrail._core.refusal import Refused, refused_in
+from guardrail._core.refusal import Refused
 
 
 def add_refusal_handlers(apps: Iterable[Any]) -> None:
@@ -18,11 +18,12 @@ def add_refusal_handlers(apps: Iterable[Any]) -> None:
             framework = sys.modules.get(name)
             if framework and isinstance(app, getattr(framework, name.capitalize())):
                 _add_error_handler(framework, app)
+                import_module(f"{name}.signals").got_request_exception.connect(_note_error)
         # Where Django keeps its middleware's `process_exception` methods, in the order of asking.
         hooks = getattr(app, "_exception_middleware", None)
         if isinstance(hooks, list) and django_response_to not in hooks:
             hooks.append(django_response_to)
-            import_module("django.core.signals").got_request_exception.connect(_note_escape)
+            import_module("django.core.signals").got_request_exception.connect(_note_error)
         if getattr(app, "user_middleware", None) is not None:  # Starlette
             with suppress(RuntimeError):  # it has begun to serve, as the outermost has
                 app.add_middleware(RefusedMiddleware)
@@ -39,10 +40,10 @@ def django_response_to(request: Any, error: Exception) -> Any:
     return response
 
 
-def _note_escape(**details: object) -> None:
-    """Django asks no hook about an error in a middleware, and is now making a 500 of it."""
-    if (request := current.get()) and (error := sys.exception()) and refused_in(error):
-        request.drop_response(error)
+def _note_error(sender: object, exception: Exception | None = None, **details: object) -> None:
+    """Hears of an error that no handler has taken, and of which the framework now makes a 500."""
+    if exchange := current.get():
+        exchange.note_error(exception)
 
 
 def _add_error_handler(framework: Any, app: Any) -> None:

@@ -1,6 +1,5 @@
 """The response to a request whose handler let `Refused` escape."""
 
-import sys
 from typing import Any
 
 from guardrail._adapter.asgi import App, Message, header, send_response
@@ -18,12 +17,6 @@ def response_to(error: BaseException, request: object, method: str) -> Response 
         refusal = exchange.pass_on(refused)
     # No CORS headers: this response goes out through the app's own CORS layer.
     return (refusal or passed_on(refused, method)).response.for_client(_accept(request))
-
-
-def refusal_behind() -> BaseException | None:
-    """Returns the error, if the framework is handling a refusal now, and so sends a 500."""
-    error = sys.exception()
-    return error if error and refused_in(error) else None
 
 
 class RefusedMiddleware:

@@ -1,10 +1,12 @@
 """One HTTP request or WebSocket under one guard: what the ASGI and WSGI adapters have in common."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from http import HTTPStatus
 from typing import Any
 
+from guardrail._adapter.refunds import give_back, without_work
 from guardrail._adapter.waits import WaitReader
 from guardrail._core.counters import FAILURE, IGNORED, REFUSED_INSIDE
 from guardrail._core.permit import Permit
@@ -16,14 +18,14 @@ from guardrail._core.refusal import (
     Refusal,
     Refused,
     passed_on,
-    refused_in,
+    refused_behind,
 )
 from guardrail._core.request import QueueWait, Request, Transfer
 from guardrail._core.response import Headers
 from guardrail._core.route import Route
 from guardrail._core.waits import AskRedis
 from guardrail._rate_limit.free_responses import Url, is_free
-from guardrail._rate_limit.headers import rate_values
+from guardrail._rate_limit.headers import SHOWN, rate_values
 
 EXCHANGE = (
     "guardrail.exchange"  # its key in a scope or an environ, where the innermost guard's lies
@@ -42,9 +44,12 @@ class BaseExchange(Request, Transfer):
     is_special: bool  # its response needs a closer look, as when one of the next four is set
     holds: dict[object, Permit] | None = None  # named slots that must not outlast it
     escaped: BaseException | None = None  # a refusal; the 500 that the app makes of it is dropped
-    saw_a_refusal = False  # its handler has, and may answer that itself
+    refused: Refused | None = None  # the latest that its handler has met, and may answer itself
+    own_status = SERVER_ERROR  # of a response that is not the app's
     is_passed_on = False  # its response is a refusal from further in
     _queue_wait: QueueWait | None = None
+    _worked: Permit | None = None  # see `without_work`
+    _without_work: Sequence[Permit] = ()  # before that refusal
 
     def choose_route(self, route: Route) -> Route:
         """Returns the route for a CORS preflight, if the request is one."""
@@ -124,14 +129,14 @@ class BaseExchange(Request, Transfer):
     def settle(self, status: int, headers: Headers) -> AskRedis | None:
         """Gives back what a response does not count. Take any wait before the client has it."""
         options = self.permit.route.options
-        if self.saw_a_refusal and status in _REFUSING:  # the app answers as the guard would
-            self.was_not_served()
+        if self.refused and status in _REFUSING:  # the app answers as the guard would
+            self._was_not_served(status, self._without_work)
         elif (
             status in options.free_statuses
             and not self.has_reached_handler()
             and is_free(status, headers, self.url(), options.has_handler)
         ):
-            return self._refund(None, may_wait=True)
+            return self._refund(status, (self.permit, *self.inner), may_wait=True)
         elif options.counts_by_status or (
             self.inner and any(each.route.options.counts_by_status for each in self.inner)
         ):
@@ -144,41 +149,60 @@ class BaseExchange(Request, Transfer):
         headers = cors.headers(self.header("origin")) if cors else ()
         return [*headers, *zip(RATE_HEADERS, map(str, values), strict=True)] if values else headers
 
+    def note_work(self, dependency: str | None = None) -> None:
+        """Records that the handler works, as when it calls that dependency."""
+        self._worked = self.inner[-1] if self.inner else self.permit
+        if self.refused and self.refused.dependency == dependency:
+            self.refused = None
+
+    def note_refusal(self, refused: Refused | None, named: Permit | None = None) -> None:
+        """Records a refusal that the handler meets: for a named limit's, with that one's permit."""
+        guards = [*self._and_outer()]
+        spent = [each for guard in guards[::-1] for each in (guard.permit, *guard.inner)]
+        worked = next((each._worked for each in guards if each._worked), None)
+        whole = [*without_work(spent, named, worked)] if named else ()
+        for each in guards:
+            each.refused, each._without_work, each.is_special = refused, whole, True
+
+    def note_error(self, error: BaseException | None = None) -> None:
+        """Records that the app is making a 500. If a refusal is behind it, that takes its place.
+
+        The error is the one being handled. If none is, the app has swallowed it.
+        """
+        error = error or sys.exception()
+        if refused := refused_behind(error) if error else self.refused:
+            if not (self.is_passed_on or self.permit.marked == FAILURE):
+                self.escaped, self.is_special = refused, True
+        elif self.refused:  # the handler has dealt with that, and then failed
+            self.note_refusal(None)
+
     def pass_on(self, error: BaseException) -> Refusal | None:
         """Returns the response to a refusal that has escaped the handler, which is no failure.
 
         Returns None for any other error, and once the response has started.
         """
         permit = self.permit
-        if (refused := refused_in(error)) is None:
+        if (refused := refused_behind(error)) is None:
             return None
         if permit.status or permit.is_complete:
             permit.mark(IGNORED)
             return None
+        if not isinstance(error, Refused | BaseExceptionGroup):
+            permit.route.context.reporter.once(_WRAPPED.format(type(error).__name__), error)
+        refusal = passed_on(refused, self.method.upper(), permit.route.options.fallback)
+        outcome, whole = IGNORED, self._without_work if refused is self.refused else ()
         if isinstance(refused, LimitRefused) and permit.outcome is None:
             self.report_named_refusal(refused)
-            self.was_not_served(REFUSED_INSIDE)
-        else:
-            self.was_not_served()
-        return passed_on(refused, self.method.upper(), permit.route.options.fallback)
+            outcome = REFUSED_INSIDE
+        self._was_not_served(refusal.response.status, whole, outcome)
+        return refusal
 
-    def was_not_served(self, outcome: int = IGNORED) -> None:
-        """Records that its response is a refusal from further in, and gives back what it spent."""
-        self.permit.marked, self.is_passed_on, self.is_special = outcome, True, True
-        self.permit.record()
-        self._refund(None)
-        self.inner = ()  # the refusal has its own headers
-
-    def drop_response(self, refusal: BaseException) -> None:
-        """Records that the app is making a 500 of a refusal, which is to take its place."""
-        self.escaped, self.is_special = refusal, True
-
-    def tell_outer_guards(self) -> None:
+    def tell_outer_guards(self, refusal: Refusal) -> None:
         """Records that this guard refuses, which is no failure to those around it."""
-        outer = self.outer
-        while outer:
-            outer.was_not_served()
-            outer = outer.outer
+        has_run = self.permit.started is not None
+        for outer in self.outer._and_outer() if self.outer else ():
+            whole = self._without_work if has_run else (outer.permit, *outer.inner)
+            outer._was_not_served(refusal.response.status, whole)
 
     def report_named_refusal(self, refused: LimitRefused, is_shadow: bool = False) -> None:
         route, cause = self.permit.route, Cause(limit=refused.limit, key=refused.key)
@@ -190,10 +214,11 @@ class BaseExchange(Request, Transfer):
         """Ends the request. Calling again does nothing."""
         permit = self.permit
         if permit.outcome == FAILURE and not (permit.status or permit.is_released):
-            self._refund(SERVER_ERROR)
+            self._refund(self.own_status)
         permit.release()
         if self.is_special:
             self._release_holds()
+            self.refused = self.escaped = None  # their tracebacks refer back to this
         if self.outer is None:
             self.raw.pop(EXCHANGE, None)
         elif self.raw.get(EXCHANGE) is self:
@@ -206,8 +231,24 @@ class BaseExchange(Request, Transfer):
             if was_broken_off or name is not held:
                 held.release()
 
-    def _refund(self, status: int | None, may_wait: bool = False) -> AskRedis | None:
-        refunds = [each for permit in (self.permit, *self.inner) for each in permit.refund(status)]
+    def _and_outer(self) -> Iterator["BaseExchange"]:
+        yield self
+        if self.outer:
+            yield from self.outer._and_outer()
+
+    def _was_not_served(self, status: int, whole: Sequence[Permit], outcome: int = IGNORED) -> None:
+        """Records that its response is a refusal from further in."""
+        self.permit.marked, self.is_passed_on, self.is_special = outcome, True, True
+        self.permit.record()
+        self._refund(status, whole)
+        if isinstance(self.refused, LimitRefused):  # the refusal has its own headers
+            self.inner = ()
+            self.permit.tokens.pop(SHOWN, None)
+
+    def _refund(
+        self, status: int, whole: Sequence[Permit] = (), may_wait: bool = False
+    ) -> AskRedis | None:
+        refunds = give_back((self.permit, *self.inner), status, whole)
         if refunds and (redis := self.permit.route.context.redis):
             if may_wait and redis.is_usable():
                 return AskRedis(redis.connection, *refunds)
@@ -215,26 +256,24 @@ class BaseExchange(Request, Transfer):
         return None
 
 
+_WRAPPED = "a refusal came out of the app as a {}, so the client got the refusal"
 _REFUSING = HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.TOO_MANY_REQUESTS
 
 current = ContextVar[BaseExchange | None]("guardrail request", default=None)
 set_current, reset_current = current.set, current.reset
 
 
-def noted(refused: Refused) -> Refused:
+def noted(refused: Refused, named: Permit | None = None) -> Refused:
     """Tells the current request of a refusal that is about to be raised, and returns that."""
     if exchange := current.get():
-        exchange.saw_a_refusal = exchange.is_special = True
+        exchange.note_refusal(refused, named)
     return refused
 
 
 def exchanges_of(request: object) -> list[BaseExchange]:
     """Returns one for each guard that a framework's request has met, the innermost first."""
-    found, exchange = [], raw_request(request).get(EXCHANGE)
-    while exchange:
-        found.append(exchange)
-        exchange = exchange.outer
-    return found
+    exchange = raw_request(request).get(EXCHANGE)
+    return [*exchange._and_outer()] if exchange else []
 
 
 def raw_request(request: object) -> Mapping[str, Any]:

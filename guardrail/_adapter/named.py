@@ -153,13 +153,15 @@ class Use(Request):
         if isinstance(step, Refusal):
             if spending:  # or a handler that spends item by item would get its first items free
                 self._keep_spent([spending.deciding])
-            self._refuse(step)
+            self._refuse(step, permit)
         elif spending and method == "reset":  # a refund would take what others spend from now on
             self._keep_spent(spending.claims)
         elif spending and exchange and method != "usage":
             if route.is_shadow or (method == "charge" and self._is_plan_unknown()):
                 permit.tokens.pop(SHOWN, None)
             exchange.add_inner(permit)
+            if method == "charge":
+                exchange.note_work()
         return permit
 
     def _is_plan_unknown(self) -> bool:
@@ -173,14 +175,14 @@ class Use(Request):
             if spending := permit.tokens.get(Spending):
                 spending.keep_spent(claims)
 
-    def _refuse(self, refusal: Refusal) -> None:
+    def _refuse(self, refusal: Refusal, permit: Permit) -> None:
         name, _, config, route, _ = self._bound
         refused = LimitRefused(
             refusal.reason, refusal.retry_after, name, config.fallback, refusal.rate_values
         )
         refused.key = None if str(config.per).startswith("header:") else self.key
         if not route.is_shadow:
-            raise noted(refused)
+            raise noted(refused, permit)
         if self._exchange:
             self._exchange.report_named_refusal(refused, is_shadow=True)
 

@@ -19,6 +19,7 @@ _EXPOSED = (
     ", ".join(("Retry-After", "Guardrail-Reason", *RATE_HEADERS)),
 )
 SERVER_ERROR = 500  # what a server sends for an exception
+_MOST_CAUSES = 8
 _OWN_FAULT = RATE_LIMIT, CLIENT_CONCURRENCY
 
 RateValues = tuple[int, int, int]  # the values of RATE_HEADERS
@@ -145,6 +146,18 @@ def refused_in(error: BaseException) -> Refused | None:
     found = [refused for each in error.exceptions if (refused := refused_in(each))]
     whole = len(found) == len(error.exceptions)
     return max(found, key=lambda each: each.retry_after) if whole else None
+
+
+def refused_behind(error: BaseException) -> Refused | None:
+    """Like `refused_in`, but also for an error that was raised because of one, as an SDK's is."""
+    cause: BaseException | None = error
+    for _ in range(_MOST_CAUSES):  # a chain can be a circle
+        if cause is None:
+            break
+        if (refused := refused_in(cause)) or isinstance(cause, BaseExceptionGroup):
+            return refused
+        cause = cause.__cause__ or cause.__context__
+    return None
 
 
 def passed_on(refused: Refused, method: str, fallback: Fallback | None = None) -> Refusal:

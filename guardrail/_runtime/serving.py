@@ -2,6 +2,7 @@
 
 import weakref
 
+from guardrail._introspection import is_running_tests
 from guardrail._runtime.runtime import Runtime
 
 
@@ -11,6 +12,7 @@ class Serving:
     def __init__(self) -> None:
         self._runtime: weakref.ref[Runtime] | None = None
         self._with_redis: weakref.ref[Runtime] | None = None
+        self._with_a_name: weakref.ref[Runtime] | None = None
         self.on_a_server = False
         self.requests = 0  # changes with the first request after a `look`, or under another guard
         self.noted: weakref.ref[Runtime] | None = (
@@ -22,13 +24,16 @@ class Serving:
         return self._runtime() if self._runtime else None
 
     @property
-    def with_redis(self) -> Runtime | None:
-        """The latest guard that was built with Redis, whether or not it serves."""
-        return self._with_redis() if self._with_redis else None
+    def shared(self) -> Runtime | None:
+        """The latest guard built with Redis, or else with a name, even if it never serves."""
+        known = (each() for each in (self._with_redis, self._with_a_name) if each)
+        return next(filter(None, known), None)
 
     def note_guard(self, runtime: Runtime) -> None:
         if runtime.redis:
-            self._with_redis = weakref.ref(runtime)
+            self._with_redis = runtime.reference
+        elif runtime.settings.name and not (runtime.settings.clock or is_running_tests()):
+            self._with_a_name = runtime.reference
 
     def note_request(self, runtime: Runtime) -> None:
         if not (self.on_a_server and self.runtime):

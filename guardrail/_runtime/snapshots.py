@@ -53,7 +53,7 @@ def take_snapshot(store: Store, now: float) -> Snapshot:
 
 
 def _workers(store: Store, now: float, living: list[int]) -> Iterator[WorkerSnapshot]:
-    for index in living:
+    for index in (each for each in living if not store.workers.table.is_a_task_worker[each]):
         status, pid = store.record(WorkerStatus, str(index)), store.workers.table.pids[index]
         signal, unwell_for = status.signal.decode() or "none", now - (status.well_at or now)
         flags = status.overloaded, status.stale_rules, status.redis_down, status.blind

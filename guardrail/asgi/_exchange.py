@@ -7,7 +7,6 @@ import anyio
 
 from guardrail._adapter import discarding
 from guardrail._adapter.asgi import App, Message, Receive, Scope, Send, header, send_response
-from guardrail._adapter.escaped import refusal_behind
 from guardrail._adapter.exchange import EXCHANGE, BaseExchange, reset_current, set_current
 from guardrail._clients import descriptors
 from guardrail._core.permit import Permit
@@ -162,7 +161,7 @@ class Exchange(BaseExchange):
         await self.let_start_go(at_once=True)
 
     def refuse(self, refusal: Refusal) -> Awaitable[None]:
-        self.tell_outer_guards()
+        self.tell_outer_guards(refusal)
         discard = self._discard_body if self._has_unread_body() else None
         return self.respond(refusal.response, discard)
 
@@ -170,7 +169,7 @@ class Exchange(BaseExchange):
         self, response: Response, before_the_end: Callable[[], Awaitable[None]] | None = None
     ) -> Awaitable[None]:
         """Sends a response of the guard's own."""
-        self.kept_back = None
+        self.kept_back, self.own_status = None, response.status
         return send_response(
             self.raw, self._to_server, response, self.own_headers(), before_the_end
         )
@@ -201,11 +200,11 @@ class Exchange(BaseExchange):
         if self.escaped or kept is None:
             return bool(self.escaped)
         if kind == _START and message["status"] == SERVER_ERROR:
-            self.escaped = refusal_behind()  # that can be seen only now
+            self.note_error()  # it can be seen only now
         elif kind == _BODY and not message.get("body") and message.get("more_body"):
             return True
         # An inner middleware may end a stream that a refusal has broken off, and only then raise.
-        if kind == _START or (kind == _BODY and not message.get("body") and self.saw_a_refusal):
+        if kind == _START or (kind == _BODY and not message.get("body") and self.refused):
             kept.append(message)
             return True
         if kept:
@@ -215,9 +214,10 @@ class Exchange(BaseExchange):
     async def _settle(self, start: Message) -> Message:
         """Makes any refund before the start is sent, as the client may ask again at once."""
         status, headers = start["status"], []
-        if status == SERVER_ERROR and (error := refusal_behind()):
-            self.drop_response(error)
-            return start
+        if status == SERVER_ERROR:
+            self.note_error()
+            if self.escaped:
+                return start
         if status in self.permit.route.options.free_statuses:
             start = {**start, "headers": list(start.get("headers", ()))}
             headers = [(k.decode("latin-1"), v.decode("latin-1")) for k, v in start["headers"]]

@@ -61,7 +61,11 @@ class Body:
                 raise CutOff
             if self._chunks is None:
                 self._chunks = iter(self._result)
-            chunk = next(self._chunks)
+            try:
+                chunk = next(self._chunks)
+            finally:
+                if exchange.is_special and exchange.escaped:  # its start came only now
+                    raise exchange.escaped
         except StopIteration:
             if not permit.is_complete:
                 self._delivered()

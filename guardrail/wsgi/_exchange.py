@@ -9,7 +9,7 @@ from guardrail._adapter.exchange import EXCHANGE, BaseExchange
 from guardrail._clients import descriptors
 from guardrail._core.counters import FAILURE
 from guardrail._core.permit import Permit
-from guardrail._core.refusal import RATE_HEADERS, Refusal
+from guardrail._core.refusal import RATE_HEADERS, SERVER_ERROR, Refusal
 from guardrail._core.response import Headers
 from guardrail._core.route import Route
 from guardrail._introspection import is_in_gevent
@@ -91,9 +91,12 @@ class Exchange(BaseExchange):
 
     def start_response(self, status: str, headers: Any, *exc_info: Any, **named: Any) -> Any:
         permit, self.headers = self.permit, headers
-        if self.is_special and self.escaped:
-            return _write_nothing
         code = _CODES.get(status[:3], 0)
+        if self.is_special:
+            if code == SERVER_ERROR and not permit.status:
+                self.note_error()
+            if self.escaped:
+                return _write_nothing
         if code in permit.route.plain_statuses and not self.is_special:
             permit.status = code
             permit.record()
@@ -115,7 +118,7 @@ class Exchange(BaseExchange):
         return self._write(chunk)
 
     def refuse(self, refusal: Refusal) -> Iterable[bytes]:
-        self.tell_outer_guards()
+        self.tell_outer_guards(refusal)
         self.close()
         body = send_response(self.raw, self._to_server, refusal.response, self.own_headers())
         return self.then_discard(body)

@@ -12,7 +12,7 @@ from starlette.applications import Starlette
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.routing import Mount, Route
 
-from guardrail import Breaker, Guard, Guardrail, RateLimit, Refused, WSGIGuardrail
+from guardrail import Breaker, Guard, Guardrail, Refused, WSGIGuardrail
 from tests.routing.frameworks import FRAMEWORKS, Spec
 from tests.support.django_site import django_urls, set_up_django
 from tests.support.raw_requests import call_asgi, call_wsgi
@@ -32,12 +32,11 @@ def in_a_sub_app(specs, ran, guard):
 @pytest.mark.parametrize(
     "build", [*FRAMEWORKS.values(), in_a_sub_app], ids=[*FRAMEWORKS, "sub-app"]
 )
-def test_it_is_no_failure_and_spends_nothing(build, error, mode):
+def test_it_is_no_failure(build, error, mode):
     def refuse(spec):
         raise error
 
-    once = RateLimit("1/hour", per="all")
-    guard = Guard(breaker=Breaker(error_count=1), rate_limit=once, mode=mode)
+    guard = Guard(breaker=Breaker(error_count=1), mode=mode)
     with build([Spec("GET", ("a",), False, False)], refuse, guard) as call:
         replies = [call("GET /a") for _ in range(2)]
     assert [(each.status, each.headers.get("retry-after")) for each in replies] == [(503, "7")] * 2

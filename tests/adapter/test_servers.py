@@ -12,6 +12,7 @@ from tests.support.servers import (
     GUNICORN,
     HYPERCORN,
     UVICORN,
+    UWSGI,
     WAITRESS,
     serve,
 )
@@ -26,6 +27,7 @@ STACKS = {
     "flask-gthread": GTHREAD,
     "flask-gevent": f"{GUNICORN} -k gevent --preload",
     "flask-waitress": WAITRESS,
+    "flask-uwsgi": f"{UWSGI} --master --processes 2 --threads 4",
     "flask-granian": GRANIAN_WSGI,
     "django-gthread": GTHREAD,
     "django-uvicorn": UVICORN,

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from guardrail.cli.load_generator import send_traffic
-from tests.support.servers import GUNICORN, UVICORN, WAITRESS, serve
+from tests.support.servers import GUNICORN, UVICORN, UWSGI, WAITRESS, serve
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="departures are seen on Linux")
@@ -50,6 +50,7 @@ def traffic(url, rate):
             id="gevent",
         ),
         pytest.param(WAITRESS, "/reports", "8 threads", id="waitress"),
+        pytest.param(f"{UWSGI} --master --processes 4", "/reports", "4 workers", id="uwsgi"),
         pytest.param(UVICORN, "/reports", "40 threads", id="def handlers"),
     ],
 )

@@ -276,11 +276,11 @@ def test_an_exempt_operator_can_see_and_reset_a_client_that_was_counted_by_addre
     assert (seen, service.call(answer=lambda request: api.spend()).status) == ([0], 200)
 
 
-def test_what_a_request_spent_is_given_back_if_it_is_then_refused(guarded):
+def test_what_a_handler_spent_stays_spent_if_a_dependency_then_refuses(guarded):
     service = guarded(limits={"api": RateLimit("2/minute")})
     api = service.guard.limit("api")
     reply = service.call(answer=lambda request: api.spend("a") or Refused("circuit_open", 1))
-    assert (reply.status, api.usage("a").remaining) == (503, 2)
+    assert (reply.status, api.usage("a").remaining) == (503, 1)
 
 
 def test_a_named_limit_can_be_tried_and_a_rule_that_is_tried_spends_none_of_one(guarded):
@@ -310,7 +310,8 @@ def test_a_handle_follows_the_rules_file_and_its_functions(tmp_path, guarded):
     write('[limits.api]\nrate = "5/minute"')
     eventually(lambda: api.usage("a").remaining == 4)
     write("")
-    eventually(lambda: api.usage("a").limit is None)
+    eventually(lambda: guard.snapshot().workers[0].stale_rules)
+    assert api.usage("a").limit == 5
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A client pays only for what it got, and is told one truth about what it has left."""
 
 import asyncio
+from contextlib import suppress
 
 import flask
 import flask_cors
@@ -11,6 +12,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.testclient import TestClient
 
 from guardrail import Breaker, Dependency, Guard, Guardrail, RateLimit, Refused, Rule, WSGIGuardrail
+from guardrail.testing import ManualClock
 from tests.support.raw_requests import call_asgi, call_wsgi
 from tests.support.redis_servers import new_name
 
@@ -72,7 +74,7 @@ def test_so_is_the_redirect_of_a_handler_for_missing_pages():
     assert [call_asgi(app, "GET /missing").status for _ in range(2)] == [301, 429]
 
 
-def test_an_apps_own_answer_to_a_refusal_is_no_failure_and_spends_nothing(guarded):
+def test_an_apps_own_answer_to_a_refusal_is_no_failure(guarded):
     database = Dependency("db")
 
     def handler(request):
@@ -81,7 +83,7 @@ def test_an_apps_own_answer_to_a_refusal_is_no_failure_and_spends_nothing(guarde
         except Refused:
             return 503
 
-    service = guarded(rate_limit=ONCE, breaker=Breaker(error_count=1))
+    service = guarded(breaker=Breaker(error_count=1))
     service.guard.open("dependency:db")
     replies = [service.call(answer=handler) for _ in range(3)]
     assert {(each.status, each.entered) for each in replies} == {(503, True)}
@@ -101,10 +103,18 @@ def test_under_flask_cors_preflights_are_bounded_if_the_view_runs_for_them(metho
     assert sum(each.status == 200 for each in replies) == answered
 
 
-def test_a_dependencys_refusal_spends_nothing(guarded):
-    service = guarded(rate_limit=ONCE)
-    assert [service.call(answer=DATABASE_IS_AWAY).status for _ in range(3)] == [503] * 3
-    assert [service.call().status for _ in range(2)] == [200, 429]
+@pytest.mark.parametrize("is_caught", [False, True])
+def test_a_dependencys_outage_lifts_no_limit(guarded, is_caught):
+    audit = Dependency("audit").protect(int)
+
+    def log_in(request):
+        with suppress(*[Refused] * is_caught):
+            audit()
+        return 503
+
+    service = guarded(rate_limit=RateLimit("5/minute", per="client"))
+    service.guard.open("dependency:audit")
+    assert [service.call(answer=log_in).status for _ in range(7)] == [503] * 5 + [429] * 2
 
 
 def test_nor_does_it_where_the_framework_catches_it():
@@ -114,10 +124,60 @@ def test_nor_does_it_where_the_framework_catches_it():
     app = flask.Flask(__name__)
     app.get("/")(view)
     app.wsgi_app = WSGIGuardrail(app.wsgi_app, rate_limit=ONCE)
-    replies = [call_wsgi(app, "GET /") for _ in range(3)]
-    assert {(each.status, "x-ratelimit-limit" in each.headers) for each in replies} == {
-        (503, False)
+    assert [call_wsgi(app, "GET /").status for _ in range(2)] == [503, 429]
+
+
+@pytest.mark.parametrize(("counted", "then"), [(401, 503), (503, 429)])
+def test_a_refusal_from_further_in_is_counted_by_its_status(guarded, counted, then):
+    service = guarded(rate_limit=RateLimit("1/minute", per="all", count_statuses=[counted]))
+    assert [service.call(answer=DATABASE_IS_AWAY).status for _ in range(2)] == [503, then]
+
+
+@pytest.mark.parametrize(("counted", "then"), [(500, 504), (504, 429)])
+def test_so_is_a_response_timeout(counted, then):
+    limit = RateLimit("1/minute", per="all", count_statuses=[counted])
+    app = Guardrail(lambda *_: asyncio.Future(), rate_limit=limit, response_timeout="1ms")
+    assert [call_asgi(app, "GET /").status for _ in range(2)] == [504, then]
+
+
+@pytest.mark.parametrize("work", [None, "time", "a dependency", "a charge"])
+def test_a_named_limits_refusal_gives_back_only_what_no_work_has_followed(guarded, work):
+    limits = {
+        name: RateLimit("9/minute", per="all") for name in ("rule", "first", "second", "bill")
     }
+    service = guarded(limits=limits, rules={"/": Rule(limits="rule")})
+    rule, first, second, bill = map(service.guard.limit, limits)
+    works = {
+        "time": lambda: service.clock.advance(0.2),
+        "a dependency": Dependency("users").protect(int),
+        "a charge": bill.charge,
+    }
+
+    def handler(request):
+        first.spend()
+        works.get(work, int)()
+        second.spend()
+        bill.spend(cost=10)
+
+    reply = service.call(answer=handler)
+    assert (reply.status, reply.headers["x-ratelimit-remaining"]) == (429, "0")
+    left = [each.usage().remaining for each in (rule, first, second)]
+    assert left == ([8, 8, 9] if work else [9, 9, 9])
+
+
+@pytest.mark.parametrize(("inside", "then"), [("named", 429), ("dependency", 503)])
+def test_guards_in_one_another_go_by_the_same_rule(inside, then):
+    guard = Guard(limits={"api": RateLimit("1/minute")}, clock=ManualClock())
+
+    def view(environ, start_response):
+        guard.limit("api").spend(cost=2) if inside == "named" else None
+        raise DATABASE_IS_AWAY
+
+    app = WSGIGuardrail(WSGIGuardrail(view, guard=guard), rate_limit=ONCE, clock=ManualClock())
+    assert call_wsgi(app, "GET /").status == then
+    assert call_wsgi(app, "GET /").status == 429
+    [route] = app.guard.snapshot().routes.values()
+    assert route.refusals["rate_limit"] == (inside == "dependency")
 
 
 @pytest.mark.parametrize("protocol", ["asgi", "wsgi"])

@@ -116,7 +116,7 @@ def test_a_worker_that_starts_while_the_file_is_broken_gets_the_last_good_rules(
     with serve(f"{GUNICORN} {preload}", app, env) as server:
         first = server.get("/ok").json()
         save(rules, RULES)
-        eventually(lambda: any(f.read_text() == RULES for f in tmp_path.glob("*/rules-*/rules")))
+        eventually(lambda: any("5/hour" in f.read_text() for f in tmp_path.glob("*/*/versions")))
         save(rules, "[rules")
         os.kill(first, signal.SIGKILL)
         eventually(lambda: not os.path.exists(f"/proc/{first}"))

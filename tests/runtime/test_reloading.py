@@ -6,12 +6,13 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from guardrail import Guard
+from guardrail import Guard, Refused
 from guardrail._runtime.rules_file import RulesFile
 from guardrail._runtime.runtime import Runtime
 from guardrail.events import ReloadFailed, RulesReloaded
 from guardrail.testing import ManualClock
 from tests.support.operating import save
+from tests.support.redis_servers import new_name
 from tests.support.service import Service
 from tests.support.waiting import eventually
 
@@ -64,6 +65,55 @@ def test_requests_in_flight_and_in_the_queue_carry_over(follow, path, adapter):
     assert service.call("/a").reason == "concurrency"
     assert [first.finish().status, waiter.finish().status] == [200, 200]
     assert service.guard.snapshot().caps["/a"].in_flight == 0
+
+
+def test_predicted_waiters_keep_nobody_back_once_the_cap_is_enforced(follow):
+    rules = "max_queueing_time = 60\n" + cap(2)
+    service = follow(rules + 'mode = "shadow"')
+    still_running, *others = (service.start("/a") for _ in range(8))
+    service.clock.advance(2)
+    assert all(each.finish().status == 200 for each in others)
+    service.edit(rules)
+    counts = service.guard.snapshot().caps["/a"]
+    assert (counts.in_flight, counts.queued) == (1, 0)
+    assert [service.start("/a").entered for _ in range(2)] == [True, False]
+    assert still_running.finish().status == 200
+
+
+@pytest.mark.parametrize("scopes", [("server", "cluster"), ("cluster", "server")])
+def test_a_cap_holds_through_a_change_of_scope(follow, redis_server, scopes):
+    settings = f'name = "{new_name()}"\nredis = "{redis_server.url}"\nmax_queueing_time = 60\n'
+    before, after = (settings + cap(f'{{ limit = 2, scope = "{each}" }}') for each in scopes)
+    service = follow(before, "asyncio")
+    requests = [service.start("/a") for _ in range(4)]
+    assert isinstance(service.edit(after), RulesReloaded)
+    requests.append(service.start("/a"))
+    while requests:
+        eventually(lambda: sum(each.entered for each in requests) >= min(2, len(requests)))
+        running = [each for each in requests if each.entered]
+        assert len(running) <= 2
+        requests.remove(running[0].finish())
+
+
+@pytest.mark.parametrize("limit", ["", "[limits.api]\nlimit = 2"])
+def test_a_limit_that_code_spends_from_stays_a_rate_limit(follow, limit):
+    service = follow('[limits.api]\nrate = "1/hour"')
+    service.guard.limit("api").spend("a")
+    assert "the app uses it" in service.edit(f"version = 1\n{limit}").problem
+    with pytest.raises(Refused):
+        service.guard.limit("api").spend("a")
+
+
+def test_a_change_is_taken_back_once_a_handler_asks_for_a_limit_that_it_removed(follow):
+    service = follow('[limits.api]\nrate = "1/hour"')
+    service.call()
+    assert isinstance(service.edit(cap(1)), RulesReloaded)
+
+    def view(request):
+        service.guard.limit("api").spend()
+
+    assert [service.call(answer=view).status for _ in range(2)] == [200, 429]
+    assert "the app uses it" in service.edit().problem
 
 
 def test_an_open_breaker_and_a_spent_rate_carry_over(follow):

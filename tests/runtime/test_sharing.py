@@ -17,6 +17,7 @@ from guardrail import Guard
 from guardrail._shared import discovery, file
 from guardrail._shared.discovery import ListeningSocket, Server
 from guardrail.events import StoreFailed, StoreRecovered
+from tests.support.permits import From, admit, permit_for
 from tests.support.servers import ROOT, UVICORN
 from tests.support.service import Service
 from tests.support.stage import ASGI, GUNICORN, WSGI, staged
@@ -290,3 +291,35 @@ def test_a_real_server_with_a_planted_folder_serves_and_says_why(root):
         assert stage.get("/hold/b").status_code == 503
         assert stage.log().count(f"{FAILED}, so limits count per process: {root} is open") == 1
         assert not list(root.iterdir())
+
+
+def test_waiters_and_slots_go_along_to_a_new_file(worker, root):
+    first, second = worker(max_queueing_time=60), worker(max_queueing_time=60)
+    running, waiter = first.start(), second.start()
+    os.remove(*root.glob("*/state"))
+    for each in first, second:
+        each.sharing.check()
+    assert first.recovers() and second.recovers()
+    cap = first.guard.snapshot().caps["*"]
+    assert (cap.in_flight, cap.queued, waiter.entered) == (1, 1, False)
+    running.finish()
+    eventually(lambda: second.guard._runtime.binder.caps.update() or waiter.entered)
+
+
+def test_a_cap_for_each_key_refuses_nobody_for_a_full_disk(worker, monkeypatch, caplog):
+    guard = worker().guard
+    guard.set("*", max_concurrency={"limit": 1, "per": "client"})
+
+    def hold(number):
+        permit = permit_for(guard, request=From(f"10.0.{number // 256}.{number % 256}"))
+        return admit(permit) is None
+
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    assert hold(0)
+    with monkeypatch.context() as patch:
+        patch.setattr(file, "reserve", full)
+        assert all(map(hold, range(1, 150)))
+        assert not any(map(hold, range(150)))
+    assert "each worker counts those" in caplog.text

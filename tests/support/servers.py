@@ -29,6 +29,8 @@ GRANIAN_WSGI = "granian {app} --port {port} --interface wsgi --blocking-threads 
 GUNICORN = "gunicorn {app} -b 127.0.0.1:{port}"
 DAPHNE = "daphne -b 127.0.0.1 -p {port} {app}"
 WAITRESS = "waitress --listen=127.0.0.1:{port} --threads=8 {app}"
+UWSGI = "uwsgi --module {app} --http-socket 127.0.0.1:{port}"
+UWSGI_ROUTER = UWSGI.replace("--http-socket", "--http")
 
 
 _used_ports = set()
@@ -92,6 +94,13 @@ class Server:
         return False
 
 
+def _program(name, *arguments):
+    if name != "uwsgi":
+        return [sys.executable, "-m", name, *arguments]
+    quiet = "--need-app", "--disable-logging"
+    return [Path(sys.executable).with_name(name), "--home", sys.prefix, *quiet, *arguments]
+
+
 @contextlib.contextmanager
 def serve(command, app, env=None, port=None, wait=True, cwd=ROOT):
     """Runs `python -m COMMAND`, in which {socket} asks for a Unix socket in place of {port}."""
@@ -99,7 +108,7 @@ def serve(command, app, env=None, port=None, wait=True, cwd=ROOT):
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
         socket_path = f"{folder}/s.sock" if "{socket}" in command else None
         process = subprocess.Popen(
-            [sys.executable, "-m", *command.format(app=app, port=port, socket=socket_path).split()],
+            _program(*command.format(app=app, port=port, socket=socket_path).split()),
             cwd=cwd,
             env=os.environ | {"PYTHONPATH": str(ROOT), "XDG_RUNTIME_DIR": folder} | (env or {}),
             stdin=subprocess.DEVNULL,
