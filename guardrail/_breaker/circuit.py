@@ -9,14 +9,16 @@
 - There is no timer: each request first applies what time alone has changed.
 - It is never stuck. A probe ends on every path, or times out. One that waits for its client's
   upload gives its place to another.
-- While one client's calls alone have opened it, others pass as bystanders. One bad call among
-  them opens it for all.
+- While it is open for one client, the culprit, it is closed for the others. They are bystanders,
+  whose calls are judged by the same thresholds, in a window that starts empty. They may probe, so
+  that it closes once the culprit has gone, but a bad probe of theirs is just one more bad call.
 """
 
 from collections.abc import Callable, Set
 from ctypes import Structure, c_double, c_int64, c_uint8, c_uint32
 from typing import Any, NamedTuple
 
+from guardrail._breaker.blame import Blame
 from guardrail._breaker.settings import MOST_PROBES, Breaker
 from guardrail._breaker.slow_calls import SlowCallTracker
 from guardrail._breaker.window import FAILED, Window
@@ -44,8 +46,8 @@ class CircuitRecord(Structure):
         ("failed_rounds", c_int64),
         ("probes_passed", c_int64),
         ("culprit", c_uint32),  # the one client that it is open for; 0: all
-        ("last_client", c_uint32),  # whose call was the last to go badly
-        ("in_a_row", c_int64),  # and how many were that client's
+        ("bystanders_since", c_int64),  # the generation from which the window is theirs, or 0
+        ("blame", Blame),
         ("entered", c_int64 * len(STATE_NAMES)),
         ("probe_due", c_double * MOST_PROBES),  # 0: free. Below 0: paused, and free from -that on
         ("probe_owner", c_uint8 * MOST_PROBES),
@@ -100,10 +102,21 @@ class Circuit:
             return earlier
         if record.state == CLOSED:
             return record.generation, NOT_A_PROBE
+        is_bystander = self.is_bystander(caller)
+        if is_bystander and not record.bystanders_since:
+            self._window.clear()  # not before, so that it shows why the breaker opened
+            record.bystanders_since = record.generation
         if record.state == HALF_OPEN and (probe := self._probe(now)):
             return probe
-        is_bystander = record.culprit and record.culprit != self.client_of(caller)
         return (record.generation, BYSTANDER) if is_bystander else None
+
+    def is_bystander(self, caller: object) -> bool:
+        """Returns whether it is open for one client only, and this is not that client's call."""
+        return bool(self.record.culprit) and self.record.culprit != self.client_of(caller)
+
+    def outlasts_rounds(self, ticket: Ticket) -> bool:
+        """Returns whether it is a bystander's, for whom nothing has changed since."""
+        return ticket[1] == BYSTANDER and 0 < self.record.bystanders_since <= ticket[0]
 
     def pause(self, since: float, ticket: Ticket) -> None:
         """Records that a call waits for its client. `since` is now, less its earlier waits."""
@@ -123,26 +136,31 @@ class Circuit:
 
     def report(self, now: float, ticket: Ticket, verdict: int, caller: object = None) -> None:
         """Records the end of a call of this generation. `verdict` has FAILED and SLOW as bits."""
-        if ticket[1] != NOT_A_PROBE:
+        if ticket[1] >= 0:
             self._report_probe(now, ticket, verdict, caller)
         elif self._window.add(now, verdict):  # calls that hang are judged as others arrive
             if verdict:
-                self._blame(self.client_of(caller))
+                self._blame(now, caller)
             self._judge(now)
 
     def report_broken_off(self, now: float, ticket: Ticket, outcome: int, caller: object) -> None:
         """Records that a call which had responded well did not complete its response."""
-        if ticket[0] != self.record.generation:
+        if ticket[0] != self.record.generation and not self.outlasts_rounds(ticket):
             return
-        if ticket[1] != NOT_A_PROBE:
+        if ticket[1] >= 0 and not self.is_bystander(caller):
             if outcome == FAILURE:
                 self._report_probe(now, ticket, FAILED, caller)
         elif outcome == FAILURE:
             self._window.turn_to_failure(now)
-            self._blame(self.client_of(caller))
+            self._blame(now, caller)
             self._judge(now)
         else:
             self._window.drop_a_success(now)
+
+    def fail_round(self, now: float, ticket: Ticket) -> None:
+        """Opens it for all, for a probe whose failure cannot have been its client's doing."""
+        if ticket[0] == self.record.generation or self.record.culprit:
+            self._open(now, "probe_failed", 0)
 
     def withdraw(self, ticket: Ticket) -> None:
         """Ends a call that tells nothing about the route. Another may probe in its stead."""
@@ -158,17 +176,20 @@ class Circuit:
             if slow_calls and slow_calls.overdue(now):
                 self._judge(now)
             return
+        hung = slow_calls.record if slow_calls and slow_calls.overdue(now) else None
+        if hung and record.culprit not in (0, hung.overdue_client):
+            hung = None
+            self._judge(now)
         # The round failed when the probe ran out of time, not when somebody noticed.
-        if slow_calls and slow_calls.overdue(now):
-            since = min(now, slow_calls.record.latest_due or now)
-            self._open(since, "probe_slow", self._if_culprit(slow_calls.record.overdue_client))
+        if hung:
+            self._open(min(now, hung.latest_due or now), "probe_slow", record.culprit)
         elif late := [due for due in record.probe_due[:] if 0 < due <= now]:
             self._open(min(late), "probe_timeout", record.culprit)
         if record.state == OPEN and now >= record.open_until:
             self._enter(now, HALF_OPEN, "cool_down_over")
 
     def close(self, now: float, cause: str) -> None:
-        self.record.failed_rounds = self.record.culprit = 0
+        self.record.failed_rounds = self.record.culprit = self.record.bystanders_since = 0
         self._window.clear()
         self._enter(now, CLOSED, cause)
 
@@ -177,8 +198,8 @@ class Circuit:
 
     def totals(self, now: float) -> tuple[int, int, int, int]:
         """Returns calls, failures and slow calls, with those that hang; and those that hang."""
-        calls, failures, slow = self._window.totals(now)
         hung = self.slow_calls.overdue(now) if self.slow_calls else 0
+        calls, failures, slow = self._window.totals(now, hung)
         return calls + hung, failures, slow + hung, hung
 
     def forget_departed(self) -> None:
@@ -207,33 +228,32 @@ class Circuit:
         self.review(now)
         if generation != record.generation:
             return
-        if verdict:
+        is_bystander = self.is_bystander(caller)
+        if verdict and not is_bystander:
             cause = "probe_failed" if verdict & FAILED else "probe_slow"
-            self._blame(self.client_of(caller))
+            record.blame.extend_run(client := self.client_of(caller))
             # Or one client could keep it open for all, by failing every probe.
-            is_culprit = record.last_client == record.culprit or record.in_a_row >= _ROUNDS_TO_BLAME
-            self._open(now, cause, record.last_client if is_culprit else 0)
-        elif probe != BYSTANDER:
-            record.probe_due[probe] = 0
-            record.probes_passed += 1
-            if record.probes_passed >= self.config.probes:
-                self.close(now, "probes_passed")
+            is_culprit = record.culprit or record.blame.in_a_row >= _ROUNDS_TO_BLAME
+            self._open(now, cause, client if is_culprit else 0)
+            return
+        record.probe_due[probe] = 0
+        record.probes_passed += 0 if verdict else 1
+        if record.probes_passed >= self.config.probes:
+            self.close(now, "probes_passed")
+        elif is_bystander:
+            self.report(now, (generation, BYSTANDER), verdict, caller)
 
-    def _blame(self, client: int) -> None:
-        record = self.record
-        record.in_a_row = record.in_a_row + 1 if client == record.last_client else 1
-        record.last_client = client
+    def _blame(self, now: float, caller: object) -> None:
+        _, failures, slow = self._window.totals(now)
+        self.record.blame.vote(self.client_of(caller), max(failures, slow))
 
-    def _sole_culprit(self, failures: int, slow: int, hung: int) -> int:
-        """Returns the client that all the bad calls in the window came from, or 0."""
-        record, ended = self.record, max(failures, slow - hung)
-        clients = {record.last_client if record.in_a_row >= ended else 0} if ended else set[int]()
-        if hung and self.slow_calls:
-            clients.add(self.slow_calls.record.overdue_client)
-        return clients.pop() if len(clients) == 1 else 0
-
-    def _if_culprit(self, client: int) -> int:
-        return client if client == self.record.culprit else 0
+    def _culprit(self, calls: int, ended: int, hung: int) -> int:
+        """Returns the one client to open for, given how many bad calls ended and hang, or 0."""
+        if self.record.culprit:  # the calls were those of the bystanders
+            return 0
+        hung_client = self.slow_calls.record.overdue_client if self.slow_calls else 0
+        rate = min(self.config.error_rate or 1, self.config.slow_call_rate or 1)
+        return int(self.record.blame.culprit(calls, ended, hung, hung_client, rate))
 
     def _judge(self, now: float) -> None:
         config = self.config
@@ -250,12 +270,13 @@ class Circuit:
             cause = "all_slots_hung"
         else:
             return
-        self._open(now, cause, self._sole_culprit(failures, slow, hung))
-        self.record.in_a_row = 0  # from here on it counts rounds of probes
+        self._open(now, cause, self._culprit(calls, max(failures, slow - hung), hung))
+        self.record.blame.in_a_row = 0  # from here on it counts rounds of probes
 
     def _open(self, now: float, cause: str, culprit: int) -> None:
         record, config = self.record, self.config
-        record.culprit = culprit
+        if culprit != record.culprit:
+            record.culprit, record.bystanders_since = culprit, 0
         record.failed_rounds = record.failed_rounds + 1 if record.state == HALF_OPEN else 0
         grown = config.open_for * 2 ** min(record.failed_rounds, _MOST_DOUBLINGS)
         record.open_until = _after(now, min(grown, config.max_open_for or config.open_for))

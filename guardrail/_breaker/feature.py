@@ -7,6 +7,7 @@ from guardrail._breaker.circuit import Circuit, Transition
 from guardrail._breaker.gate import BreakerGate
 from guardrail._breaker.records import BreakerShape, log_transition, open_circuit
 from guardrail._breaker.settings import Breaker
+from guardrail._config.owner import DEPENDENCY
 from guardrail._core.context import Feature, GuardContext
 from guardrail._core.counters import Counters
 from guardrail._core.refusal import Refusals
@@ -37,7 +38,9 @@ class Breakers(Feature):
         context, shape = self._context, BreakerShape.of(config, is_shadow)
         announce = partial(self._announce, route, is_shadow)
         circuit = open_circuit(context.store, route, shape, config, announce, cap)
-        circuit.client_of, self._circuits[route, is_shadow] = self._client_number, circuit
+        is_outgoing = route.startswith(DEPENDENCY)
+        circuit.client_of = self._client_behind if is_outgoing else self._client_number
+        self._circuits[route, is_shadow] = circuit
         counters = Counters() if is_shadow else context.counters(route)
         return BreakerGate(circuit, rule, refusals, counters)
 
@@ -46,6 +49,9 @@ class Breakers(Feature):
             with self._context.store.lock:
                 circuit.review(self._context.clock())
         self._context.store.run_deferred()
+
+    def _client_behind(self, call: Request) -> int:
+        return self._client_number(call.made_for or call)
 
     def _announce(self, route: str, is_shadow: bool, transition: Transition) -> None:
         """Reports a transition, once the caller's lock is released."""

@@ -101,6 +101,8 @@ class BreakerGate(Gate):
                 self.circuit.withdraw(ticket)
             else:
                 self.circuit.report(now, ticket, verdict, permit.request)
+        elif ticket and verdict is not None and self.circuit.outlasts_rounds(ticket):
+            self.circuit.report(now, ticket, verdict, permit.request)
 
     def broke_off(self, permit: Passage, now: float) -> None:
         if (ticket := permit.tokens.get(self)) and permit.outcome is not None:
@@ -109,7 +111,10 @@ class BreakerGate(Gate):
     def probe_round(self, permit: Passage) -> int | None:
         """Returns the breaker's generation, if the request is one of its probes."""
         ticket = permit.tokens.get(self)
-        return ticket[0] if ticket and ticket[1] != NOT_A_PROBE else None
+        return ticket[0] if ticket and ticket[1] >= 0 else None
+
+    def is_closed_for(self, permit: Passage) -> bool:
+        return self._record.state == CLOSED or self.circuit.is_bystander(permit.request)
 
     def _verdict(self, permit: Passage, is_slow: bool) -> int | None:
         """Returns what went badly in a call, or None if it tells nothing about the route."""

@@ -7,6 +7,7 @@ from ctypes import Structure, c_bool, c_char, c_double, c_int32, c_int64
 from dataclasses import asdict
 
 from guardrail._breaker.circuit import Circuit, CircuitRecord, Transition
+from guardrail._breaker.history import History
 from guardrail._breaker.settings import Breaker
 from guardrail._breaker.slow_calls import SlowCallRecord, SlowCallTracker
 from guardrail._breaker.window import CountWindow, TimeWindow, Window, WindowRecord
@@ -25,14 +26,17 @@ class BreakerShape(Structure):
     _fields_ = [
         ("window", c_double),  # 0: the route has no breaker
         ("window_calls", c_int32),
+        ("reaches_for", c_int64),  # the calls that its window reaches back for, if it does
         ("tracks_slow_calls", c_bool),
         ("is_shadow", c_bool),
     ]
 
     @classmethod
     def of(cls, config: Breaker, is_shadow: bool) -> "BreakerShape":
+        reaches_for = config.min_calls if config.reaches_back else 0
+        tracks_slow_calls = bool(config.slow_call_duration)
         return cls(
-            config.window, config.window_calls or 0, bool(config.slow_call_duration), is_shadow
+            config.window, config.window_calls or 0, reaches_for, tracks_slow_calls, is_shadow
         )
 
 
@@ -78,7 +82,12 @@ def open_circuit(
         name = f"{calls}calls {route}"
         window = CountWindow(record(WindowRecord, name), store.buffer("WindowRing", name, calls))
     else:
-        window = TimeWindow(record(WindowRecord, f"{shape.window!r}s {route}"), shape.window)
+        name, history = f"{shape.window!r}s {route}", None
+        if calls := shape.reaches_for:
+            buffer = store.buffer("WindowHistory", f"{calls}calls {route}", History.size(calls))
+            with store.lock:
+                history = History(memoryview(bytearray(buffer)) if as_a_copy else buffer, calls)
+        window = TimeWindow(record(WindowRecord, name), shape.window, history)
     workers, slow_calls = store.workers, None
     if shape.tracks_slow_calls:
         slow_calls = SlowCallTracker(record(SlowCallRecord, route), workers.index)

@@ -26,8 +26,9 @@ MOST_PROBES = 100
 class Breaker(Model):
     """Stops calling a route that fails or hangs, and tries it again after a cool-down.
 
-    `Breaker()` opens when half of at least 20 calls in 10 s fail. Add `slow_call_duration`
-    to count slow and hung calls as well.
+    `Breaker()` opens when half of the calls of the last 10 s have failed. Where those are fewer
+    than 20, it goes by the last 20 within ten minutes. Add `slow_call_duration` to count slow and
+    hung calls as well.
     """
 
     error_rate: OrOff[Ratio] = 0.5
@@ -43,6 +44,19 @@ class Breaker(Model):
     probe_timeout: PositiveDuration = default(30.0)
     failure_statuses: Converted[Iterable[int], Statuses] = default(SERVER_ERRORS)
     mode: Choice[Mode] | None = None  # or else its rule's
+
+    @property
+    def reaches_back(self) -> bool:
+        """Whether its window grows until it has `min_calls` calls, as one that is not set does."""
+        return not self.window_calls and "window" not in self.model_fields_set
+
+    def __eq__(self, other: object) -> bool:
+        # pydantic may compare only values, and `window=10` is not the default.
+        is_alike = isinstance(other, Breaker) and self.reaches_back == other.reaches_back
+        return is_alike and self.__dict__ == other.__dict__
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.__dict__.values()))
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:

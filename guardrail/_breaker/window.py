@@ -2,6 +2,8 @@
 
 from ctypes import Structure, c_int64
 
+from guardrail._breaker.history import History
+
 FAILED, SLOW, _CALL = 1, 2, 4  # the bits of a call's verdict
 _BUCKETS = 10
 
@@ -23,13 +25,16 @@ class WindowRecord(Structure):
 
 
 class TimeWindow:
-    """The calls of the last `seconds`, in ten buckets that expire whole."""
+    """The calls of the last `seconds`, in ten buckets that expire whole.
 
-    def __init__(self, record: WindowRecord, seconds: float) -> None:
-        self.record, self._width = record, seconds / _BUCKETS
+    With a `history`, its totals reach further back while those calls are too few.
+    """
+
+    def __init__(self, record: WindowRecord, seconds: float, history: History | None) -> None:
+        self.record, self._width, self._history = record, seconds / _BUCKETS, history
 
     def add(self, now: float, verdict: int) -> int:
-        """Adds a call. Returns 0 unless the window now holds a failed or a slow one."""
+        """Adds a call. Returns 0 unless a recent one was bad: old trouble alone opens nothing."""
         record = self.record
         if now / self._width >= record.position + 1:
             self._slide(now)
@@ -41,41 +46,66 @@ class TimeWindow:
 
     def turn_to_failure(self, now: float) -> None:
         """Counts a call that was added as a success as a failure instead."""
-        calls, failures, _ = self.totals(now)
-        self.add(now, FAILED)
-        if calls > failures:
-            self.record.calls -= 1
+        self._slide(now)
+        record, verdict, newest = self.record, FAILED, self._newest()
+        ended = [record.buckets[(record.position - age) % _BUCKETS] for age in range(1, _BUCKETS)]
+        older = self._history.buckets(record.position) if self._history else ()
+        for age, bucket in enumerate((newest, *ended, *older)):
+            if bucket[0] > bucket[1]:
+                was_slow = 1 if bucket[2] == bucket[0] else 0
+                verdict |= SLOW * was_slow
+                bucket[0], bucket[2] = bucket[0] - 1, bucket[2] - was_slow
+                if age < _BUCKETS:
+                    record.calls, record.slow = record.calls - 1, record.slow - was_slow
+                break
+        self.add(now, verdict)
 
     def drop_a_success(self, now: float) -> None:
         """Forgets a success of the newest bucket. A bucket that has ended stays as it is."""
-        calls, failures, slow = self.totals(now)
-        ended = self._sums()
-        if calls - ended[0] > max(failures - ended[1], slow - ended[2]):
+        self._slide(now)
+        calls, failures, slow = self._newest()
+        if calls > max(failures, slow):
             self.record.calls -= 1
 
-    def totals(self, now: float) -> Totals:
+    def totals(self, now: float, running: int = 0) -> Totals:
+        """`running` is how many calls that have not ended are judged along with these."""
+        self._slide(now)
         record = self.record
-        if now / self._width >= record.position + 1:
-            self._slide(now)
-        return record.calls, record.failures, record.slow
+        calls, failures, slow = (
+            self._history.make_up(record.position, record.calls + running)
+            if self._history
+            else (0, 0, 0)
+        )
+        return record.calls + calls, record.failures + failures, record.slow + slow
 
     def clear(self) -> None:
         record = self.record
         for bucket in record.buckets:
             bucket[:] = 0, 0, 0
         record.calls = record.failures = record.slow = 0
+        if self._history:
+            self._history.clear()
 
     def _slide(self, now: float) -> None:
-        """Ends the newest bucket, and drops those that have expired."""
+        """Ends the newest bucket if its time is over, and drops those that have expired."""
         record, newest = self.record, int(now / self._width)
+        if newest <= record.position:
+            return
         ending = record.buckets[record.position % _BUCKETS]
         ending[:] = 0, 0, 0
-        totals = record.calls, record.failures, record.slow
-        ending[:] = [total - ended for total, ended in zip(totals, self._sums(), strict=True)]
-        for number in range(max(record.position, newest - _BUCKETS) + 1, newest + 1):
-            record.buckets[number % _BUCKETS][:] = 0, 0, 0
+        ending[:] = self._newest()
+        oldest = record.position - _BUCKETS + 1
+        for number in range(oldest, min(record.position, newest - _BUCKETS) + 1):
+            expired = record.buckets[number % _BUCKETS]
+            if self._history:
+                self._history.push(number, expired[:])
+            expired[:] = 0, 0, 0
         record.calls, record.failures, record.slow = self._sums()
         record.position = newest
+
+    def _newest(self) -> list[int]:
+        totals = self.record.calls, self.record.failures, self.record.slow
+        return [total - ended for total, ended in zip(totals, self._sums(), strict=True)]
 
     def _sums(self) -> list[int]:
         return [sum(each) for each in zip(*(b[:] for b in self.record.buckets), strict=True)]
@@ -106,7 +136,7 @@ class CountWindow:
         if (entry := self._newest_success()) >= 0:
             self._put(entry, 0)
 
-    def totals(self, now: float) -> Totals:
+    def totals(self, now: float, running: int = 0) -> Totals:
         record = self.record
         return record.calls, record.failures, record.slow
 

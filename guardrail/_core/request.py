@@ -56,6 +56,7 @@ class Request:
     method = path = ""
     has_client = False
     blocks_a_thread = False  # while it waits
+    made_for: "Request | None" = None  # of an outgoing call: the request whose handler makes it
     # What the app's own code has passed to a named limit, in place of the limit's settings.
     key: object = None
     plan: object = None
@@ -81,6 +82,10 @@ class Request:
     def client_address(self) -> str | None:
         """Returns the address that `per="client"` counts, behind trusted proxies too."""
         return None
+
+    def account(self) -> int:
+        """Returns a number for the host and the credential of an outgoing HTTP call, or else 0."""
+        return 0
 
     def queue_wait(self) -> QueueWait | None:
         """Returns how long it waited before the guard, if that can be seen. It never raises."""

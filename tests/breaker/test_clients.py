@@ -25,17 +25,61 @@ def test_others_are_served_however_many_run_at_once(tripped):
     assert (tripped.call(**CULPRIT).status, breaker(tripped).one_client) == (503, True)
 
 
-@pytest.mark.parametrize("bad_call", [{"answer": 500}, {"takes": 2}])
-def test_one_bad_call_among_them_opens_it_for_all(tripped, bad_call):
+BAD_CALLS = [{"answer": 500}, {"takes": 1.01}]
+
+
+@pytest.mark.parametrize("bad_call", BAD_CALLS)
+@pytest.mark.parametrize("after", [0, 10], ids=["open", "half-open"])
+def test_one_bad_call_among_them_shuts_nobody_out(tripped, bad_call, after):
+    assert {tripped.call(**OTHER).status for _ in range(25)} == {200}
+    tripped.clock.advance(after)
     assert tripped.call(**bad_call, **OTHER).entered
+    assert [tripped.call(**each).status for each in (OTHER, THIRD)] == [200, 200]
+    assert breaker(tripped).one_client
+
+
+@pytest.mark.parametrize("bad_call", BAD_CALLS)
+def test_their_calls_are_judged_by_the_thresholds(tripped, bad_call):
+    assert all(tripped.call(**bad_call, **(OTHER, THIRD)[n % 2]).entered for n in range(20))
     assert [tripped.call(**each).status for each in (OTHER, THIRD, CULPRIT)] == [503] * 3
     assert not tripped.guard.snapshot().transitions[-1].one_client
 
 
-def test_so_does_one_that_hangs(tripped):
-    tripped.start(**OTHER)
+@pytest.mark.parametrize(("hung", "others_get"), [(1, 200), (20, 503)])
+def test_so_are_those_that_hang(tripped, hung, others_get):
+    for _ in range(hung):
+        tripped.start(**OTHER)
     tripped.clock.advance(2)
-    assert tripped.call(**THIRD).status == 503
+    assert tripped.call(**THIRD).status == others_get
+
+
+def test_their_calls_count_though_the_culprit_has_probed_meanwhile(guarded):
+    service = guarded(breaker=Breaker(min_calls=2))
+    service.call(answer=500, **CULPRIT), service.call(answer=500, **CULPRIT)
+    running = [service.start(**OTHER), service.start(**THIRD)]
+    service.clock.advance(10)
+    assert service.call(answer=500, **CULPRIT).entered
+    assert [each.finish(500).status for each in running] == [500, 500]
+    assert service.call(**OTHER).status == 503
+
+
+@pytest.mark.parametrize("position", [0, 5, 9])
+def test_a_stray_failure_of_healthy_others_does_not_hide_the_culprit(guarded, position):
+    service = guarded(breaker=Breaker())
+    for number in range(10):
+        service.call(**THIRD)
+        service.call(answer=500, **(OTHER if number == position else CULPRIT))
+    assert [service.call(**each).status for each in (CULPRIT, OTHER, THIRD)] == [503, 200, 200]
+
+
+def test_a_clients_earlier_failures_do_not_make_it_the_culprit_of_an_outage(guarded):
+    service = guarded(breaker=Breaker())
+    for _ in range(40):
+        service.call(answer=500, **CULPRIT), service.call(**OTHER), service.call(**OTHER)
+    service.clock.advance("1h")
+    for number in range(20):
+        service.call(answer=500 if number > 9 else 200, client=f"192.0.2.{10 + number}")
+    assert service.call(**THIRD).status == 503
 
 
 def test_the_culprits_failed_probe_shuts_nobody_else_out(tripped):
