@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+from guardrail._adapter.exchange import current
 from guardrail._core.counters import FAILURE
 from guardrail._core.permit import Permit
 from guardrail._core.request import Request
@@ -18,6 +19,7 @@ class Attempt(Request):
     def __init__(self, route: Route, judge: Judge, blocks_a_thread: bool) -> None:
         self.permit, self._judge = Permit(route, self), judge
         self.blocks_a_thread, self.kept = blocks_a_thread, False
+        self.made_for = current.get()
 
     def __enter__(self) -> Self:
         return self

@@ -22,7 +22,7 @@ from guardrail._runtime.forks import watch_forks
 from guardrail._runtime.route_status import RouteStatus
 from guardrail._runtime.runtime import Runtime
 from guardrail._runtime.serving import serving
-from guardrail._shared.status import Holdoff
+from guardrail._shared.status import Holdoff, hold_off, holdoff_name
 from guardrail.outbound._holdoff import HoldoffGate
 from guardrail.outbound._judge import Judge
 from guardrail.outbound._pool import ThreadPool
@@ -95,12 +95,12 @@ class Binding:
         self.spans_servers |= bool(self.settings.max_retry_after)
         return self
 
-    def hold_off(self, seconds: float) -> None:
-        """Keeps all workers and servers from calling it for so long."""
-        context = self.runtime().context
-        context.store.record(Holdoff, self.key).extend(context.clock() + seconds)
+    def hold_off(self, account: int, seconds: float) -> None:
+        """Keeps all workers and servers from calling it with that account for so long."""
+        context, name = self.runtime().context, holdoff_name(self.key, account)
+        hold_off(context.store, name, context.clock() + seconds)
         if context.redis and context.redis.is_usable():
-            context.redis.later(Operation(["fleet.holdoffs", self.key, seconds], ["holdoffs"]))
+            context.redis.later(Operation(["fleet.holdoffs", name, seconds], ["holdoffs"]))
             context.flush_redis_unless_serving()
             context.store.run_deferred()
 
@@ -109,7 +109,7 @@ class Binding:
         for runtime in {self._runtime, self.runtime()}:
             if runtime:
                 runtime.store.record(RetryRecord, self.key).debt = 0
-                runtime.store.record(Holdoff, self.key).until = 0.0
+                runtime.store.record(Holdoff, self.key).clear()
                 runtime.override(make_override(runtime.clock(), self.key, "reset"))
         self._detach()
 

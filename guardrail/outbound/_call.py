@@ -6,11 +6,11 @@ from random import random
 from typing import Any
 
 from guardrail._adapter.exchange import noted
-from guardrail._breaker.circuit import CLOSED
 from guardrail._breaker.gate import after_cool_down
 from guardrail._core.context import GuardContext
 from guardrail._core.counters import FAILURE, REASONS, SUCCESS
 from guardrail._core.refusal import Refusal, Refused
+from guardrail._core.route import Route
 from guardrail._core.waits import Pause
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import Binding, checking
@@ -39,7 +39,7 @@ class Call:
     def attempt(self, blocks_a_thread: bool) -> Attempt:
         self._bound = bound = self.binding.bound()
         route = bound.unguarded if self._is_health_check else bound.route
-        return Attempt(route, self._judge, blocks_a_thread)
+        return self.new_attempt(route, blocks_a_thread)
 
     def shorten(self, pause: Pause) -> Pause:
         """Fits a pause into the time that is left. Raises `Refused` if that would break a rate."""
@@ -69,6 +69,9 @@ class Call:
             return
         if isinstance(result, Exception):
             route.context.reporter.once(f"the health check of {route.name!r} raised", result)
+        if breaker:
+            with route.context.store.lock:
+                breaker.circuit.fail_round(route.context.clock(), attempt.permit.tokens[breaker])
         attempt.permit.record(FAILURE)
         seconds = breaker.circuit.cool_down_left(route.context.clock()) if breaker else 0.0
         raise noted(Refused("circuit_open", after_cool_down(seconds), self.settings.name))
@@ -80,12 +83,15 @@ class Call:
         attempt.permit.record(FAILURE if failed else SUCCESS)
         self._note(value, None, failed)
         asked_for = self.asks_to_wait(value)
-        return self._retry(asked_for or 0.0, None) if failed or asked_for is not None else None
+        if failed or asked_for is not None:
+            return self._retry(attempt, asked_for or 0.0, None)
+        return None
 
     def raised(self, attempt: Attempt, error: Exception) -> float | None:
         failed = attempt.raised(error)
-        self._note(None, error, failed or isinstance(error, Refused))
-        return self._retry(0.0, error) if failed else None
+        rejected = attempt.permit.outcome == SUCCESS and self._judge.excuses_as_rejected(error)
+        self._note(None, error, failed or rejected or isinstance(error, Refused))
+        return self._retry(attempt, 0.0, error) if failed else None
 
     def timed_out(self, attempt: Attempt) -> float | None:
         attempt.permit.record(FAILURE)
@@ -120,17 +126,20 @@ class Call:
     def _note(self, value: Any, error: Exception | None, failed: bool) -> None:
         self._value, self._error, self.failed, self._has_result = value, error, failed, True
 
-    def _retry(self, asked_for: float, error: Exception | None) -> float | None:
+    def _retry(self, attempt: Attempt, asked_for: float, error: Exception | None) -> float | None:
         retry, route, retries = self.settings.retry, self._bound.route, self._bound.retries
         if not (retry and retries and self.may_repeat(error)):
             return None
         delay, left = backoff(retry, self._attempts, asked_for, random()), self.time_left()
         if delay is None or (left is not None and delay >= left):
             return None
-        if (breaker := self._bound.breaker) and breaker.circuit.record.state != CLOSED:
+        if (breaker := self._bound.breaker) and not breaker.is_closed_for(attempt.permit):
             return None
         with route.context.store.lock:
             return delay if retries.spend() else None
+
+    def new_attempt(self, route: Route, blocks_a_thread: bool) -> Attempt:
+        return Attempt(route, self._judge, blocks_a_thread)
 
     def is_bad(self, attempt: Attempt, value: Any) -> bool:
         try:

@@ -11,13 +11,15 @@ _REFUSALS = Refusals("GET", None)
 
 
 class HoldoffGate(Gate):
-    """Refuses calls for as long as the dependency has asked not to be called."""
+    """Refuses an account's calls for as long as the dependency has asked it to wait."""
 
     def __init__(self, holdoff: Holdoff) -> None:
         self._holdoff = holdoff
 
     def enter(self, permit: Passage, now: float) -> Refusal | None:
-        if (seconds := self._holdoff.until - now) > 0:
+        if self._holdoff.until <= now:
+            return None
+        if (seconds := self._holdoff.end_for(permit.request.account()) - now) > 0:
             return _REFUSALS.make(RATE_LIMIT, ceil(seconds))
         return None
 

@@ -6,6 +6,8 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from guardrail._core.counters import REASONS
+from guardrail._core.route import Route
+from guardrail.outbound._account import account_of
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import Binding
 from guardrail.outbound._call import Call
@@ -16,6 +18,11 @@ _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 _COME_BACK_LATER = (429, 503)
 # A guarded service that refuses one request for these reasons is still serving others.
 _FOR_ONE_REQUEST = frozenset(REASONS) - {"rate_limit", "circuit_open"}
+
+
+class _HttpAttempt(Attempt):
+    def account(self) -> int:
+        return account_of(str(self.raw.url), self.raw.headers.items())
 
 
 class HttpCall(Call):
@@ -29,10 +36,15 @@ class HttpCall(Call):
         super().__init__(binding, binding.settings.timeout, judge)
         self.request, self._can_replay_body = request, can_replay_body
 
+    def new_attempt(self, route: Route, blocks_a_thread: bool) -> Attempt:
+        attempt = _HttpAttempt(route, self._judge, blocks_a_thread)
+        attempt.raw = self.request
+        return attempt
+
     def returned(self, attempt: Attempt, value: Any) -> float | None:
         seconds = min(self.asks_to_wait(value) or 0.0, self.settings.max_retry_after or 0.0)
         if seconds and value.headers.get("Guardrail-Reason") not in _FOR_ONE_REQUEST:
-            self.binding.hold_off(seconds)
+            self.binding.hold_off(attempt.account(), seconds)
         return super().returned(attempt, value)
 
     def is_bad(self, attempt: Attempt, value: Any) -> bool:

@@ -7,6 +7,7 @@ from guardrail._core.counters import FAILURE, IGNORED, SUCCESS
 from guardrail._core.refusal import Refused
 from guardrail._reporter import Reporter
 from guardrail.outbound._settings import DependencySettings, Exceptions
+from guardrail.outbound._statuses import is_a_rejected_request, is_about_the_client
 
 
 class Judge(NamedTuple):
@@ -28,18 +29,31 @@ class Judge(NamedTuple):
                 return if_unsure
 
         recorded, ignored = self.settings.record_exceptions, self.settings.ignore_exceptions
-        if isinstance(error, (Refused, *self.own_errors, *_full_pools())):
+        is_network_error = isinstance(error, self.network_errors or ())
+        if isinstance(error, (Refused, *_full_pools())):
+            return IGNORED
+        if isinstance(error, self.own_errors) and not is_network_error:
             return IGNORED
         if is_among(ignored, if_unsure=False):
             return IGNORED
         if isinstance(error, ExceptionGroup):
             outcomes = {self.outcome_of(each, reporter) for each in error.exceptions}
             return next(each for each in (FAILURE, IGNORED, SUCCESS) if each in outcomes)
-        if recorded is None:
-            is_failure = isinstance(error, self.network_errors or Exception)
+        if is_about_the_client(error):
+            named = recorded if isinstance(recorded, tuple) else ()
+            is_failure = any(isinstance(error, each) for each in named if each is not Exception)
+        elif recorded is not None:
+            is_failure = is_network_error or is_among(recorded, True)
+        elif self.network_errors:
+            is_failure = is_network_error
         else:
-            is_failure = isinstance(error, self.network_errors or ()) or is_among(recorded, True)
+            is_failure = not self.excuses_as_rejected(error)
         return FAILURE if is_failure else SUCCESS
+
+    def excuses_as_rejected(self, error: Exception) -> bool:
+        """Returns whether it is a provider's 4xx: no failure, though a fallback may stand in."""
+        is_by_default = self.settings.record_exceptions is None
+        return is_by_default and is_a_rejected_request(error) and not is_about_the_client(error)
 
 
 def _full_pools() -> list[type]:

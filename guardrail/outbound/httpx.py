@@ -4,18 +4,21 @@ The two libraries have the same names, but each accepts only its own classes. So
 the library whose requests it gets.
 """
 
+import copy
+import ssl
 import sys
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import Binding
 from guardrail.outbound._dependency import Dependency
 from guardrail.outbound._http import HttpCall
+from guardrail.outbound._httpx_clients import Wrapper, adapt
 from guardrail.outbound._running import check_blocking_use, run, run_async
 
 if TYPE_CHECKING:
@@ -30,8 +33,7 @@ class _Inner:
     def __init__(self, given: Any, usual: str) -> None:
         self._usual, self._given = usual, given
         # Made now, since loading certificates would hold up an event loop.
-        loaded = (sys.modules.get(name) for name in ("httpx", "httpx2") if not given)
-        self._by_library = {each: getattr(each, usual)() for each in loaded if each}
+        self._by_library = {each: getattr(each, usual)() for each in _libraries() if not given}
 
     def of(self, library: Any) -> Any:
         if not (found := self._given or self._by_library.get(library)):
@@ -42,17 +44,30 @@ class _Inner:
         return [self._given] if self._given else [*self._by_library.values()]
 
 
-class GuardedTransport(httpx.BaseTransport):
+class _Guarded(Wrapper):
+    def __init__(self, dependency: Dependency, transport: Any, usual: str, client: str) -> None:
+        self._binding = dependency._binding.for_http()
+        self._inner, self.has_own_transport = _Inner(transport, usual), transport is not None
+        for library in _libraries():
+            adapt(getattr(library, client))
+
+    def around(self, transport: Any) -> Self:
+        other = copy.copy(self)
+        other._inner, other.has_own_transport = _Inner(transport, ""), True
+        return other
+
+
+class GuardedTransport(_Guarded, httpx.BaseTransport):
     """`httpx.Client(transport=GuardedTransport(payments))`
 
-    httpx applies `verify`, `limits` and `http2` only to its own transport, so give those to an
-    `httpx.HTTPTransport`, and pass that here.
+    The client's `proxy`, `verify`, `limits` and `http2` apply, and so do the environment's proxies.
+    A `transport` that you pass here does the sending instead, by its own settings.
     """
 
     def __init__(self, dependency: Dependency, transport: Any = None):
-        self._binding = binding = dependency._binding.for_http()
-        check_blocking_use(binding.settings, binding.settings.timeout)
-        self._inner = _Inner(transport, "HTTPTransport")
+        settings = dependency._binding.settings
+        check_blocking_use(settings, settings.timeout)
+        super().__init__(dependency, transport, "HTTPTransport", "Client")
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         call = _Call(self._binding, request)
@@ -65,12 +80,11 @@ class GuardedTransport(httpx.BaseTransport):
             each.close()
 
 
-class AsyncGuardedTransport(httpx.AsyncBaseTransport):
+class AsyncGuardedTransport(_Guarded, httpx.AsyncBaseTransport):
     """`httpx.AsyncClient(transport=AsyncGuardedTransport(payments))`"""
 
     def __init__(self, dependency: Dependency, transport: Any = None):
-        self._binding = dependency._binding.for_http()
-        self._inner = _Inner(transport, "AsyncHTTPTransport")
+        super().__init__(dependency, transport, "AsyncHTTPTransport", "AsyncClient")
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         call = _Call(self._binding, request)
@@ -91,6 +105,7 @@ class _Call(HttpCall):
             library.NetworkError,
             library.RemoteProtocolError,
             library.ProxyError,
+            ssl.SSLError,  # httpcore lets it through from an async read
         )
         self.own_errors = library.UnsupportedProtocol, library.LocalProtocolError
         super().__init__(binding, request, isinstance(request.stream, library.ByteStream))
@@ -110,6 +125,10 @@ class _Call(HttpCall):
     async def make_way_async(self, value: httpx.Response) -> None:
         self.forget_result()
         await value.aclose()
+
+
+def _libraries() -> list[Any]:
+    return [sys.modules[name] for name in ("httpx", "httpx2") if sys.modules.get(name)]
 
 
 def _library_of(request: type) -> Any:

@@ -41,10 +41,12 @@ class _Call(HttpCall):
         requests.ConnectionError,
         requests.Timeout,
         requests.exceptions.RetryError,
+        requests.exceptions.InvalidHeader,  # the response's: a request's were checked before
         # requests translates these only after they have left the body.
         urllib3.exceptions.ProtocolError,
         urllib3.exceptions.TimeoutError,
         urllib3.exceptions.SSLError,
+        urllib3.exceptions.DecodeError,
     )
     own_errors = (ValueError,)  # a bad URL or header
 
@@ -96,13 +98,10 @@ class _Body(urllib3.HTTPResponse):
                 return super().read1(*args, **kwargs)
 
     def stream(self, *args: Any, **kwargs: Any) -> Generator[bytes, None, None]:
-        chunks = super().stream(*args, **kwargs)
-        while True:
-            with self._reading():
-                chunk = next(chunks, None)
-            if chunk is None:
-                return
-            yield chunk
+        return self._watched(super().stream(*args, **kwargs))
+
+    def read_chunked(self, *args: Any, **kwargs: Any) -> Generator[bytes, None, None]:
+        return self._watched(super().read_chunked(*args, **kwargs))
 
     def close(self) -> None:
         try:
@@ -113,6 +112,14 @@ class _Body(urllib3.HTTPResponse):
 
     def __del__(self) -> None:
         self.close()
+
+    def _watched(self, chunks: Iterator[bytes]) -> Generator[bytes, None, None]:
+        while True:
+            with self._reading():
+                chunk = next(chunks, None)
+            if chunk is None:
+                return
+            yield chunk
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

@@ -1,3 +1,5 @@
+import os
+
 import anyio
 import pytest
 
@@ -9,6 +11,12 @@ def _no_server_in_this_process(monkeypatch):
     """Another test may have run one, and its guard would keep every dependency."""
     monkeypatch.setattr(serving, "_runtime", None)
     monkeypatch.setattr(serving, "on_a_server", False)
+
+
+@pytest.fixture(autouse=True)
+def _no_proxies(monkeypatch):
+    for name in [each for each in os.environ if each.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture(params=["asyncio", "trio"])

@@ -5,6 +5,7 @@ import copy
 import gc
 import gzip
 import io
+import ssl
 import threading
 import time
 from collections import Counter
@@ -31,14 +32,14 @@ AT_ONCE = Retry(attempts=3, backoff=0)
 
 
 class Handler(BaseHTTPRequestHandler):
-    """The path is a status, or /gzip, /hang, /hang-up, /broken or /broken-chunks."""
+    """The path is a status, or /gzip, /hang, /hang-up, /two-lengths or /broken[-chunks]."""
 
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def do_GET(self):
         self.server.seen.append((self.command, time.monotonic()))
-        self.close_connection = True
+        self.close_connection, self.path = True, self.path.partition("?")[0]
         if self.headers["Transfer-Encoding"]:
             while self.rfile.readline() not in (b"0\r\n", b""):
                 pass
@@ -57,6 +58,8 @@ class Handler(BaseHTTPRequestHandler):
             body = gzip.compress(body)
             self.send_header("Content-Encoding", "gzip")
             self.send_header("Set-Cookie", "a=b")
+        if self.path == "/two-lengths":
+            self.send_header("Content-Length", "1")
         if self.path == "/broken-chunks":
             self.send_header("Transfer-Encoding", "chunked")
         else:
@@ -98,9 +101,9 @@ class Client:
             self._client = httpx.AsyncClient(transport=transport, timeout=60)
             stack.callback(self._portal.call, self._client.aclose)
 
-    def send(self, path, method="GET", body=None, retry_after="", stream=False):
+    def send(self, path, method="GET", body=None, retry_after="", stream=False, headers=None):
         url, client = path if "//" in path else self._url + path, self._client
-        headers = {"Say-Retry-After": retry_after}
+        headers = {"Say-Retry-After": retry_after, **(headers or {})}
         if self.kind == "requests":
             return client.request(method, url, data=body, headers=headers, stream=stream)
         if self._portal and not isinstance(body, bytes | None):
@@ -213,6 +216,38 @@ def test_a_raw_body_that_breaks_off_is_a_failure(server, path, method):
     assert (outcomes(api), api.snapshot().in_flight) == ({"failure": 1}, 0)
 
 
+def test_chunks_that_break_off_are_a_failure(server):
+    api = Dependency("api")
+    with ExitStack() as stack, pytest.raises(urllib3.exceptions.ProtocolError):
+        response = Client("requests", stack, server.url, api).send("/broken-chunks", stream=True)
+        list(response.raw.read_chunked())
+    assert (outcomes(api), api.snapshot().in_flight) == ({"failure": 1}, 0)
+
+
+def test_conflicting_lengths_are_a_failure(client_of):
+    api = Dependency("api")
+    with pytest.raises((httpx.RemoteProtocolError, requests.exceptions.InvalidHeader)):
+        client_of(api).send("/two-lengths")
+    assert outcomes(api) == {"failure": 1}
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("in_the_body", [False, True])
+async def test_a_tls_error_on_a_read_is_a_failure(in_the_body):
+    class Garbled(httpx.AsyncByteStream):
+        async def __aiter__(self):
+            yield answer(ssl.SSLError("bad record mac"))
+
+    def respond(request):
+        return answer(httpx.Response(200, stream=Garbled()) if in_the_body else ssl.SSLError())
+
+    api = Dependency("api")
+    transport = AsyncGuardedTransport(api, httpx.MockTransport(respond))
+    with pytest.raises(ssl.SSLError):
+        await httpx.AsyncClient(transport=transport).get("https://127.0.0.1/")
+    assert outcomes(api) == {"failure": 1}
+
+
 def test_a_raw_body_is_still_urllib3s_and_takes_attributes(server):
     api = Dependency("api", max_concurrency=1)
     with requests.Session() as session:
@@ -270,6 +305,16 @@ def test_no_call_goes_out_during_retry_after_up_to_a_bound(client_of, server, st
     assert (refused.reason, refused.retry_after, len(server.seen)) == ("rate_limit", 1, 1)
     clock.advance(1)
     assert client.send("/200").status_code == 200
+
+
+def test_retry_after_holds_off_only_that_host_and_credential(client_of, server):
+    client = client_of(Dependency("api", clock=ManualClock()))
+    ann, bob = {"Authorization": "Bearer ann"}, {"Authorization": "Bearer bob"}
+    client.send("/429", retry_after="20", headers=ann)
+    assert attempt(client.send, "/200?page=2", headers=ann).reason == "rate_limit"
+    assert [client.send("/200", headers=each).status_code for each in (bob, None)] == [200, 200]
+    with dead_end() as other_host, pytest.raises((httpx.ConnectError, requests.ConnectionError)):
+        client.send(other_host, headers=ann)
 
 
 def test_a_post_is_retried_if_it_never_connected_and_only_then(client_of, server):

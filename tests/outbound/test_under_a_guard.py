@@ -1,6 +1,6 @@
 import gc
 
-from guardrail import Breaker, Dependency, Refused
+from guardrail import Breaker, Dependency
 from guardrail.metrics import exposition
 from guardrail.testing import ManualClock
 from tests.outbound.support import answer, attempt, outcomes, trip
@@ -70,7 +70,7 @@ def test_each_tests_guard_gives_a_module_level_dependency_a_fresh_start(guarded)
     db = Dependency("db", breaker=Breaker(error_count=1))
     guarded().call(answer=calling(db, OSError()))
     gc.collect()
-    assert isinstance(attempt(db.protect(answer)), Refused)
+    assert db.snapshot().breaker.state == "open"
     assert guarded().call(answer=calling(db)).status == 200
 
 
