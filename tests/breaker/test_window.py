@@ -58,7 +58,9 @@ def test_a_quiet_route_that_always_fails_opens_after_min_calls(guarded, gap):
 
 def test_workers_reach_back_over_each_others_calls():
     with Fleet("workers", None, {"breaker": Breaker()}) as app:
-        assert app.statuses(22, answer=500, takes=3) == [500] * 20 + [503] * 2
+        for expected in [500] * 20 + [503] * 2:
+            app.clock.advance(3)
+            assert app.call(answer=500).status == expected
         assert app.services[0].guard.snapshot().routes["(other)"].breaker.failures == 20
 
 
