@@ -150,7 +150,6 @@ class BaseExchange(Request, Transfer):
         return [*headers, *zip(RATE_HEADERS, map(str, values), strict=True)] if values else headers
 
     def note_work(self, dependency: str | None = None) -> None:
-        """Records that the handler works, as when it calls that dependency."""
         self._worked = self.inner[-1] if self.inner else self.permit
         if self.refused and self.refused.dependency == dependency:
             self.refused = None

@@ -83,6 +83,9 @@ class Request:
         """Returns the address that `per="client"` counts, behind trusted proxies too."""
         return None
 
+    def note_work(self, dependency: str | None = None) -> None:
+        """Records that its handler works: it calls that dependency, or the fallback for it."""
+
     def account(self) -> int:
         """Returns a number for the host and the credential of an outgoing HTTP call, or else 0."""
         return 0

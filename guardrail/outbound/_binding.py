@@ -18,7 +18,7 @@ from guardrail._routing.rulebook import ResolvedRules
 from guardrail._rules.rule import Rule
 from guardrail._rules.settings import Settings
 from guardrail._runtime.bind import Binder
-from guardrail._runtime.forks import watch_forks
+from guardrail._runtime.forks import notice_fork, watch_forks
 from guardrail._runtime.route_status import RouteStatus
 from guardrail._runtime.runtime import Runtime
 from guardrail._runtime.serving import serving
@@ -80,6 +80,8 @@ class Binding:
         return runtime
 
     def bound(self) -> Bound:
+        if not serving.on_a_server:
+            notice_fork()
         runtime = self.runtime()
         if not (serving.on_a_server or runtime.is_resting):
             runtime.keep_up()  # no thread does so under a test client
@@ -116,14 +118,14 @@ class Binding:
     def _choose_runtime(self) -> Runtime:
         """Returns the guard being served, unless an earlier test left it, or else its own.
 
-        Limits that are meant for all servers prefer any guard that has Redis to that.
+        Limits that are meant for all servers prefer any guard that has Redis or a name to that.
         """
         runtime = None if self.settings.clock else serving.runtime
         if runtime and (
             serving.on_a_server or self._requests_seen != serving.requests or _is_busy(runtime)
         ):
             return runtime
-        if self.spans_servers and not self.settings.clock and (runtime := serving.with_redis):
+        if self.spans_servers and not self.settings.clock and (runtime := serving.shared):
             runtime.share_outside_a_request()
             return runtime
         if self._runtime is not self._own or self._own is None:

@@ -54,6 +54,8 @@ class Call:
         if isinstance(step, Refusal):
             raise noted(Refused(REASONS[step.reason], step.retry_after, self.settings.name))
         self._attempts += 1
+        if attempt.made_for:
+            attempt.made_for.note_work(self.settings.name)
         if self._attempts == 1 and (retries := self._bound.retries) and retries.record.debt:
             with self._bound.route.context.store.lock:
                 retries.earn()

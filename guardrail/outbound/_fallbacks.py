@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from guardrail._adapter.exchange import current
 from guardrail.outbound._binding import Binding
 from guardrail.outbound._settings import Protection
 
@@ -43,12 +44,15 @@ class Fallbacks:
     def find(
         self, key: Hashable | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> Callable[[], Any] | None:
+        given = self._protection.fallback
+        fallback: Callable[[], Any] | None = partial(given, *args, **kwargs) if given else None
         if (max_age := self._protection.last_good) and (found := self._last_good.get(key)):
             kept_at, value = found
             if 0 <= self._binding.runtime().clock() - kept_at <= max_age:
-                return lambda: value
-        fallback = self._protection.fallback
-        return partial(fallback, *args, **kwargs) if fallback else None
+                fallback = lambda: value  # noqa: E731
+        if fallback and (exchange := current.get()):
+            exchange.note_work(self._binding.settings.name)
+        return fallback
 
     def clear(self) -> None:
         self._last_good.clear()

@@ -295,6 +295,7 @@ def test_a_real_server_with_a_planted_folder_serves_and_says_why(root):
 
 def test_waiters_and_slots_go_along_to_a_new_file(worker, root):
     first, second = worker(max_queueing_time=60), worker(max_queueing_time=60)
+    second.sharing._worker_count = 3  # so that one is free, and a request may wait
     running, waiter = first.start(), second.start()
     os.remove(*root.glob("*/state"))
     for each in first, second:

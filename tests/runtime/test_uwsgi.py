@@ -19,7 +19,7 @@ def test_its_workers_share_a_cap(master):
 
 def test_a_cluster_cap_holds_over_its_workers(redis_server):
     rules = {"/hold/*": {"max_concurrency": {"limit": 3, "scope": "cluster"}}}
-    options = {"redis": f"{redis_server.url}?socket_timeout=10", "name": new_name()}
+    options = {"redis": redis_server.url, "name": new_name()}
     with ExitStack() as stack:
         first, second = (
             stack.enter_context(staged(f"{UWSGI} --processes 4", WSGI, rules, **options))
