@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from guardrail._breaker.figures import BreakerSnapshot, Incident
 from guardrail._cap.figures import CapSnapshot
 from guardrail._clients.figures import LimitSnapshot
+from guardrail._core.recent import RecentRefusals
 from guardrail._isolation.figures import IsolationSnapshot
 from guardrail._routing.overrides import Override
 from guardrail.events import BreakerChanged
@@ -17,6 +18,7 @@ __all__ = [
     "Incident",
     "IsolationSnapshot",
     "LimitSnapshot",
+    "RecentRefusals",
     "RouteSnapshot",
     "Snapshot",
     "WorkerSnapshot",
@@ -59,6 +61,8 @@ class RouteSnapshot:
     awaiting_response: int = 0  # of `in_flight`, those whose response has not started
     order: int = 0  # among the routes, by their first requests
     isolation: IsolationSnapshot | None = None  # while it is isolated
+    recent_refusals: tuple[RecentRefusals, ...] = ()
+    client_timeout: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,3 +95,4 @@ class Snapshot:
     transitions: tuple[BreakerChanged, ...]  # the latest, oldest first
     dropped_counts: Mapping[str, int] = field(default_factory=dict)  # clients forgotten, by rule
     limits: tuple[LimitSnapshot, ...] = ()
+    started_at: float | None = None  # Unix time; None in the summary of an earlier version

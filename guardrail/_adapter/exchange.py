@@ -206,7 +206,7 @@ class BaseExchange(Request, Transfer):
     def report_named_refusal(self, refused: LimitRefused, is_shadow: bool = False) -> None:
         route, cause = self.permit.route, Cause(limit=refused.limit, key=refused.key)
         with route.context.store.thread_lock:
-            route.context.count_refusal(route.name, refused.code, is_shadow)
+            route.context.count_refusal(route.name, refused.code, is_shadow, cause)
         route.report_refusal(self, refused.code, refused.retry_after, is_shadow, cause)
 
     def close(self) -> None:

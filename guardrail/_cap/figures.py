@@ -17,6 +17,7 @@ class CapSnapshot:
     queued: int
     scope: str = "server"  # or "cluster", if the limit is for all servers together
     shadow: bool = False  # its counts are a prediction
+    refusals: int = 0  # since the server's start
 
 
 def read_caps(store: Store, living: list[int]) -> Iterator[tuple[str, tuple[str, CapSnapshot]]]:
@@ -27,7 +28,6 @@ def read_caps(store: Store, living: list[int]) -> Iterator[tuple[str, tuple[str,
             counts = cap.held, cap.waiting, cap.awaiting_redis
             held, waiting, in_redis = (sum(each[i] for i in living) for each in counts)
             scope = "cluster" if cap.is_for_all_servers else "server"
-            snapshot = CapSnapshot(
-                cap.limit, max(0, held - in_redis), waiting + in_redis, scope, cap.is_shadow
-            )
+            load = max(0, held - in_redis), waiting + in_redis
+            snapshot = CapSnapshot(cap.limit, *load, scope, cap.is_shadow, cap.refusals)
             yield key, (cap.rule.decode(errors="ignore"), snapshot)

@@ -61,7 +61,7 @@ class CapGate(Gate):
         raise NotImplementedError
 
     def refuse(self, reason: int) -> Refusal:
-        return self.use.refusals.make(reason)
+        raise NotImplementedError
 
     def peek(self, permit: Passage, now: float) -> Refusal | None:
         if self.use.queueing_time or not self.is_full(permit) or self._stalls.is_review_due(now):
@@ -138,6 +138,10 @@ class TotalGate(CapGate):
 
     def is_full(self, permit: Passage) -> bool:
         return self.limiter.looks_full()
+
+    def refuse(self, reason: int) -> Refusal:
+        self.limiter.record.refusals += 1
+        return self.use.refusals.make(reason)
 
     def _queue(self, permit: Passage, now: float) -> Refusal | Pause:
         use, request = self.use, permit.request

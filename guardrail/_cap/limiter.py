@@ -28,10 +28,11 @@ class CapRecord(Structure):
     """The slots that each worker holds of one cap, and its waiters."""
 
     _fields_ = [
-        ("rule", c_char * 256),  # these five are for snapshots:
+        ("rule", c_char * 256),  # these six are for snapshots:
         ("limit", c_int32),  # each worker obeys its own configuration
         ("is_for_all_servers", c_bool),
         ("is_shadow", c_bool),
+        ("refusals", c_int64),
         ("awaiting_redis", c_int32 * MOST_WORKERS),  # of `held`
         ("workers_version", c_uint32),
         ("has_unleased", c_bool),  # requests from before it became a cluster cap may be left

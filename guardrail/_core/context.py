@@ -6,6 +6,8 @@ from typing import Any, Protocol
 from guardrail._config.values import Clock
 from guardrail._core.counters import Counters, claim_counters
 from guardrail._core.pools import ServerPool, ThreadLimiter
+from guardrail._core.recent import RefusalLog
+from guardrail._core.refusal import Cause
 from guardrail._core.timeline import Timeline
 from guardrail._introspection import is_on_an_event_loop
 from guardrail._redis.connection import RedisConnection
@@ -49,6 +51,7 @@ class GuardContext:
         self.recent_refusals = Counter[tuple[str, int, bool]]()  # by route, reason and shadow
         self.recent_departures = Counter[str]()  # of clients, by route
         self._counters: dict[str, Counters] = {}
+        self._refusal_log = RefusalLog(store)
 
     def counters(self, route: str) -> Counters:
         """Returns this worker's counters for a route, which it claims on first use."""
@@ -56,11 +59,12 @@ class GuardContext:
             self._counters[route] = claim_counters(self.store, route)
         return self._counters[route]
 
-    def count_refusal(self, route: str, reason: int, is_shadow: bool) -> None:
+    def count_refusal(self, route: str, reason: int, is_shadow: bool, cause: Cause) -> None:
         """Counts a refusal, unless the route is exempt. Call it under the thread lock."""
         if (counters := self._counters.get(route)) is not None:
             (counters.shadow_refusals if is_shadow else counters.refusals)[reason] += 1
             self.recent_refusals[route, reason, is_shadow] += 1
+            self._refusal_log.add((route, reason, is_shadow, cause.rule, cause.limit), self.clock())
 
     def flush_redis_unless_serving(self) -> None:
         """Defers a flush, as a job's process may end before a thread can tell Redis anything."""

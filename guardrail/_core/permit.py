@@ -246,22 +246,21 @@ class Permit(Passage):
             self.route.counters.add_queueing_time(self.waited)
 
     def _halt(self, hook: Any, verdict: Verdict, now: float) -> Cause:
-        """Records a gate's verdict, under the lock. Returns its cause, if anybody listens."""
+        """Records a gate's verdict, under the lock. Returns a refusal's cause."""
         route, cause = self.route, _NO_CAUSE
         if not isinstance(verdict, Refusal):
             self._call(route.waits, now)
             if isinstance(verdict, Pause):
                 self._set_pause(verdict)
             return cause
-        if route.context.reporter.listeners:
-            try:
-                cause = gate_of(hook).cause(self)
-            except Exception as error:
-                self._skip(hook, error)
+        try:
+            cause = gate_of(hook).cause(self)
+        except Exception as error:
+            self._skip(hook, error)
         if self.pause:
             self._set_pause(None)
         self._call(route.undo, now)
-        route.context.count_refusal(route.name, verdict.reason, route.is_shadow)
+        route.context.count_refusal(route.name, verdict.reason, route.is_shadow, cause)
         self.waited = (self.waited or 0.0) + now - self.arrived
         return cause
 

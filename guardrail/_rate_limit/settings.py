@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, tzinfo
 from decimal import Decimal
+from functools import lru_cache
 from math import ceil, inf
 from numbers import Real
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
@@ -98,9 +99,17 @@ def _written(rates: tuple[Rate, ...]) -> str:
     return ";".join(f"{rate.limit}/{rate.period:.9f}s" for rate in rates) or "unlimited"
 
 
+@lru_cache(maxsize=1024)  # each refusal names its limit
 def _readable(rates: tuple[Rate, ...]) -> str:
-    texts = (f"{limit}/{_UNIT_NAMES.get(period, f'{period:g}s')}" for limit, period in rates)
-    return ";".join(texts) or "unlimited"
+    return ";".join(f"{limit}/{_readable_period(period)}" for limit, period in rates) or "unlimited"
+
+
+def _readable_period(period: float) -> str:
+    """Returns such as "minute" or "15 minutes", in the largest unit that gives a whole number."""
+    if period in _UNIT_NAMES:
+        return _UNIT_NAMES[period]
+    unit = max((each for each in _UNIT_NAMES if each <= DAY and not period % each), default=1.0)
+    return f"{period / unit:.12g} {_UNIT_NAMES[unit]}s"
 
 
 def _cost(value: object, handler: Callable[[object], object]) -> object:

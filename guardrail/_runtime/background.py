@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from guardrail._core.counters import REASONS
 from guardrail._reporter import log
-from guardrail._runtime.descriptions import describe, in_store
+from guardrail._runtime.descriptions import describe, in_store, write_names
 from guardrail._runtime.live_rules import LiveRules
 from guardrail._runtime.questions import answer_questions
 from guardrail._runtime.redis import RedisClient
@@ -45,6 +45,7 @@ class Background:
         self._threads: dict[int, threading.Thread] = {}  # by process
         self._due: dict[str, float] = {}
         self._described: object = None
+        self._named: object = None
 
     def start(self) -> None:
         """Starts the thread, unless it runs, or has nothing to do, as under most test clients."""
@@ -72,6 +73,7 @@ class Background:
             (self._watch_workers, _TICK / 2),
             (rules.backlogs.look, _TICK / 2),
             (self._describe_limits, 0.0),
+            (self._name_routes, 0.0),
             (self._start_redis, 0.0),
             (self._watchdog.check, 0.5),
             (self._answer_questions, 0.0),
@@ -119,6 +121,13 @@ class Background:
                 described = in_store(store)
                 with store.lock:
                     described.write(limits)
+
+    def _name_routes(self) -> None:
+        rules, apps = self._rules, self._rules.apps()
+        if self._named != (state := (rules.store, rules.settings, len(apps))):
+            self._named = state
+            routes = (name for app in apps for name in app.table.names())
+            write_names(rules.store, [*rules.settings.rules, *routes])
 
     def _answer_questions(self) -> None:
         if store := self._sharing.store:

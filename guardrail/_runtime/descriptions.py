@@ -1,7 +1,8 @@
-"""Describes a server's rate limits, so that `guardrail limit` can find a key's counts."""
+"""Tells the command what a server is configured with: its rate limits, and its routes' names."""
 
 import json
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any
 
 from guardrail._config.owner import NAMED
@@ -22,7 +23,7 @@ def describe(
 ) -> list[dict[str, Any]]:
     """As many as there is room for, the named ones first. With Redis it is a stored format."""
     described, size = [], 0
-    with_rates = (each for each in budgets if each.limits.rate_limit and each.name[-1] != ")")
+    with_rates = (each for each in budgets if each.limits.rate_limit and not _is_a_twin(each))
     for budget in sorted(with_rates, key=lambda each: not each.key.startswith(NAMED)):
         limits = [each.as_counted() for each in budget.limits.rate_limit]
         entry: dict[str, Any] = {
@@ -36,6 +37,24 @@ def describe(
             break
         described.append(entry)
     return described
+
+
+def _is_a_twin(rule: BoundRule) -> bool:
+    """Returns whether it is the copy of a named limit that rules in another mode use."""
+    return rule.key.startswith(NAMED) and rule.key.endswith(f" ({rule.mode})")
+
+
+def write_names(store: Store, names: Iterable[str]) -> None:
+    """Stores the names of the rules and of the app's routes, as many as there is room for."""
+    names, shared = list(dict.fromkeys(names)), SharedJson(store, "names", _ROOM)
+    sizes = accumulate(len(json.dumps(each)) + 1 for each in names)
+    fitting = [name for name, size in zip(names, sizes, strict=True) if size < _ROOM]
+    with store.lock:
+        shared.write(fitting)
+
+
+def read_names(store: Store) -> tuple[str, ...]:
+    return tuple(SharedJson(store, "names", _ROOM).read()[1])
 
 
 def rule_from(entry: dict[str, Any]) -> BoundRule:

@@ -1,7 +1,7 @@
 """What a route publishes of its configuration, for snapshots and for the command."""
 
 from collections.abc import Sequence
-from ctypes import Structure, c_bool, c_char, c_int32, c_uint32
+from ctypes import Structure, c_bool, c_char, c_double, c_int32, c_uint32
 from zlib import crc32
 
 from guardrail._breaker.records import BreakerShape
@@ -22,6 +22,7 @@ class RouteStatus(Structure):
         ("max_concurrency", c_int32),
         ("cap_is_for_all_servers", c_bool),
         ("caps", c_uint32 * _MOST_CAPS),  # the `cap_number` of each that applies, and then zeros
+        ("client_timeout", c_double),  # or 0
         ("breaker", BreakerShape),
         ("forced", c_char * 8),  # "open" or "close", by an override
         ("enforced", c_bool * len(POLICIES)),
@@ -41,6 +42,7 @@ def status_of(
 ) -> RouteStatus:
     """Returns the status of a route with those gates, and those enforced caps on everybody."""
     status = RouteStatus(forced=forced.action.encode() if forced else b"")
+    status.client_timeout = (rules.shadow or rules).settings.client_timeout or 0.0
     if tightest := min((each.config for each in totals), key=lambda c: c.limit, default=None):
         status.max_concurrency = tightest.limit
         status.cap_is_for_all_servers = tightest.scope == "cluster"

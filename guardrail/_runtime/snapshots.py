@@ -10,6 +10,7 @@ from guardrail._clients.figures import read_limits
 from guardrail._clients.tables import DroppedCounts
 from guardrail._config.owner import DEPENDENCY
 from guardrail._core.counters import BUCKETS, OUTCOMES, REASONS, Counters, read_counters
+from guardrail._core.recent import RecentRefusals, StartRecord, read_recent_refusals
 from guardrail._isolation.figures import IsolationSnapshot, read_isolations
 from guardrail._pacing import paced
 from guardrail._runtime.overrides import Overrides
@@ -28,11 +29,13 @@ def take_snapshot(store: Store, now: float) -> Snapshot:
     caps, incidents = dict(read_caps(store, living)), dict(store.records(IncidentRecord))
     cap_rules = {cap_number(key): rule for key, (rule, _) in caps.items()}
     routes, isolations = {}, read_isolations(store, living)
+    recent = read_recent_refusals(store, now)
     for order, (name, status) in paced(enumerate(store.records(RouteStatus))):
         shape, incident = status.breaker, incidents.get(name)
         breaker = read_breaker(store, now, name, shape, incident) if shape.window else None
         own = counters[name] or [Counters()]
-        routes[name] = _route(status, own, breaker, cap_rules, order, isolations.get(name))
+        lately = isolations.get(name), recent.get(name, ())
+        routes[name] = _route(status, own, breaker, cap_rules, order, *lately)
     served = [route for name, route in routes.items() if not name.startswith(DEPENDENCY)]
     guard_name, address = server_info(store).read()[1] or (None, None)
     return Snapshot(
@@ -49,6 +52,7 @@ def take_snapshot(store: Store, now: float) -> Snapshot:
         transitions=tuple(BreakerChanged(**item) for item in transition_log(store).read()[1]),
         dropped_counts={rule: each.count for rule, each in store.records(DroppedCounts)},
         limits=tuple(sorted(read_limits(store, living), key=lambda each: (each.rule, each.allows))),
+        started_at=store.record(StartRecord, "").at or None,
     )
 
 
@@ -69,6 +73,7 @@ def _route(
     cap_rules: Mapping[int, str],
     order: int,
     isolation: IsolationSnapshot | None,
+    recent_refusals: tuple[RecentRefusals, ...],
 ) -> RouteSnapshot:
     def total(name: str) -> int:
         return sum(getattr(each, name) for each in counters)
@@ -102,4 +107,6 @@ def _route(
         awaiting_response=sum(map(Counters.awaiting_response, counters)),
         order=order,
         isolation=isolation,
+        recent_refusals=recent_refusals,
+        client_timeout=status.client_timeout or None,
     )

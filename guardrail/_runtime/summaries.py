@@ -5,13 +5,16 @@ import socket
 import time
 import zlib
 from base64 import b64decode, b64encode
+from ctypes import Structure, c_double
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
+from guardrail._core.recent import total_of_refusals
 from guardrail._redis.script import Operation
+from guardrail._runtime.descriptions import read_names
 from guardrail._runtime.live_rules import LiveRules
 from guardrail._runtime.snapshots import take_snapshot
 from guardrail._runtime.totals import REMAINING_ROUTES, total_of_routes
@@ -19,7 +22,7 @@ from guardrail._shared.status import FleetRecord
 from guardrail.snapshot import RouteSnapshot, Snapshot
 
 GONE_AFTER = 5.0  # seconds without a word
-_KEPT_FOR = 600
+KEPT_FOR = 600
 _EVERY = 1.0
 _MOST_TIME = 0.02  # of one worker's, that summaries may take
 _MOST_ROUTES = 200
@@ -32,6 +35,15 @@ class Summary:
 
     host: str
     snapshot: Snapshot
+    names: tuple[str, ...] = ()  # of its rules and routes, used or not
+    clock_offset: int | None = None  # Unix time, less the time on the guard's clock
+    redis_failed_at: float = 0.0  # Unix time
+
+
+class RedisFailure(Structure):
+    """When a worker last found that Redis had failed lately, in Unix time."""
+
+    _fields_ = [("at", c_double)]
 
 
 class Published(NamedTuple):
@@ -51,6 +63,8 @@ class Publisher:
     def due(self, is_settled: bool) -> list[Operation[Any]]:
         store, now = self._rules.store, time.monotonic()
         record = store.record(FleetRecord, "")
+        if not is_settled:
+            store.record(RedisFailure, "").at = time.time()
         with store.lock:
             if now < record.publish_at:
                 return []
@@ -58,15 +72,21 @@ class Publisher:
         text: str | bool = False
         if now >= record.summarise_at:
             started = time.thread_time()
-            text = _encoded(take_snapshot(store, self._rules.clock()))
+            text = _encoded(self._summary())
             record.summarise_at = now + (time.thread_time() - started) / _MOST_TIME
 
         def count_servers(alive: int) -> None:
             # After an outage, the others may not be back yet.
             record.servers = alive if is_settled else max(alive, record.servers)
 
-        call = ["fleet.publish", record.id.decode(), text, GONE_AFTER, _KEPT_FOR]
+        call = ["fleet.publish", record.id.decode(), text, GONE_AFTER, KEPT_FOR]
         return [Operation(call, _KEYS, count_servers)]
+
+    def _summary(self) -> Summary:
+        store, now = self._rules.store, self._rules.clock()
+        offset, failed_at = round(time.time() - now), store.record(RedisFailure, "").at
+        snapshot = take_snapshot(store, now)
+        return Summary(socket.gethostname(), snapshot, read_names(store), offset, failed_at)
 
 
 def read_servers() -> Operation[list[Published]]:
@@ -76,13 +96,16 @@ def read_servers() -> Operation[list[Published]]:
     return Operation(["fleet.servers"], _KEYS, read)
 
 
-def _encoded(snapshot: Snapshot) -> str:
+def _encoded(summary: Summary) -> str:
+    snapshot = summary.snapshot
     names = sorted(snapshot.routes, key=lambda name: _importance(snapshot.routes[name]))
     routes = {name: snapshot.routes[name] for name in sorted(names[-_MOST_ROUTES:])}
     if rest := [snapshot.routes[name] for name in names[:-_MOST_ROUTES]]:
-        routes[REMAINING_ROUTES] = total_of_routes(rest)
+        total = total_of_routes(rest)
+        by_reason = (replace(each, rule=None, limit=None) for each in total.recent_refusals)
+        routes[REMAINING_ROUTES] = replace(total, recent_refusals=total_of_refusals(by_reason))
     limits = sorted(snapshot.limits, key=lambda each: -each.refusals)[:_MOST_ROUTES]
-    summary = Summary(socket.gethostname(), replace(snapshot, routes=routes, limits=tuple(limits)))
+    summary = replace(summary, snapshot=replace(snapshot, routes=routes, limits=tuple(limits)))
     return b64encode(zlib.compress(_adapter().dump_json(summary, warnings=False))).decode()
 
 
@@ -93,10 +116,10 @@ def _decoded(text: str) -> Summary | None:
         return None
 
 
-def _importance(route: RouteSnapshot) -> tuple[bool, int]:
+def _importance(route: RouteSnapshot) -> tuple[bool, bool, int]:
     is_open = bool(route.forced or (route.breaker and route.breaker.state != "closed"))
     requests = route.in_flight + sum(route.outcomes.values()) + sum(route.refusals.values())
-    return is_open or bool(route.isolation), requests
+    return is_open or bool(route.isolation), bool(route.recent_refusals), requests
 
 
 @cache

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from guardrail._core.recent import total_of_refusals
 from guardrail._isolation.figures import total_of_isolations
 from guardrail.snapshot import CapSnapshot, Histogram, LimitSnapshot, RouteSnapshot, Snapshot
 
@@ -37,6 +38,33 @@ def total_of_servers(name: str, snapshots: Sequence[Snapshot], now: float) -> Sn
     )
 
 
+def with_ended(snapshot: Snapshot, ended: Sequence[Snapshot]) -> Snapshot:
+    """Adds what servers counted before they ended, and nothing of the state that they were in."""
+    if not ended:
+        return snapshot
+    remains = [
+        replace(
+            each,
+            routes={name: _counts_only(route) for name, route in each.routes.items()},
+            caps={
+                rule: replace(cap, limit=0, in_flight=0, queued=0)
+                for rule, cap in each.caps.items()
+                if rule in snapshot.caps
+            },
+            limits=tuple(replace(limit, in_flight=None) for limit in each.limits),
+        )
+        for each in ended
+    ]
+    total = total_of_servers("", [snapshot, *remains], snapshot.now)
+    return replace(snapshot, routes=total.routes, caps=total.caps, limits=total.limits)
+
+
+def _counts_only(route: RouteSnapshot) -> RouteSnapshot:
+    counts = route.outcomes, route.refusals, route.shadow_refusals, route.slow_calls
+    times, recent = (route.latency, route.queueing_time), route.recent_refusals
+    return RouteSnapshot(0, 0, None, None, None, None, *counts, *times, recent_refusals=recent)
+
+
 def total_of_routes(routes: Sequence[RouteSnapshot]) -> RouteSnapshot:
     """Adds up routes' snapshots. The total has the breaker that is in the worst state."""
     breakers = (each.breaker for each in routes if each.breaker)
@@ -54,9 +82,10 @@ def total_of_routes(routes: Sequence[RouteSnapshot]) -> RouteSnapshot:
         outcomes=dict(total_of_counts(each.outcomes for each in routes)),
         refusals=dict(total_of_counts(each.refusals for each in routes)),
         shadow_refusals=dict(total_of_counts(each.shadow_refusals for each in routes)),
+        recent_refusals=total_of_refusals(x for each in routes for x in each.recent_refusals),
         slow_calls=sum(each.slow_calls for each in routes),
-        latency=_total_of_histograms([each.latency for each in routes]),
-        queueing_time=_total_of_histograms([each.queueing_time for each in routes]),
+        latency=total_of_histograms([each.latency for each in routes]),
+        queueing_time=total_of_histograms([each.queueing_time for each in routes]),
     )
 
 
@@ -66,6 +95,7 @@ def _total_of_caps(caps: Sequence[CapSnapshot]) -> CapSnapshot:
         limit=_total_limit([(each.limit, each.scope) for each in caps]),
         in_flight=sum(each.in_flight for each in caps),
         queued=sum(each.queued for each in caps),
+        refusals=sum(each.refusals for each in caps),
     )
 
 
@@ -81,7 +111,7 @@ def _total_limit(limits: Sequence[tuple[int, str]]) -> int:
     return for_all + sum(limit for limit, scope in limits if scope != "cluster")
 
 
-def _total_of_histograms(histograms: Sequence[Histogram]) -> Histogram:
+def total_of_histograms(histograms: Sequence[Histogram]) -> Histogram:
     counts = tuple(map(sum, zip(*(each.counts for each in histograms), strict=False)))
     return Histogram(histograms[0].bounds, counts, sum(each.sum for each in histograms))
 

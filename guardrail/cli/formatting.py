@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from guardrail._durations import format_duration
@@ -18,6 +18,7 @@ from guardrail.snapshot import (
 )
 
 _BARE_TOML_KEY = re.compile(r"[A-Za-z0-9_-]+")
+_MOST_LISTED = 6
 _RECENT = 900  # seconds for which an incident is shown after its end
 _CAUSE_TEMPLATES = {
     "error_rate": "{failures} of {calls} failed",
@@ -53,6 +54,12 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def listed(names: Sequence[str]) -> str:
+    """Joins the first few names, and counts the rest."""
+    rest = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+
+
 def format_state(state: str) -> str:
     return state.replace("_", "-")
 
@@ -68,20 +75,14 @@ def describe_cause(change: BreakerChanged | Incident) -> str:
     )
 
 
-def recent_incident(route: RouteSnapshot) -> str | None:
+def recent_incident(route: RouteSnapshot, now: float) -> str | None:
     """Says how a route's incident began and has gone since. Returns None if none is recent."""
     incident = route.breaker.incident if route.breaker else None
-    if not incident or (incident.closed_at and incident.closed_at <= time.time() - _RECENT):
+    if not incident or (incident.closed_at and incident.closed_at <= now - _RECENT):
         return None
     text = f"began {format_time(incident.began_at)}: {describe_cause(incident)}"
     text += f"; opened {incident.openings:,} times" if incident.openings > 1 else ""
     return text + (f"; closed {format_time(incident.closed_at)}" if incident.closed_at else "")
-
-
-def recent_incidents(snapshot: Snapshot) -> list[tuple[str, str]]:
-    """Returns the name of each route with a recent incident, and the incident's description."""
-    routes = snapshot.routes.items()
-    return [(name, text) for name, route in routes if (text := recent_incident(route))]
 
 
 class WorkerHealth(NamedTuple):
@@ -138,10 +139,12 @@ def describe_isolation(isolation: IsolationSnapshot) -> str:
     return printable(f"{cap} in all; it {isolation.cause}")
 
 
-def describe_cap(cap: CapSnapshot) -> str:
+def describe_cap(cap: CapSnapshot, shares: str | None) -> str:
     text = f"{cap.in_flight} of {cap.limit} taken, {cap.queued} queued"
     text += "; one cap for all servers" if cap.scope == "cluster" else ""
-    return f"{text} (shadow)" if cap.shadow else text
+    text += f"; {shares}" if shares else ""
+    text += " (shadow)" if cap.shadow else ""
+    return f"{text}; {cap.refusals:,} {'would be ' if cap.shadow else ''}refused"
 
 
 def describe_use(limit: LimitSnapshot) -> str:
@@ -167,9 +170,11 @@ def describe_override(override: Override, now: float) -> str:
     return f"{effect}, for {format_duration(override.until - now)}"
 
 
-def described_overrides(snapshot: Snapshot) -> list[tuple[Override, str]]:
-    """Returns a server's overrides, each with its description."""
-    return [(each, describe_override(each, snapshot.now)) for each in snapshot.overrides]
+def described_overrides(snapshot: Snapshot, now: float = 0.0) -> list[tuple[Override, str]]:
+    """Returns a server's overrides, each with its description. `now` is on the guard's clock."""
+    now = max(now, snapshot.now)
+    lasting = (each for each in snapshot.overrides if each.until is None or each.until > now)
+    return [(each, describe_override(each, now)) for each in lasting]
 
 
 def toml(value: object) -> str:

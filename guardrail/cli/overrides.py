@@ -6,12 +6,14 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+from guardrail._config.owner import DEPENDENCY
 from guardrail._routing.modes import WHOLE_APP
 from guardrail._routing.overrides import ONLY, Action, Override, make_override, replaces
 from guardrail._routing.pattern import Pattern
+from guardrail._runtime.descriptions import read_names
 from guardrail._runtime.overrides import Overrides
-from guardrail.cli.fleet import connect, read_fleet
-from guardrail.cli.formatting import describe_override
+from guardrail.cli.fleet import Fleet, connect, read_fleet
+from guardrail.cli.formatting import counted, describe_override
 from guardrail.cli.route_metrics import breaker_state
 from guardrail.cli.server_discovery import RunningServer, ServerError, as_server_error, now
 from guardrail.cluster import broadcast
@@ -44,7 +46,7 @@ def apply_override(server: RunningServer, change: Change) -> OverrideResult:
     others = [each for each in overrides.active(applied_at) if each.key != override.key]
     return OverrideResult(
         f"{override.route}: {describe_override(override, applied_at)} ({server.label})",
-        list(_warnings(override, server.snapshot, others)),
+        list(_warnings(override, server.snapshot, others, read_names(server.store))),
     )
 
 
@@ -65,11 +67,36 @@ def broadcast_override(redis: str, name: str, change: Change) -> OverrideResult:
         f"no server named {name!r} uses this Redis, so the name and the route are unchecked"
     ]
     if fleet.running:
-        total = replace(fleet.total(), overrides=tuple(fleet.overrides))
-        warnings = list(_warnings(override, total, []))
+        total = fleet.total()
+        # An override's number is one server's, so it is compared with one server's caps.
+        caps = {rule: min(fleet.caps(rule), key=lambda cap: cap.limit) for rule in total.caps}
+        total = replace(total, caps=caps, overrides=tuple(fleet.overrides))
+        names = [*dict.fromkeys(name for each in fleet.running for name in each.summary.names)]
+        warnings = list(_warnings(override, total, [], names))
+    where = f"every server of {name}{_total_of_cap(override, fleet)}"
     return OverrideResult(
-        f"{override.route}: {describe_override(override, 0.0)} (every server of {name})", warnings
+        f"{override.route}: {describe_override(override, 0.0)} ({where})", warnings
     )
+
+
+def _total_of_cap(override: Override, fleet: Fleet) -> str:
+    """Says what a new `max_concurrency` comes to on the whole fleet, if its scope is known."""
+    limit, servers = override.settings.get("max_concurrency"), len(fleet.running)
+    caps = [
+        cap
+        for server in fleet.running
+        for rule, cap in server.snapshot.caps.items()
+        if _is_changed_by(override, rule)
+    ]
+    if not (caps and isinstance(limit, int)):
+        return ""
+    if caps[0].scope == "cluster":
+        return f"; {limit} for all together"
+    return f"; {limit} on each of {counted(servers, 'server')}, so {limit * servers} in all"
+
+
+def _is_changed_by(override: Override, rule: str) -> bool:
+    return (pattern.key if (pattern := pattern_of(rule)) else rule) == override.key
 
 
 def pattern_of(name: str) -> Pattern | None:
@@ -96,8 +123,13 @@ def _check_only(override: Override, in_force: Sequence[Override]) -> None:
         raise ServerError(f"{override.route!r} has no override {override.settings[ONLY]!r}; {hint}")
 
 
-def _warnings(override: Override, snapshot: Snapshot, others: list[Override]) -> Iterator[str]:
-    """Yields a warning for each way in which an override may not do what the user expects."""
+def _warnings(
+    override: Override, snapshot: Snapshot, others: list[Override], names: Sequence[str]
+) -> Iterator[str]:
+    """Yields a warning for each way in which an override may not do what the user expects.
+
+    `names` are those of the rules and of the app's routes, whether used or not.
+    """
     if override.action == "reset" and not override.resets_all:
         return
     covered = [name for name in snapshot.routes if override.covers(name)]
@@ -106,9 +138,12 @@ def _warnings(override: Override, snapshot: Snapshot, others: list[Override]) ->
     )
     has_breaker = any(breaker_state(snapshot.routes[name]) for name in covered)
     if not (covered or undoes or override.route == WHOLE_APP):
-        similar = get_close_matches(override.route, snapshot.routes, n=1)
-        hint = f"; did you mean {similar[0]!r}?" if similar else ""
-        yield f"{override.route!r} matches no route that has had a request so far{hint}"
+        is_known = any(map(override.covers, (each for each in names if not each.endswith("*"))))
+        if not (is_known or any(_is_changed_by(override, each) for each in names)):
+            hint = _hint(override.route, [*snapshot.routes, *names])
+            yield f"{override.route!r} matches no route that has had a request so far{hint}"
+        elif override.action == "open":
+            yield f"{override.route!r} has had no request so far, unless it is exempt"
         if override.action == "open" and override.pattern:
             yield "an exempt route is never listed or refused, so on one this does nothing"
     elif override.action == "close" and not (undoes or has_breaker):
@@ -125,6 +160,14 @@ def _warnings(override: Override, snapshot: Snapshot, others: list[Override]) ->
     if (new_limit := override.settings.get("max_concurrency")) and override.pattern:
         for rule in dict.fromkeys(rule for name in covered for rule in snapshot.routes[name].caps):
             limit = snapshot.caps[rule].limit if rule in snapshot.caps else new_limit
-            is_replaced = (pattern := pattern_of(rule)) and pattern.key == override.key
+            is_replaced = _is_changed_by(override, rule)
             if isinstance(new_limit, int) and limit < new_limit and not is_replaced:
                 yield f"budgets add up, so the cap of {limit} on {rule!r} still applies"
+
+
+def _hint(route: str, names: Sequence[str]) -> str:
+    """Suggests a like name. Dependencies' names would all be alike by their prefix alone."""
+    prefix = DEPENDENCY if route.startswith(DEPENDENCY) else ""
+    own = [x.removeprefix(prefix) for x in names if x.startswith(DEPENDENCY) == bool(prefix)]
+    similar = get_close_matches(route.removeprefix(prefix), own, n=1)
+    return f"; did you mean {prefix + similar[0]!r}?" if similar else ""

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import inf
 
-from guardrail.snapshot import Histogram, RouteSnapshot, Snapshot
+from guardrail.snapshot import Histogram, RouteSnapshot
 
 SHADOW = "shadow"
+OUTCOMES = "served", "failed", "ignored", "abandoned"
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,25 +27,33 @@ class RouteMetrics:
     def refused(self) -> int:
         return sum(self.refusals.values())
 
-    @property
-    def shadow_refused(self) -> int:
-        return sum(self.shadow_refusals.values())
+    def counts(self) -> Counter[str]:
+        """Returns all but zeros: by outcome, by reason, and by SHADOW and a reason."""
+        outcomes = {name: getattr(self, name) for name in OUTCOMES}
+        shadow = {f"{SHADOW} {reason}": count for reason, count in self.shadow_refusals.items()}
+        return +Counter({**outcomes, **self.refusals, **shadow})
 
-    @property
-    def mean(self) -> float | None:
-        return self.latency.sum / self.latency.count if self.latency.count else None
 
-    @property
-    def p99(self) -> float | None:
-        """Estimates the 99th percentile, assuming that values are spread evenly in a bucket."""
-        rank, lower = 0.99 * self.latency.count, 0.0
-        if not rank:
-            return None
-        for upper, count in zip(self.latency.bounds, self.latency.counts, strict=False):
-            if rank <= count:
-                return lower + (upper - lower) * rank / count
-            rank, lower = rank - count, upper
-        return lower
+def mean_of(latency: Histogram) -> float | None:
+    return latency.sum / latency.count if latency.count else None
+
+
+def percentile(latency: Histogram, share: float) -> float | None:
+    """Estimates a percentile, as if values were spread evenly in a bucket.
+
+    A bucket is wide, so the estimate is kept down to what the slowest call must have taken.
+    """
+    if not latency.count:
+        return None
+    ranges = zip((0.0, *latency.bounds), (*latency.bounds, inf), latency.counts, strict=False)
+    *faster, (top, _, in_top) = filled = [each for each in ranges if each[2]]
+    slowest = max(top, (latency.sum - sum(upper * count for _, upper, count in faster)) / in_top)
+    rank = share * latency.count
+    for lower, upper, count in filled:
+        if rank <= count:
+            return min(slowest, lower + (upper - lower) * rank / count)
+        rank -= count
+    return slowest
 
 
 def metrics_since(route: RouteSnapshot, before: RouteSnapshot | None = None) -> RouteMetrics:
@@ -75,12 +85,6 @@ def metrics_since(route: RouteSnapshot, before: RouteSnapshot | None = None) -> 
         shadow_refusals=by_frequency("shadow_refusals"),
         latency=latency,
     )
-
-
-def metrics_by_route(snapshot: Snapshot, before: Snapshot | None) -> dict[str, RouteMetrics]:
-    """Returns `metrics_since` for each of a server's routes, by the route's name."""
-    earlier = before.routes if before else {}
-    return {name: metrics_since(each, earlier.get(name)) for name, each in snapshot.routes.items()}
 
 
 def breaker_state(route: RouteSnapshot) -> str | None:

@@ -1,20 +1,21 @@
 """`guardrail status` prints a table of routes for each running server, or for a whole fleet."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
-from functools import partial
 
 import click
 from rich.console import Group, RenderableType
 from rich.live import Live
 
+from guardrail.cli.facts import Facts
 from guardrail.cli.fleet import Fleet, connect
 from guardrail.cli.formatting import format_error
-from guardrail.cli.report import fleet_report, server_report
+from guardrail.cli.rates import Meter
+from guardrail.cli.report import report
 from guardrail.cli.server_discovery import ServerError
-from guardrail.cli.sources import Sample, ThisHost, sample_fleet
+from guardrail.cli.sources import Sample, ThisHost, ThroughRedis
 from guardrail.cli.terminal import (
     check_target,
     console,
@@ -24,8 +25,6 @@ from guardrail.cli.terminal import (
     target_options,
 )
 from guardrail.snapshot import Snapshot
-
-_Snapshots = Mapping[str, Snapshot]  # by the ids of their servers
 
 
 @click.command()
@@ -48,7 +47,7 @@ def status(
     with ExitStack() as stack:
         read = ThisHost(selector).read
         if redis and name:
-            read = partial(sample_fleet, stack.enter_context(connect(redis, name)), name)
+            read = ThroughRedis(redis, name, stack.enter_context(connect(redis, name))).read
         if watch:
             with suppress(KeyboardInterrupt):
                 _watch(read, interval, as_json)
@@ -59,14 +58,13 @@ def status(
     if sample.problem:
         raise ServerError(sample.problem)
     if not as_json:
-        console().print(_report(sample, {}))
+        console().print(_report(sample, Meter()))
 
 
 def _watch(read: Callable[[], Sample], interval: float, as_json: bool) -> None:
     """Prints the status every `interval` seconds until it is interrupted."""
     screen = console()
-    latest: _Snapshots = {}
-    before: _Snapshots = {}
+    meter = Meter()
     with ExitStack() as stack:
         is_live = screen.is_terminal and not as_json
         live = stack.enter_context(Live(console=screen, auto_refresh=False)) if is_live else None
@@ -74,30 +72,22 @@ def _watch(read: Callable[[], Sample], interval: float, as_json: bool) -> None:
             try:
                 sample, failure = read(), {}
             except ServerError as error:
-                sample, failure = Sample([], str(error)), {"error": str(error)}
-            snapshots = {each.id: each.snapshot for each in sample.servers if not each.absence}
-            # A server's summary in Redis may not have changed since the last read.
-            before = {
-                id: before.get(id, old) if old.now == snapshots[id].now else old
-                for id, old in latest.items()
-                if id in snapshots
-            }
-            latest = snapshots
+                sample, failure = Sample([], time.time(), str(error)), {"error": str(error)}
             if as_json:
                 print_json(_sample_as_json(sample) | failure, one_line=True)
             elif live:
-                live.update(_report(sample, before), refresh=True)
+                live.update(_report(sample, meter), refresh=True)
             else:
-                screen.print(_report(sample, before), "")
+                screen.print(_report(sample, meter), "")
             time.sleep(interval)
 
 
-def _report(sample: Sample, before: _Snapshots) -> RenderableType:
+def _report(sample: Sample, meter: Meter) -> RenderableType:
+    rates = meter.read(sample, time.monotonic())
     if sample.problem:
         return format_error(sample.problem)
-    if sample.fleet:
-        return fleet_report(sample.fleet, before)
-    reports = (server_report(s.label, s.snapshot, before.get(s.id)) for s in sample.servers)
+    shown = [total] if (total := sample.total()) else sample.servers
+    reports = (report(Facts(each, sample.at), rates.get(each.id)) for each in shown)
     return Group(*[part for each in reports for part in ("", each)][1:])
 
 
@@ -118,7 +108,7 @@ def _fleet_as_json(fleet: Fleet) -> dict[str, object]:
             _as_json(each.snapshot)
             | {
                 "id": each.id,
-                "host": each.host,
+                "host": each.summary.host,
                 "gone": each.is_gone,
                 "silent_for": each.silent_for,
             }

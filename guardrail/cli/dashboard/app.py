@@ -25,10 +25,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from guardrail._config.errors import ConfigError
 from guardrail._routing.overrides import ONLY, Action
 from guardrail.cli.dashboard.figures import figures
-from guardrail.cli.dashboard.history import SAMPLE_INTERVAL, WHOLE_FLEET, History
+from guardrail.cli.dashboard.history import SAMPLE_INTERVAL, History
 from guardrail.cli.overrides import Change, OverrideResult, is_own_rule
 from guardrail.cli.server_discovery import ServerError
-from guardrail.cli.sources import Source
+from guardrail.cli.sources import WHOLE_FLEET, Source
 
 # Any port will do, since an SSH tunnel may change it. DNS rebinding cannot forge these names.
 _LOOPBACK_HOST = re.compile(r"(?:127\.0\.0\.1|localhost|\[::1\])(?::[0-9]{1,5})?")
@@ -124,7 +124,7 @@ class Dashboard:
         try:
             self._history.add(await asyncio.to_thread(self._source.read))
         except ServerError as error:  # the page keeps the last sample, marked as old
-            self._history.problem = str(error)
+            self._history.fail(str(error))
 
     async def _index(self, request: Request) -> Response:
         return HTMLResponse(self._html, 200, _HEADERS | {"Content-Security-Policy": self._csp})

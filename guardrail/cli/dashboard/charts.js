@@ -1,5 +1,5 @@
 "use strict";
-// Draws each route's SVG charts. One unit across is one tick (one sample), and the height is 100.
+// Draws each route's SVG charts. One unit across is one tick (one second), and the height is 100.
 
 const OUTCOMES = ["served", "refused", "failed", "ignored", "abandoned"];
 const REASONS = {
@@ -67,7 +67,7 @@ function drawChart(figure, points, view, topLabel, shapes, captions) {
 
 // Returns the point under the pointer, or else the latest.
 function captionPoint(points, view) {
-  return view.hoveredTick == null ? points.at(-1) : points.find((p) => p.tick === view.hoveredTick);
+  return points.findLast((p) => p.tick === (view.hoveredTick ?? view.first + view.ticks - 1));
 }
 
 function drawRequests(figure, points, view) {
@@ -88,11 +88,11 @@ function drawLatency(figure, points, view) {
   const maximum = axisMaximum(Math.max(0.001, ...points.map((point) => Math.max(point.p99, point.mean) * 1.05)));
   const names = ["mean", "p99"];
   const lines = names.map((name) => {
-    // A second without responses is a gap, not a latency of zero.
+    // A second without responses, or without a sample, is a gap, not a latency of zero.
     const steps = points.map((point, i) => {
       if (point[name] == null) return "";
       const at = `${point.tick - view.first + 0.5} ${100 - (100 * point[name]) / maximum}`;
-      return points[i - 1]?.[name] == null ? `M${at}h0` : `L${at}`;
+      return points[i - 1]?.[name] == null || points[i - 1].tick < point.tick - 1 ? `M${at}h0` : `L${at}`;
     });
     return svgPath(`line ${name}`, steps.join(""));
   });

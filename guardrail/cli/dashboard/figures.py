@@ -1,39 +1,27 @@
-"""Turns the history into the JSON that the page draws."""
+"""Lays the facts and the history out as the JSON that the page draws."""
 
 import time
 from collections.abc import Iterable
 from typing import Any
 
 from guardrail._config.owner import DEPENDENCY
-from guardrail._core.counters import REASONS
+from guardrail._core.recent import PERIOD
+from guardrail._durations import format_duration
 from guardrail._runtime.totals import total_of_counts
-from guardrail.cli.dashboard.history import MOST_POINTS, WHOLE_FLEET, History, ServerHistory
-from guardrail.cli.dashboard.trouble import (
-    JUDGED_OVER,
-    Trouble,
-    problems_of,
-    problems_of_servers,
-    trouble_of,
-)
+from guardrail.cli.dashboard.history import MOST_POINTS, History, ServerHistory
+from guardrail.cli.dashboard.trouble import Trouble, problems_of, problems_of_servers, trouble_of
+from guardrail.cli.facts import Facts, Refusals, Row
 from guardrail.cli.fleet import Fleet
 from guardrail.cli.formatting import (
     automatic_limit,
     counted,
-    describe_cap,
-    describe_cause,
     describe_effect,
-    describe_isolation,
-    describe_use,
-    described_overrides,
     is_isolated,
     printable,
-    recent_incident,
-    recent_incidents,
-    worker_health,
 )
 from guardrail.cli.overrides import is_own_rule
-from guardrail.cli.route_metrics import breaker_scopes, breaker_state, enforced_state
-from guardrail.snapshot import CapSnapshot, RouteSnapshot, Snapshot
+from guardrail.cli.route_metrics import breaker_scopes, breaker_state
+from guardrail.snapshot import CapSnapshot
 
 Json = dict[str, Any]
 _RESTART_SHOWN_FOR = 900
@@ -45,50 +33,73 @@ def figures(history: History, after: int) -> Json:
     return {
         "tick": history.tick,
         "kept": MOST_POINTS,
-        "judged": JUDGED_OVER,
         "at": history.sampled_at,
         "problem": history.problem,
         "isFleet": history.fleet is not None,
+        "running": len(history.fleet.running) if history.fleet else 1,
         "servers": [_server(each, history, after) for each in history.servers.values()],
     }
 
 
 def _server(server: ServerHistory, history: History, after: int) -> Json:
-    seen, snapshot, judged_from = server.seen, server.seen.snapshot, history.tick - JUDGED_OVER
+    facts, judged_from = Facts(server.seen, history.now), history.tick - PERIOD
+    snapshot, fleet = facts.snapshot, facts.fleet
+    refusals = {name: facts.refusals(name) for name in snapshot.routes}
     troubles = {
-        name: trouble_of(server.since(name, judged_from), enforced_state(route), is_isolated(route))
+        name: trouble_of(server.since(name, judged_from), route, bool(refusals[name].by_reason))
         for name, route in snapshot.routes.items()
     }
-    was_overloaded = any(tick > judged_from for tick in server.overloaded_at)
-    fleet = history.fleet if seen.id == WHOLE_FLEET else None
+    was_overloaded = any(tick > judged_from for tick in server.overloaded_at) or any(
+        "overload" in each.by_reason for each in refusals.values()
+    )
     problems = problems_of(snapshot, troubles, was_overloaded)
     problems += problems_of_servers(fleet) if fleet else []
-    health = worker_health(snapshot)
     requests = [each for name, each in snapshot.routes.items() if not name.startswith(DEPENDENCY)]
     return {
-        "id": seen.id,
-        "label": printable(seen.label),
+        "id": server.seen.id,
+        "label": printable(facts.label),
         "absence": _absence(server),
-        "restart": _restart(server),
+        "restart": _restart(server, history.now),
         "problems": [each._asdict() for each in problems],
+        "period": facts.period(),
+        "since": facts.since(),
+        "covers": _covers(facts, server.tick - server.watched_from),
+        "gaps": [*map(printable, facts.gaps()), *_staleness(server, history)],
+        "warnings": facts.warnings(),
         "workers": len(snapshot.workers),
         "overloadedAt": list(server.overloaded_at),
-        "blind": health.blind,
-        "staleRules": health.stale_rules,
-        "redisDown": health.redis_down,
         "inFlight": snapshot.in_flight,
         "queued": snapshot.queued,
         "refusedEver": +total_of_counts(each.refusals for each in requests),
-        "routes": [_route(name, server, troubles[name], history.tick, after) for name in troubles],
-        "members": _rows((each.label, each.describe()) for each in fleet.servers) if fleet else [],
-        "limits": _limits(snapshot),
-        "overrides": _overrides(snapshot, fleet),
-        "incidents": _rows(recent_incidents(snapshot)),
+        "routes": [
+            _route(name, facts, refusals[name], troubles[name], history.fleet)
+            | _chart(name, server, troubles[name], history.tick, after)
+            for name in snapshot.routes
+        ],
+        "members": _rows(facts.servers()),
+        "limits": _rows(facts.limits()[:_MOST_ROWS] + facts.caps()[:_MOST_ROWS]),
+        "overrides": [
+            {"id": each.id, "name": printable(each.route), "route": each.route, "text": text}
+            for each, text in facts.overrides()
+        ],
+        "incidents": _rows(facts.by_route(facts.incident)),
         "transitions": [
-            {"at": c.at, "route": printable(c.route), "state": c.new, "cause": describe_cause(c)}
-            for c in reversed(snapshot.transitions[-_MOST_ROWS:])
+            {"at": at, "route": printable(route), "state": state, "cause": printable(cause)}
+            for at, route, state, cause in reversed(facts.transitions(_MOST_ROWS))
         ],
     }
+
+
+def _covers(facts: Facts, watched_for: int) -> str:
+    """Says what time the headline covers. A server keeps refusals, but not failures, by time."""
+    if watched_for >= PERIOD:
+        return f"In {facts.period()}"
+    return f"Refusals in {facts.period()}, failures in the {watched_for} s watched"
+
+
+def _staleness(server: ServerHistory, history: History) -> list[str]:
+    age = format_duration(history.now - server.seen_at)
+    return [] if server.tick == history.tick else [f"Not counted: the last {age}."]
 
 
 def _absence(server: ServerHistory) -> str | None:
@@ -97,41 +108,48 @@ def _absence(server: ServerHistory) -> str | None:
     return f"stopped; last seen at {time.strftime('%H:%M:%S', time.localtime(server.seen_at))}"
 
 
-def _restart(server: ServerHistory) -> Json | None:
-    if not (restart := server.restart) or restart.at < time.time() - _RESTART_SHOWN_FOR:
+def _restart(server: ServerHistory, now: float) -> Json | None:
+    if not (restart := server.restart) or restart.at < now - _RESTART_SHOWN_FOR:
         return None
     lost = [printable(f"{each.route} ({describe_effect(each)})") for each in restart.lost]
     return {"at": restart.at, "lost": lost}
 
 
-def _route(name: str, server: ServerHistory, trouble: Trouble, tick: int, after: int) -> Json:
-    snapshot = server.seen.snapshot
-    route, shown = snapshot.routes[name], server.since(name, tick - MOST_POINTS)
-    counts, breaker = total_of_counts(each.counts for each in shown), route.breaker
+def _route(
+    name: str, facts: Facts, refusals: Refusals, trouble: Trouble, fleet: Fleet | None
+) -> Json:
+    route = facts.snapshot.routes[name]
     scopes = breaker_scopes(route)
-    # The cards' sort key. It looks at the whole chart too, so that cards do not jump about.
-    rank = [
-        *(not each for each in trouble),
-        not (counts.keys() - {"served"}),
-        not (route.awaiting_response and not counts["served"]),
-        not counts,
-    ]
     return {
         "name": printable(name),
         "pattern": name,
         "canOverride": "/" in name or name.startswith(DEPENDENCY),  # overrides go by patterns
         "state": breaker_state(route),
         "scope": scopes[-1] if scopes else "",
-        "retryIn": breaker.retry_in if breaker else 0,
+        "retryIn": route.breaker.retry_in if route.breaker else 0,
         "tone": trouble.tone,
-        "rank": rank,
         "inFlight": route.in_flight,
         "queued": route.queued,
         "adaptiveLimit": automatic_limit(route),
         "isIsolated": is_isolated(route),
-        "cap": _fullest_cap(name, route, snapshot),
-        "refusals": {reason: counts[reason] for reason in REASONS if counts[reason]},
-        "notes": _notes(route, trouble, counts["shadow"]),
+        "cap": _fullest_cap(name, facts),
+        "limitButton": _limit_button(name, facts, fleet),
+        "refusals": refusals.by_reason,
+        "notes": _notes(name, facts, refusals, trouble),
+    }
+
+
+def _chart(name: str, server: ServerHistory, trouble: Trouble, tick: int, after: int) -> Json:
+    shown = server.since(name, tick - MOST_POINTS)
+    counts = total_of_counts(each.counts for each in shown)
+    return {
+        # The cards' sort key. It looks at the whole chart too, so that cards do not jump about.
+        "rank": [
+            *(not each for each in trouble),
+            not (counts.keys() - {"served"}),
+            not (server.seen.snapshot.routes[name].awaiting_response and not counts["served"]),
+            not counts,
+        ],
         "points": [
             {"tick": p.tick, "rates": p.rates, "mean": p.mean, "p99": p.p99, "state": p.state}
             for p in shown
@@ -140,56 +158,62 @@ def _route(name: str, server: ServerHistory, trouble: Trouble, tick: int, after:
     }
 
 
-def _notes(route: RouteSnapshot, trouble: Trouble, would_be_refused: int) -> list[str]:
-    incident = recent_incident(route)
-    notes = [
-        route.forced == "open" and "Opened by an override",
-        route.isolation and f"Isolation: {describe_isolation(route.isolation)}",
-        trouble.hanging and f"{counted(trouble.hanging, 'request')} with no response for over 5 s",
-        incident and f"Incident {incident}",
-        would_be_refused and f"Shadow mode would have refused {would_be_refused:,}",
-    ]
-    return [each for each in notes if isinstance(each, str)]
+def _notes(name: str, facts: Facts, refusals: Refusals, trouble: Trouble) -> list[str]:
+    in_shadow = sum(facts.refusals(name, shadow=True).by_reason.values())
+    hanging = counted(trouble.hanging, "request")
+    notes = {
+        "Refused: {}": refusals.describe_limits(),
+        "Opened by an override": facts.snapshot.routes[name].forced == "open",
+        "Breaker {}": facts.breaker_servers(name),
+        "Isolation: {}": facts.isolation(name),
+        "{} with no response for over 5 s": trouble.hanging and hanging,
+        "Incident {}": facts.incident(name),
+        "Shadow mode would have refused {}": in_shadow and f"{in_shadow:,} in {facts.period()}",
+    }
+    return [printable(form.format(fact)) for form, fact in notes.items() if fact]
 
 
-def _fullest_cap(name: str, route: RouteSnapshot, snapshot: Snapshot) -> Json | None:
-    """Returns a route's cap with the fewest free slots, and the pattern for its Limit button."""
-    caps = [(rule, snapshot.caps[rule]) for rule in route.caps if rule in snapshot.caps]
-    if not caps:
+def _caps_of(name: str, facts: Facts) -> dict[str, CapSnapshot]:
+    caps = facts.snapshot.caps
+    return {rule: caps[rule] for rule in facts.snapshot.routes[name].caps if rule in caps}
+
+
+def _is_own(rule: str, route: str) -> bool:
+    return rule == route or is_own_rule(rule, route)
+
+
+def _fullest_cap(name: str, facts: Facts) -> Json | None:
+    """Returns a route's cap with the fewest free slots."""
+    if not (caps := _caps_of(name, facts)):
         return None
-    rule, cap = min(caps, key=_free_slots)
-    is_own = rule == name or is_own_rule(rule, name)
+    rule, cap = min(caps.items(), key=lambda each: each[1].limit - each[1].in_flight)
+    in_flight = facts.snapshot.routes[name].in_flight
     return {
         "name": printable(rule),
-        "pattern": rule if is_own else name,
-        "isShared": not is_own or cap.in_flight > route.in_flight,
-        "isForAllServers": cap.scope == "cluster",
+        "isShared": not _is_own(rule, name) or cap.in_flight > in_flight,
+        "covers": "for all servers" if cap.scope == "cluster" else facts.shares(rule),
         "limit": cap.limit,
         "inFlight": cap.in_flight,
     }
 
 
-def _free_slots(rule_and_cap: tuple[str, CapSnapshot]) -> int:
-    _, cap = rule_and_cap
-    return cap.limit - cap.in_flight
+def _limit_button(name: str, facts: Facts, fleet: Fleet | None) -> Json:
+    """Returns the rule that Limit changes, and a number below which any lowers the route's cap.
 
-
-def _limits(snapshot: Snapshot) -> list[Json]:
-    limits = sorted(snapshot.limits, key=lambda each: -each.refusals)[:_MOST_ROWS]
-    caps = sorted(snapshot.caps.items(), key=_free_slots)[:_MOST_ROWS]
-    rows = _rows((each.rule, printable(f"{each.allows}: {describe_use(each)}")) for each in limits)
-    return rows + _rows((rule, describe_cap(cap)) for rule, cap in caps)
-
-
-def _overrides(snapshot: Snapshot, fleet: Fleet | None) -> list[Json]:
-    listed = (
-        fleet.shared_overrides() + fleet.own_overrides() if fleet else described_overrides(snapshot)
-    )
-    return [
-        {"id": o.id, "name": printable(o.route), "route": o.route, "text": text}
-        for o, text in listed
+    It goes to every server of a fleet, whichever of them the page shows.
+    """
+    caps, servers = _caps_of(name, facts), len(fleet.running) if fleet else 1
+    own = next((rule for rule in caps if _is_own(rule, name)), None)
+    is_for_all = bool(own and caps[own].scope == "cluster")
+    limits = [
+        max(1, each.limit // max(1, servers))
+        if each.scope == "cluster" and not is_for_all
+        else each.limit
+        for rule in ([own] if own else caps)
+        for each in (fleet and fleet.caps(rule)) or [caps[rule]]
     ]
+    return {"pattern": own or name, "cap": min(limits, default=None), "isForAll": is_for_all}
 
 
-def _rows(names_and_texts: Iterable[tuple[str, str]]) -> list[Json]:
-    return [{"name": printable(name), "text": text} for name, text in names_and_texts]
+def _rows(rows: Iterable[Row]) -> list[Json]:
+    return [{"name": printable(name), "text": printable(text)} for name, text in rows]

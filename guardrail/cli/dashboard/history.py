@@ -1,30 +1,29 @@
 """Keeps two minutes of each server's metrics, and remembers servers that have stopped."""
 
 import time
-from collections import Counter, deque
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from guardrail._routing.overrides import Override
-from guardrail._runtime.totals import total_of_counts
 from guardrail.cli.fleet import Fleet
-from guardrail.cli.route_metrics import enforced_state, metrics_since
+from guardrail.cli.rates import Activities, Meter, activities
+from guardrail.cli.route_metrics import enforced_state, mean_of, percentile
 from guardrail.cli.sources import Sample, Seen
-from guardrail.snapshot import RouteSnapshot, Snapshot
 
 SAMPLE_INTERVAL = 1.0
 MOST_POINTS = 120
-WHOLE_FLEET = "fleet"
+_LONGEST_GAP = 10  # seconds between two samples, beyond which the charts show a gap
 _MOST_STOPPED = 50
 
 
 class Point(NamedTuple):
-    """One route in one sample. `counts` has outcomes, and refusals by their reasons."""
+    """One route in one second. `counts` has outcomes, and refusals by their reasons."""
 
-    tick: int  # the sample's number
-    counts: Mapping[str, int]  # since the previous sample
-    rates: Mapping[str, float]  # `counts` per second
+    tick: int  # seconds since the dashboard's start
+    counts: Mapping[str, int]
+    rates: Mapping[str, float]
     responses: int
     awaiting_response: int
     mean: float | None
@@ -44,88 +43,80 @@ class ServerHistory:
     """One server's latest sample, and the recent points of its routes."""
 
     seen: Seen
+    seen_at: float  # Unix time
+    tick: int  # of that sample
+    watched_from: int  # the tick since which its points have no gap
     points: dict[str, deque[Point]] = field(default_factory=dict)  # by route
     overloaded_at: deque[int] = field(default_factory=lambda: deque(maxlen=MOST_POINTS))  # ticks
-    seen_at: float = field(default_factory=time.time)
     is_missing: bool = False
     restart: Restart | None = None
 
-    def add(self, seen: Seen, tick: int, before: Snapshot | None = None) -> None:
-        before, snapshot = before or self.seen.snapshot, seen.snapshot
+    def add(self, seen: Seen, now: float, tick: int, done: Activities | None) -> None:
+        before, snapshot = self.seen.snapshot, seen.snapshot
         if seen.run_id != self.seen.run_id:
             kept = {each.id for each in snapshot.overrides}
             lasting = (o for o in before.overrides if o.until is None or o.until > snapshot.now)
-            self.restart = Restart(time.time(), [o for o in lasting if o.id not in kept])
-            before = replace(before, routes={})
-        self.seen, self.seen_at, self.is_missing = seen, time.time(), False
-        is_overloaded = any(worker.overloaded for worker in snapshot.workers)
+            self.restart = Restart(now, [o for o in lasting if o.id not in kept])
+        ticks = range(max(self.tick, tick - _LONGEST_GAP) + 1, tick + 1)
+        self.seen, self.seen_at, self.tick, self.is_missing = seen, now, tick, False
+        if done is None:
+            self.watched_from = tick
+            return
+        if snapshot.routes.keys() - done.keys():  # those of a fleet's stopped servers
+            done = activities(snapshot, snapshot) | done
         for name, route in snapshot.routes.items():
+            counts, rates, latency = done[name]
+            rates = {kind: round(rate, 1) for kind, rate in rates.items()}
+            times = mean_of(latency), percentile(latency, 0.99)
+            state = route.awaiting_response, *times, enforced_state(route)
             points = self.points.setdefault(name, deque(maxlen=MOST_POINTS))
-            if (seconds := snapshot.now - before.now) > 0:
-                points.append(_point(tick, route, before.routes.get(name), seconds))
-            elif points:  # the server's summary in Redis has not changed
-                points.append(points[-1]._replace(tick=tick, counts={}, responses=0))
-            # Requests whose clients have left are dropped before a worker declares overload.
-            is_overloaded |= bool(points and points[-1].counts.get("overload"))
-        if is_overloaded:
-            self.overloaded_at.append(tick)
+            points.extend(Point(skipped, {}, rates, 0, *state) for skipped in ticks[:-1])
+            points.append(Point(tick, counts, rates, latency.count, *state))
+        # Requests whose clients have left are dropped before a worker declares overload.
+        has_shed = any(each.counts["overload"] for each in done.values())
+        if has_shed or any(worker.overloaded for worker in snapshot.workers):
+            self.overloaded_at.extend(ticks)
 
     def since(self, route: str, tick: int) -> list[Point]:
         """Returns a route's points that are later than `tick`."""
         return [each for each in self.points.get(route, ()) if each.tick > tick]
 
-    def latest_rates(self, route: str) -> Mapping[str, float]:
-        return points[-1].rates if (points := self.points.get(route)) else {}
-
 
 class History:
-    """The history of every server. For a fleet, the first is the total of those that run."""
+    """The history of every server. For a fleet, the first is the total."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.time) -> None:
+        """The clock is the wall's, as a monotonic one stands still while a laptop sleeps."""
         self.servers: dict[str, ServerHistory] = {}
         self.fleet: Fleet | None = None
         self.problem: str | None = None
-        self.tick, self.sampled_at = 0, 0.0
+        self.tick = 0
+        self.now = self.sampled_at = time.time()  # on the source's clock
+        self._clock, self._meter = clock, Meter(_LONGEST_GAP)
+        self._read_at, self._seconds = clock(), 1.0
 
     def add(self, sample: Sample) -> None:
-        self.tick, self.sampled_at = self.tick + 1, time.time()
+        self._advance()
+        self.now = self.sampled_at = sample.at
         self.problem, self.fleet = sample.problem, sample.fleet
-        before = {id: each.seen.snapshot for id, each in self.servers.items()}
+        done, total = self._meter.read(sample, self._seconds), sample.total()
         for history in self.servers.values():
             history.is_missing = True
-        for seen in sample.servers:
-            if seen.id in self.servers and not seen.absence:
-                self.servers[seen.id].add(seen, self.tick)
-            else:
-                history = self.servers.setdefault(seen.id, ServerHistory(seen))
-                history.seen, history.is_missing = seen, False
-        if sample.fleet and sample.servers:
-            self._add_total(sample.fleet, before)
-        for id in [id for id, each in self.servers.items() if each.is_missing][:-_MOST_STOPPED]:
+        for seen in [total, *sample.servers] if total else sample.servers:
+            new = ServerHistory(seen, self.now, self.tick, self.tick)
+            self.servers.setdefault(seen.id, new).add(seen, self.now, self.tick, done.get(seen.id))
+        # A fleet says itself which of its servers have gone.
+        missing = [id for id, each in self.servers.items() if each.is_missing]
+        for id in missing if total else missing[:-_MOST_STOPPED]:
             del self.servers[id]
 
-    def _add_total(self, fleet: Fleet, before: Mapping[str, Snapshot]) -> None:
-        seen = Seen(WHOLE_FLEET, fleet.label, fleet.total())
-        if (total := self.servers.get(WHOLE_FLEET)) is None:
-            self.servers = {WHOLE_FLEET: ServerHistory(seen), **self.servers}
-            return
-        total.add(seen, self.tick, fleet.total(before))
-        # Servers publish at different moments, so only their own rates add up to a steady one.
-        members = [self.servers[each.id] for each in fleet.running]
-        for name, points in total.points.items():
-            if points and points[-1].tick == self.tick:
-                rates = total_of_counts(each.latest_rates(name) for each in members)
-                points[-1] = points[-1]._replace(rates=rates)
+    def fail(self, problem: str) -> None:
+        """Records that no sample could be taken. What is known grows older all the same."""
+        self.now += self._advance()
+        self.problem = problem
 
-
-def _point(tick: int, route: RouteSnapshot, before: RouteSnapshot | None, seconds: float) -> Point:
-    metrics = metrics_since(route, before)
-    outcomes = {
-        name: getattr(metrics, name) for name in ("served", "failed", "ignored", "abandoned")
-    }
-    counts = +Counter({**outcomes, **metrics.refusals, "shadow": metrics.shadow_refused})
-    rates = {name: round(count / seconds, 1) for name, count in counts.items()}
-    responses, waiting = metrics.latency.count, route.awaiting_response
-    return Point(
-        tick, counts, rates, responses, waiting, metrics.mean, metrics.p99, enforced_state(route)
-    )
+    def _advance(self) -> float:
+        before, self._read_at = self._read_at, self._clock()
+        self._seconds += (passed := max(0.0, self._read_at - before))
+        self.tick = max(self.tick + 1, round(self._seconds))
+        return passed

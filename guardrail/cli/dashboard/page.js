@@ -103,7 +103,7 @@ function drawSummary(view) {
     : problems.map((each) => each.text).join(" · ") || "Nothing refused or failing";
   const names = [...new Set(problems.flatMap((each) => each.names))];
   const details = [
-    `In the last ${metrics.judged} s`,
+    server.covers,
     names.slice(0, MAX_NAMES).join(", ") + (names.length > MAX_NAMES ? ", …" : "") || counted(routes.length, "route"),
     ...(overrides.length ? [`${counted(overrides.length, "override")} in force`] : []),
   ];
@@ -112,31 +112,29 @@ function drawSummary(view) {
   setText(byId("verdict").children[1], server.absence ? "" : details.join(" · "));
   document.title = `${headline} · ${server.label}`;
   for (const outcome of OUTCOMES) {
-    byId(outcome).textContent = formatRate(sum(routes.map((route) => rateOf(route.points.at(-1), outcome))));
+    byId(outcome).textContent = formatRate(sum(routes.map((route) => rateOf(captionPoint(route.points, view), outcome))));
   }
   const totals = Object.fromEntries(Object.keys(REASONS).map((reason) =>
     [reason, sum(routes.map((route) => route.refusals[reason] ?? 0))]));
   const overloaded = element("span", {}, element("i", { className: "key overloaded" }),
-    `overloaded for ${view.overloadedAt.length} s`);
+    `overloaded for ${view.overloadedAt.length} s of the charts' ${view.ticks}`);
   const isAll = Object.keys(REASONS).every((reason) => totals[reason] === (server.refusedEver[reason] ?? 0));
   byId("totals").replaceChildren(
-    ...reasonTotals(`Refused in the last ${view.ticks} s:`, totals),
+    ...reasonTotals(`Refused in ${server.period}:`, totals),
     ...(view.overloadedAt.length ? [overloaded] : []),
-    ...(isAll ? [] : reasonTotals("Refused since the server's start:", server.refusedEver)));
+    ...(isAll ? [] : reasonTotals(`Refused ${server.since}:`, server.refusedEver)));
   byId("totals").hidden = !byId("totals").children.length;
   byId("in-flight").textContent = server.inFlight;
   byId("queued").textContent = server.queued;
-  byId("stale-rules").hidden = !server.staleRules;
-  byId("blind").hidden = !server.blind;
-  byId("blind").firstChild.textContent = counted(server.blind, "worker");
-  byId("redis-down").hidden = !server.redisDown;
+  show("gaps", server.gaps.join(" "));
+  for (const id of ["stale-rules", "blind", "redis-down"]) show(id, server.warnings[id]);
 }
 
 function newCard() {
   const card = byId("route").content.firstElementChild.cloneNode(true);
   card.querySelector(".actions").addEventListener("click", ({ target: { dataset: { action } } }) => {
-    const { pattern, cap } = card.route;
-    if (action) openOverrideDialog(server, action === "set" && cap ? cap.pattern : pattern, action, { cap: cap?.limit });
+    const { pattern, limitButton: limit } = card.route;
+    if (action) openOverrideDialog(server, action === "set" ? limit.pattern : pattern, action, { limit });
   });
   for (const svg of card.querySelectorAll("svg")) {
     const point = (event) => {
@@ -164,7 +162,7 @@ function drawLoad(part, { cap, adaptiveLimit, isIsolated, inFlight, queued }) {
   const [taken, limit] = isAdaptive ? [inFlight, adaptiveLimit] : [cap?.inFlight, cap?.limit];
   let text = !limit ? "no cap" : isAdaptive ? `of ${limit} (${isIsolated ? "isolated" : "adaptive"})`
     : cap.isShared ? `here; ${taken} of ${limit} in the cap of ${cap.name}` : `of ${limit}`;
-  if (!isAdaptive && cap?.isForAllServers) text += ", for all servers";
+  if (!isAdaptive && cap?.covers) text += `, ${cap.covers}`;
   part(".in-flight").textContent = inFlight;
   part(".limit").textContent = text + (queued ? `, ${queued} queued` : "");
   part(".meter").hidden = !limit;
@@ -184,7 +182,7 @@ function drawCard(route, view) {
   part(".badge").dataset.tone = route.scope === "shadow" ? "none" : tone;
   setText(part(".badge"), route.scope ? `${badge} (${route.scope})` : badge);
   part(".actions").hidden = !route.canOverride;
-  part(".reasons").replaceChildren(...reasonTotals(`Refused in the last ${view.ticks} s:`, route.refusals));
+  part(".reasons").replaceChildren(...reasonTotals(`Refused in ${server.period}:`, route.refusals));
   setText(part(".why"), route.notes.join("\n"));
   drawLoad(part, route);
   drawCharts(card, view);
@@ -215,10 +213,24 @@ function drawList(id, items, buttonOf) {
   ).forEach((node, index) => setText(node.children[1], items[index].text));
 }
 
-function drawLists() {
+// When the override that has the focus ends, the focus goes to its neighbour, or else to Add.
+function drawOverrides() {
+  const list = byId("overrides");
+  const place = [...list.children].findIndex((node) => node.contains(document.activeElement));
   drawList("overrides", server.overrides, ({ id, route }) => element("button", {
     onclick: () => openOverrideDialog(server, route, "reset", { only: server.overrides.find((each) => each.id === id) }),
   }, "Reset"));
+  if (place >= 0 && !list.contains(document.activeElement)) focusOverride(place);
+}
+
+function focusOverride(place) {
+  const buttons = byId("overrides").querySelectorAll("button");
+  (buttons[Math.min(place, buttons.length - 1)] ?? byId("new-override")).focus();
+}
+
+function drawLists() {
+  drawOverrides();
+  setText(byId("since"), server.since);
   for (const id of ["members", "incidents", "limits"]) drawList(id, server[id]);
   byId("fleet").hidden = !server.members.length;
   renderList(byId("transitions"), server.transitions, JSON.stringify, ({ at, route, state, cause }) => {

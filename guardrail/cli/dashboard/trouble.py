@@ -1,17 +1,16 @@
-"""Judges what is wrong with a route, and with a server, over the last half minute."""
+"""Judges what is wrong with a route, and with a server, over the last minute."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from guardrail._core.counters import REASONS
 from guardrail._runtime.totals import total_of_counts
 from guardrail.cli.dashboard.history import Point
 from guardrail.cli.fleet import Fleet
-from guardrail.cli.formatting import counted, printable, worker_health
-from guardrail.snapshot import Snapshot
+from guardrail.cli.formatting import counted, is_isolated, printable, worker_health
+from guardrail.cli.route_metrics import OUTCOMES, enforced_state
+from guardrail.snapshot import RouteSnapshot, Snapshot
 
-JUDGED_OVER = 30  # samples, of a second each
-_HANGS_AFTER = 5  # samples
+_HANGS_AFTER = 5  # seconds
 _GONE_LATELY = 120  # seconds; a server may have been stopped on purpose
 _SERIOUS_SHARE = 0.05  # a route is failing once this share of its requests fails
 
@@ -41,13 +40,13 @@ class Problem(NamedTuple):
     names: list[str]  # of the routes or the workers
 
 
-def trouble_of(points: Sequence[Point], state: str | None, is_isolated: bool = False) -> Trouble:
-    """Returns what is wrong with a route, from its recent points and its breaker's state.
+def trouble_of(points: Sequence[Point], route: RouteSnapshot, is_refusing: bool) -> Trouble:
+    """Returns what is wrong with a route, from its recent points and its present state.
 
     A breaker stays half-open for as long as its route is idle, which is no trouble.
     """
-    counts = total_of_counts(each.counts for each in points)
-    ended = sum(counts[each] for each in ("served", "failed", "ignored", "abandoned"))
+    counts, state = total_of_counts(each.counts for each in points), enforced_state(route)
+    ended = sum(counts[each] for each in OUTCOMES)
     is_failing = counts["failed"] > 0 and counts["failed"] >= _SERIOUS_SHARE * ended
     # A lower bound: the requests that were waiting some seconds ago, less all responses since.
     hanging = 0
@@ -55,13 +54,14 @@ def trouble_of(points: Sequence[Point], state: str | None, is_isolated: bool = F
         first, *later = points[-_HANGS_AFTER - 1 :]
         unanswered = first.awaiting_response - sum(each.responses for each in later)
         hanging = max(0, min(unanswered, *(each.awaiting_response for each in later)))
+    is_used = is_refusing or bool(counts)
     return Trouble(
         hanging=hanging,
-        is_open=state in ("open", "forced_open") or (state == "half_open" and bool(counts)),
-        is_isolated=is_isolated,
+        is_open=state in ("open", "forced_open") or (state == "half_open" and is_used),
+        is_isolated=is_isolated(route),
         is_failing=is_failing,
         has_failures=counts["failed"] > 0 and not is_failing,
-        is_refusing=any(counts[reason] for reason in REASONS),
+        is_refusing=is_refusing,
         is_losing_clients=counts["abandoned"] > max(1, counts["served"]),
         serves_nothing=counts["ignored"] > 0 and not counts["served"],
     )
