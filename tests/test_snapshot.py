@@ -1,7 +1,14 @@
-import pytest
+import time
+from collections import Counter
+from contextlib import suppress
 
-from guardrail import Breaker, Rule, mark_ignored
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guardrail import Breaker, Cap, RateLimit, Refused, Rule, mark_ignored
 from guardrail._core.counters import claim_counters
+from guardrail._core.recent import PERIOD, RefusalLog, RefusalRing, read_recent_refusals
 from guardrail._runtime.route_status import RouteStatus
 from guardrail._runtime.snapshots import take_snapshot
 from guardrail._shared.shared import SharedStore
@@ -75,3 +82,60 @@ def test_only_a_worker_that_is_dead_has_abandoned_its_requests(join, worker, aba
         store.close()
     route = take_snapshot(observer, 0).routes["/a"]
     assert (route.outcomes["abandoned"], route.in_flight) == (abandoned, 1 - abandoned)
+
+
+def test_it_keeps_a_minute_of_refusals_with_the_limits_that_made_them(guarded):
+    rules = {
+        "/login": Rule(rate_limit=RateLimit("1/15 minutes", per="client")),
+        "/export": Rule(limits="db"),
+    }
+    service = guarded(rules=rules, limits={"db": Cap(1)})
+
+    def recent():
+        return {
+            (name, each.reason, each.rule, each.limit): sum(each.counts.values())
+            for name, route in service.guard.snapshot().routes.items()
+            for each in route.recent_refusals
+        }
+
+    for _ in range(4):
+        service.call("/login")
+    service.clock.advance(55)
+    service.start("/export"), service.call("/export")
+    login = "/login", "rate_limit", "/login", "1/15 minutes for each client"
+    export = {("/export", "concurrency", "/export", "db"): 1}
+    assert recent() == {login: 3} | export
+    [second] = service.guard.snapshot().routes["/login"].recent_refusals[0].counts
+    assert second < time.time() - 54
+    service.clock.advance(6)
+    assert recent() == export
+
+
+def test_a_named_cap_counts_its_refusals_even_if_the_app_catches_them(guarded):
+    service = guarded(limits={"db": Cap(1)})
+    db = service.guard.limit("db")
+    with db.hold():
+        for _ in range(3):
+            with suppress(Refused), db.hold():
+                pytest.fail("the cap is full")
+    assert service.guard.snapshot().caps["limit:db"].refusals == 3
+
+
+@given(st.integers(-100, 10**9), st.lists(st.integers(0, 130)), st.integers(0, 70))
+def test_the_period_holds_exactly_the_refusals_that_were_made_in_it(second, pauses, later):
+    ring, made = RefusalRing(), Counter()
+    for pause in pauses:
+        ring.add(second := second + pause)
+        made[second] += 1
+    now = second + later
+    assert ring.up_to(now) == {each: n for each, n in made.items() if each > now - PERIOD}
+
+
+def test_recent_refusals_add_up_over_workers_and_outlive_them(join):
+    observer, workers = join(), [join(), join()]
+    for store in workers:
+        RefusalLog(store).add(("/a", 0, False, None, None), 100.0)
+        store.run_deferred()
+    workers[0].close()
+    [refusals] = read_recent_refusals(observer, 130.0)["/a"]
+    assert [*refusals.counts.values()] == [2]

@@ -10,6 +10,7 @@ from selenium.webdriver.support.select import Select
 from guardrail.cli.dashboard.figures import figures
 from guardrail.cli.dashboard.history import History
 from guardrail.cli.sources import ThisHost
+from guardrail.testing import ManualClock
 from tests.cli.app import ODD_PATH
 from tests.cli.browser import Page
 from tests.cli.support import (
@@ -61,7 +62,7 @@ def test_a_port_in_use_is_an_error(no_servers):
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors in /proc")
 def test_a_long_watch_keeps_neither_descriptors_nor_old_points(shop):
-    history, before = History(), len(os.listdir("/proc/self/fd"))
+    history, before = History(clock=ManualClock()), len(os.listdir("/proc/self/fd"))
     for _ in range(150):
         history.add(ThisHost(None).read())
         assert len(os.listdir("/proc/self/fd")) < before + 10

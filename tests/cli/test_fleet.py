@@ -76,7 +76,8 @@ def test_a_summary_stays_small_and_loses_no_count(host, monkeypatch):
     service = host(rules={f"/{number}": Rule(max_concurrency=1) for number in range(20)})
     for number in [*range(20), 7]:
         service.call(f"/{number}")
-    routes = summaries._decoded(summaries._encoded(service.guard.snapshot())).snapshot.routes
+    summary = summaries.Summary("web", service.guard.snapshot())
+    routes = summaries._decoded(summaries._encoded(summary)).snapshot.routes
     assert len(routes) == 6 and "/7" in routes
     assert sum(each.outcomes["success"] for each in routes.values()) == 21
 

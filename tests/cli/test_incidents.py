@@ -2,10 +2,13 @@
 
 import copy
 import re
+import socket
 import threading
 import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 from flask import Flask
@@ -20,9 +23,13 @@ from guardrail._shared.discovery import ListeningSocket, Server
 from guardrail._shared.status import FleetRecord
 from guardrail.cli.dashboard import app
 from guardrail.cli.dashboard.figures import figures
-from guardrail.cli.sources import ThisHost, ThroughRedis
+from guardrail.cli.dashboard.history import History
+from guardrail.cli.server_discovery import ServerError
+from guardrail.cli.sources import Sample, Seen, ThisHost, ThroughRedis
+from guardrail.testing import ManualClock
 from tests.cli.browser import Page
 from tests.cli.support import APP, guardrail
+from tests.overload.simulation import Traffic, changing, constant, simulate, steps
 from tests.support.redis_servers import RedisServer
 from tests.support.servers import UVICORN, free_port, serve
 from tests.support.service import Service
@@ -36,15 +43,26 @@ _history_lock = threading.Lock()  # the tests add samples from outside the dashb
 class Watch(Page):
     def __init__(self, driver, dashboard):
         super().__init__(driver)
-        self._dashboard = dashboard
+        self._dashboard, self._skipped = dashboard, 0
         driver.get(dashboard.url)
         self.shows("#updated", "Updated")
 
     def sample(self, times=1):
         for _ in range(times):
-            sample = self._dashboard._source.read()
-            with _history_lock:
-                self._dashboard._history.add(sample)
+            history = self._dashboard._history
+            try:
+                sample = self._dashboard._source.read()
+            except ServerError as error:
+                with _history_lock:
+                    history.fail(str(error))
+            else:
+                with _history_lock:
+                    history.add(sample._replace(at=sample.at + self._skipped))
+
+    def skip(self, seconds):
+        """Lets time pass with no sample."""
+        self._skipped += seconds
+        self._dashboard._history._clock.advance(seconds)
 
     def soon_shows(self, selector, words):
         """It takes a sample whenever the page has drawn the last."""
@@ -66,6 +84,7 @@ def watch(driver, monkeypatch):
             return copy.deepcopy(figures(history, since))
 
     monkeypatch.setattr(app, "figures", figures_between_samples)
+    monkeypatch.setattr(app, "History", lambda: History(ManualClock()))
     monkeypatch.setattr(app, "SAMPLE_INTERVAL", 3600)
     with ExitStack() as stack:
 
@@ -131,11 +150,56 @@ def test_refusals_and_overload_stay_visible_with_their_totals_and_reasons(servic
 
     runtime.context.status.overloaded = False
     shop.guard.reset("/flaky")
-    page.sample(31)
+    page.skip(62)
+    page.sample()
     page.shows("#verdict", "Nothing refused or failing")
-    assert "785 rate limit" in page.text("#totals")
-    page.sample(120)
-    page.shows("#totals", "since the server's start")
+    assert re.search(r"Refused since the start:\s+785 rate limit", page.text("#totals"))
+
+
+def test_refusals_from_before_its_start_are_shown_with_their_limits_for_a_minute(service, watch):
+    shop = service(rules={"/export": Rule(limits="db")}, limits={"db": Cap(1)})
+    shop.start("/export")
+    for _ in range(71):
+        shop.call("/export")
+    page = watch()
+    page.shows("#verdict", "1 route refusing")
+    assert "since the server's start, failures in the 0 s watched" in page.text("#verdict")
+    assert "71 at its cap" in page.text("#totals")
+    assert "Refused: 71 by limit:db" in page.card("/export").text
+    assert "1 of 1 taken, 0 queued; 71 refused" in page.text("#limits")
+    report = guardrail("status").stdout
+    assert re.search(r"/export +71 concurrency: 71 by limit:db", report)
+    assert re.search(r"limit:db +1 of 1 taken, 0 queued; 71 refused", report)
+
+    shop.call("/export"), shop.call("/other", 500)
+    page.skip(78)
+    page.sample()
+    page.shows("#verdict", "Nothing refused or failing")
+    assert "Refusals in the last 60 s, failures in the 0 s watched" in page.text("#verdict")
+    assert "Refused" not in page.card("/export").text
+
+
+def test_an_isolated_route_and_abandoned_requests_are_shown(watch):
+    slow = Traffic(steps((30, 12)), changing(3, constant(0.05), constant(3)), "reports")
+    other = Traffic(steps((20, 12)), constant(0.01), "products")
+    after = simulate("threads", 8, slow, other, timeout=2).guards[0].snapshot()
+    abandoned = after.routes["/reports"].outcomes["abandoned"]
+    snapshots = [replace(after, now=after.now - 1, routes={}), after]
+    source = SimpleNamespace(
+        read=lambda: Sample([Seen("a", "shop", snapshots.pop(0))], time.time())
+    )
+    page = watch(source)
+    page.sample()
+    page.shows("#verdict", "1 route isolated")
+    card = page.card("/reports")
+    assert page.titles()[0] == "/reports" and card.get_attribute("data-tone") == "bad"
+    assert re.search(r"of \d \(isolated\)", card.text)
+    assert re.search(r"Isolation: a cap of \d in all; it holds 6 of 8 threads", card.text)
+    assert re.search(r"[1-9]\d* isolated", page.text("#totals"))
+    assert abandoned and f"{abandoned}/s abandoned" in card.text
+    assert page.text("#abandoned") != "0/s"
+    for shape in ".bars.isolated", ".bars.abandoned":
+        assert card.find_element(By.CSS_SELECTOR, shape).get_attribute("d")
 
 
 def test_a_route_that_hangs_comes_first_and_no_card_loses_the_focus(service, watch, driver):
@@ -159,6 +223,13 @@ def test_a_route_that_hangs_comes_first_and_no_card_loses_the_focus(service, wat
     top = "return arguments[0].getBoundingClientRect().top + scrollY"
     assert driver.execute_script(top, page.find("#new-override")) < 700
     assert driver.execute_script("return document.documentElement.scrollWidth") <= 360
+    lowest = (
+        "return Math.min(...[...document.querySelectorAll('button, input, select, a')]"
+        ".filter(each => each.checkVisibility()).map(each => each.offsetHeight))"
+    )
+    page.find("#new-override").click()
+    assert driver.execute_script(lowest) >= 44
+    page.find("#cancel").click()
     chart = page.find(".route svg")
     driver.execute_script("arguments[0].scrollIntoView({block: 'center'})", chart)
     tap = ActionBuilder(driver, mouse=PointerInput("touch", "finger"), duration=0)
@@ -168,7 +239,7 @@ def test_a_route_that_hangs_comes_first_and_no_card_loses_the_focus(service, wat
     page.shows(".route .axis", "figures of")
 
 
-def test_each_reset_undoes_what_it_says_and_no_more(new_guard, watch):
+def test_each_reset_undoes_what_it_says_and_no_more(new_guard, watch, driver):
     flask, guard = Flask(__name__), new_guard(rules={"GET /reports/{id}": Rule(max_concurrency=4)})
     flask.add_url_rule("/reports/<int:id>", "report", lambda id: "")
     flask.wsgi_app = WSGIGuardrail(flask.wsgi_app, guard=guard)
@@ -194,6 +265,12 @@ def test_each_reset_undoes_what_it_says_and_no_more(new_guard, watch):
     assert 'priority = "low"' in page.text("#only")
     page.apply()
     assert [each.settings for each in guard.snapshot().overrides] == [{"max_queueing_time": 1}]
+    page.soon_shows("#verdict", "1 override in force")
+    eventually(lambda: driver.switch_to.active_element == page.find("#overrides button"))
+    driver.switch_to.active_element.click()
+    page.apply()
+    page.sample()
+    eventually(lambda: driver.switch_to.active_element == page.find("#new-override"))
 
 
 def test_a_breaker_that_flaps_keeps_its_beginning_and_so_do_the_others(service, watch):
@@ -299,6 +376,10 @@ def test_a_fleet_shows_its_totals_and_its_servers_and_overrides_them_all(host, w
         assert page.text("#members").count("1 in flight") == 2
         assert [each.call("/chat").status for each in hosts] == [503, 503]
         page.soon_shows("#totals", "2 at its cap")
+        page.press("/chat", "set")
+        assert "on all servers together" in page.text("#cap-field")
+        assert page.find("[name=cap]").get_attribute("value") == "2"
+        page.find("#cancel").click()
         page.press("/chat", "open")
         page.apply()
         page.soon_shows("#overrides", "applied by 2 of 2 servers")
@@ -315,3 +396,27 @@ def test_a_fleet_shows_its_totals_and_its_servers_and_overrides_them_all(host, w
             return "1 server gone" in page.text("#verdict")
 
         eventually(is_told)
+
+
+def test_limit_on_a_fleet_says_what_it_covers_and_lowers_the_total(host, watch, monkeypatch):
+    monkeypatch.setattr(summaries, "_EVERY", 0.0)
+    monkeypatch.setattr("guardrail.cli.fleet.GONE_AFTER", 60)
+    with RedisServer() as redis:
+        rules = {"/a": Rule(max_concurrency=4, breaker=Breaker(error_count=1, open_for="1h"))}
+        hosts = [host(redis=redis.url, name="shop", rules=rules) for _ in range(3)]
+        for each in hosts:
+            each.call("/a")
+        page = watch(ThroughRedis(redis.url, "shop"))
+        page.soon_shows(".route .load", "0 of 12, 4 on each of 3 servers")
+        page.press("/a", "set")
+        assert page.find("[name=cap]").get_attribute("value") == "4"
+        page.find("[name=cap]").clear()
+        page.find("[name=cap]").send_keys("2")
+        assert re.search(r"on each of 3 servers\s+6 in all", page.text("#cap-field"))
+        page.apply()
+        page.soon_shows(".route .load", "0 of 6, 2 on each of 3 servers")
+        assert sum(each.start("/a").entered for each in hosts for _ in range(3)) == 6
+
+        hosts[0].guard.set("/a", max_concurrency=3)
+        hosts[0].call("/a", 500)
+        page.soon_shows(".route .why", f"Breaker open on 1 of 3 servers: {socket.gethostname()}")

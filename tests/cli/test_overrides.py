@@ -84,6 +84,18 @@ def test_bad_input_changes_nothing_and_says_why(shop, arguments, code, message):
     assert snapshot_of(shop)["overrides"] == []
 
 
+def test_a_route_that_has_had_no_request_is_not_taken_for_a_typo(state_dir):
+    with serve(UVICORN, APP) as server:
+        server.get("/fast")
+        eventually(
+            lambda: "mean 'GET /slow'?" in guardrail("set", "GET /solw", "priority=low").stderr
+        )
+        for route in "/flaky", "GET /flaky", "/capped/{number}", "GET /slow":
+            assert guardrail("set", route, "max_concurrency=1").stderr == ""
+        assert "did you mean" not in guardrail("open", "GET /flaky").stderr
+        assert "did you mean '/capped/{id}'" in guardrail("open", "/caped/{id}").stderr
+
+
 def test_it_warns_of_an_override_that_will_not_do_what_it_seems_to(shop):
     shop.get("/fast"), shop.get("/capped/1")
     assert "did you mean 'GET /fast'?" in guardrail("open", "GET /fsat").stderr

@@ -3,6 +3,7 @@ import json
 import re
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from urllib.parse import quote
 
@@ -11,8 +12,10 @@ from rich.console import Console
 
 from guardrail._durations import format_duration
 from guardrail._shared.folder import root_path
+from guardrail.cli.facts import Facts
 from guardrail.cli.formatting import printable
-from guardrail.cli.report import server_report
+from guardrail.cli.report import report as report_of
+from guardrail.cli.sources import Seen
 from tests.cli.app import ODD_PATH
 from tests.cli.support import (
     WORKERS,
@@ -162,7 +165,7 @@ def test_it_names_an_isolated_route_and_counts_abandoned_requests():
     other = Traffic(steps((20, 12)), constant(0.01), "products")
     snapshot = simulate("threads", 8, slow, other, timeout=2).guards[0].snapshot()
     screen = Console(width=200, record=True, file=io.StringIO())
-    screen.print(server_report("shop", snapshot, None))
+    screen.print(report_of(Facts(Seen("", "shop", snapshot), time.time())))
     report = screen.export_text()
     assert "1 route isolated" in report and "Abandoned" in report
     assert re.search(

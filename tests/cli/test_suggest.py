@@ -6,26 +6,27 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guardrail import Guard
+from guardrail import Guard, Rule
 from guardrail._core.counters import BUCKETS, OUTCOMES
 from guardrail.cli.formatting import toml
 from guardrail.cli.load_generator import send_traffic
-from guardrail.cli.route_metrics import metrics_since
+from guardrail.cli.route_metrics import metrics_since, percentile
 from guardrail.cli.suggest import TrafficObserver, as_toml
 from guardrail.snapshot import Histogram, RouteSnapshot
 from tests.cli.support import guardrail, snapshot_of
 from tests.support.waiting import eventually
 
 
-def route(calls, latency=0.2, in_flight=0, refused=0):
+def route(calls, latency=0.2, in_flight=0, refused=0, client_timeout=None):
     """Returns a snapshot of a route whose calls all took the same time."""
     counts = [0] * (len(BUCKETS) + 1)
     counts[sum(bound < latency for bound in BUCKETS)] = calls
     histogram = Histogram(BUCKETS, tuple(counts), calls * latency)
     outcomes = dict.fromkeys(OUTCOMES, 0) | {"success": calls}
     refusals = {"concurrency": refused}
+    counted = outcomes, refusals, {}, 0, histogram, histogram
     return RouteSnapshot(
-        in_flight, 0, None, None, None, None, outcomes, refusals, {}, 0, histogram, histogram
+        in_flight, 0, None, None, None, None, *counted, client_timeout=client_timeout
     )
 
 
@@ -45,7 +46,7 @@ def test_the_cap_is_the_peak_rate_times_the_mean_latency_with_headroom():
     rule = tomllib.loads(output)["rules"]["GET /a"]
     assert "10.40 + 3 x sqrt(10.40) = 20.07" in output
     assert rule["max_concurrency"] == 21
-    assert rule["breaker"] == {"slow_call_duration": "497ms"}
+    assert rule["breaker"] == {"slow_call_duration": "8000ms"}
 
 
 def test_a_busy_route_needs_no_more_than_the_headroom():
@@ -56,7 +57,7 @@ def test_a_busy_route_needs_no_more_than_the_headroom():
 
 
 def test_a_fast_route_gets_room_for_a_bunch_of_clients():
-    output = suggested({}, {"GET /a": route(23, latency=0.002)})
+    output = suggested({}, {"GET /a": route(23, latency=0.03)})
 
     assert tomllib.loads(output)["rules"]["GET /a"]["max_concurrency"] == 4
     assert "no cap goes below 4" in output
@@ -66,8 +67,58 @@ def test_streams_get_a_cap_for_what_ran_at_once():
     output = suggested({}, {"GET /a": route(30, latency=0.001, in_flight=50, refused=3)})
 
     rule = tomllib.loads(output)["rules"]["GET /a"]
-    assert (rule["max_concurrency"], rule["breaker"]["slow_call_duration"]) == (60, "100ms")
+    assert (rule["max_concurrency"], rule["breaker"]["slow_call_duration"]) == (60, "8000ms")
     assert "3 requests were refused" in output
+
+
+def suggested_rule(*seconds):
+    return Rule.read(tomllib.loads(suggested(*seconds))["rules"]["GET /a"])
+
+
+def test_a_cached_route_is_served_after_a_restart_with_a_cold_cache(guarded):
+    rule = suggested_rule({}, {"GET /a": route(40, latency=0.002)})
+    service = guarded(rules={"/a": rule}, adaptive=False)
+    for _ in range(3):
+        misses = [service.start("/a") for _ in range(24)]  # 40 a second, of 600 ms each
+        assert all(each.entered for each in misses)
+        service.clock.advance(0.6)
+        assert {each.finish().status for each in misses} == {200}
+
+
+@given(st.floats(0.0001, 200), st.none() | st.floats(0.01, 100), st.integers(20, 5000))
+def test_a_wait_and_a_slow_call_fit_in_the_client_timeout(latency, timeout, calls):
+    rule = suggested_rule({}, {"GET /a": route(calls, latency, client_timeout=timeout)})
+    slow = rule.breaker.slow_call_duration
+    assert rule.max_queueing_time + (slow or 0) <= (timeout or max(10, 10 * latency)) + 1e-9
+    assert slow is None or slow >= latency * 0.99
+
+
+def test_it_learns_a_routes_client_timeout(guarded):
+    service = guarded(client_timeout=3, rules={"/a": Rule(client_timeout=1), "/b": Rule()})
+    service.call("/a"), service.call("/b")
+    assert [each.client_timeout for each in service.guard.snapshot().routes.values()] == [1, 3]
+
+
+@given(st.lists(st.floats(0.0001, 500), min_size=1))
+def test_the_p99_is_never_above_the_slowest_call(latencies):
+    counts = [0] * (len(BUCKETS) + 1)
+    for latency in latencies:
+        counts[sum(bound < latency for bound in BUCKETS)] += 1
+    p99 = percentile(Histogram(BUCKETS, tuple(counts), sum(latencies)), 0.99)
+    assert 0 < p99 <= max(latencies) + 1e-6
+
+
+def test_the_p99_of_calls_that_take_alike_is_their_latency():
+    assert "p99 is about 1.1 s" in suggested({}, {"GET /a": route(30, latency=1.1)})
+
+
+def test_the_breaker_of_a_quiet_route_can_open(guarded):
+    rule = suggested_rule(*({"GET /a": route(second // 60)} for second in range(1260)))
+    service = guarded(rules={"/a": rule})
+    for _ in range(10):
+        service.clock.advance(60)
+        service.call("/a", 500)
+    assert service.call("/a").reason == "circuit_open"
 
 
 def test_what_should_or_can_have_no_rule_gets_a_comment():

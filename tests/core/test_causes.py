@@ -31,7 +31,7 @@ def why(events):
         ),
         (
             {"rate_limit": RateLimit("1/5s", per=lambda request: "ann")},
-            ("1/5s for each key", "ann"),
+            ("1/5 seconds for each key", "ann"),
         ),
         ({"limits": "named"}, ("named", "192.0.2.1")),
     ],

@@ -44,3 +44,13 @@ def test_through_redis(host, redis_server, monkeypatch, secret):
     if secret:
         monkeypatch.delenv("GUARDRAIL_SECRET")
         assert "GUARDRAIL_SECRET" in guardrail("limit", "show", "/a", "a", *where, code=1).stderr
+
+
+def test_a_pattern_may_end_in_a_bracket(host, redis_server):
+    rules = {"/odata/People(1)": Rule(rate_limit=RateLimit("3/hour", per="client"))}
+    service = host(redis=redis_server.url, name=(name := new_name()), rules=rules)
+    where = "--redis", redis_server.url, "--name", name
+    service.call("/odata/People(1)")
+    eventually(lambda: knows("/odata/People(1)", *where))
+    [rate] = as_json("limit", "show", "/odata/People(1)", "192.0.2.1", *where)["rates"]
+    assert rate["remaining"] == 2

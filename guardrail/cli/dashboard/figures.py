@@ -63,7 +63,7 @@ def _server(server: ServerHistory, history: History, after: int) -> Json:
         "problems": [each._asdict() for each in problems],
         "period": facts.period(),
         "since": facts.since(),
-        "covers": _covers(facts, server.tick - server.watched_from),
+        "covers": _covers(facts, sum(tick > judged_from for tick in server.watched_at)),
         "gaps": [*map(printable, facts.gaps()), *_staleness(server, history)],
         "warnings": facts.warnings(),
         "workers": len(snapshot.workers),

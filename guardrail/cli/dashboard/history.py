@@ -45,7 +45,7 @@ class ServerHistory:
     seen: Seen
     seen_at: float  # Unix time
     tick: int  # of that sample
-    watched_from: int  # the tick since which its points have no gap
+    watched_at: deque[int] = field(default_factory=lambda: deque(maxlen=MOST_POINTS))  # ticks
     points: dict[str, deque[Point]] = field(default_factory=dict)  # by route
     overloaded_at: deque[int] = field(default_factory=lambda: deque(maxlen=MOST_POINTS))  # ticks
     is_missing: bool = False
@@ -60,8 +60,8 @@ class ServerHistory:
         ticks = range(max(self.tick, tick - _LONGEST_GAP) + 1, tick + 1)
         self.seen, self.seen_at, self.tick, self.is_missing = seen, now, tick, False
         if done is None:
-            self.watched_from = tick
             return
+        self.watched_at.extend(ticks)
         if snapshot.routes.keys() - done.keys():  # those of a fleet's stopped servers
             done = activities(snapshot, snapshot) | done
         for name, route in snapshot.routes.items():
@@ -93,17 +93,17 @@ class History:
         self.tick = 0
         self.now = self.sampled_at = time.time()  # on the source's clock
         self._clock, self._meter = clock, Meter(_LONGEST_GAP)
-        self._read_at, self._seconds = clock(), 1.0
+        self._read_at, self._seconds = clock(), 0.0
 
     def add(self, sample: Sample) -> None:
         self._advance()
         self.now = self.sampled_at = sample.at
         self.problem, self.fleet = sample.problem, sample.fleet
-        done, total = self._meter.read(sample, self._seconds), sample.total()
+        done, total = self._meter.read(sample, self._read_at), sample.total()
         for history in self.servers.values():
             history.is_missing = True
         for seen in [total, *sample.servers] if total else sample.servers:
-            new = ServerHistory(seen, self.now, self.tick, self.tick)
+            new = ServerHistory(seen, self.now, self.tick)
             self.servers.setdefault(seen.id, new).add(seen, self.now, self.tick, done.get(seen.id))
         # A fleet says itself which of its servers have gone.
         missing = [id for id, each in self.servers.items() if each.is_missing]
@@ -117,6 +117,7 @@ class History:
 
     def _advance(self) -> float:
         before, self._read_at = self._read_at, self._clock()
-        self._seconds += (passed := max(0.0, self._read_at - before))
-        self.tick = max(self.tick + 1, round(self._seconds))
+        passed = max(0.0, self._read_at - before)
+        self._seconds += max(1.0, passed)  # each sample has a tick of its own
+        self.tick = int(self._seconds)
         return passed
