@@ -183,7 +183,7 @@ class Facts:
 
 
 def _name_of_limit(refusals: RecentRefusals) -> str:
-    """Returns a named limit's name as the lists show it, or what a rule's limit allows."""
+    """Returns a named limit's name as the lists show it, or a rule with what it allows."""
     limit = refusals.limit or ""
-    is_named = " " not in limit and "/" not in limit
-    return NAMED + limit if is_named else f"{limit} ({refusals.rule})"
+    is_named = " " not in limit and "/" not in limit  # a name has neither, a description one
+    return NAMED + limit if is_named else f"{refusals.rule} ({limit})"

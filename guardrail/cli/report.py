@@ -33,7 +33,7 @@ def report(facts: Facts, rates: Activities | None = None) -> Group:
     parts: list[RenderableType] = [heading]
     parts += [text(each, "bold yellow") for each in facts.warnings().values()]
     parts += ["", _route_table(snapshot, shown), *_recent_refusals(facts)]
-    for title, rows in _sections(facts, shown).items():
+    for title, rows in _sections(facts, shown, span).items():
         parts += _section(title, rows) if rows else []
     return Group(*parts)
 
@@ -112,10 +112,10 @@ def _in_flight_cell(route: RouteSnapshot) -> Text:
     return text(label, "yellow" if limit and route.in_flight >= limit else "")
 
 
-def _sections(facts: Facts, shown: Activities) -> dict[str, Sequence[Sequence[str]]]:
+def _sections(facts: Facts, shown: Activities, span: str) -> dict[str, Sequence[Sequence[str]]]:
     """Returns the rows of each further section, by its title."""
     return {
-        "Refusals": facts.by_route(lambda name: _by_reason(shown[name].rates)),
+        f"Refusals {span}": facts.by_route(lambda name: _by_reason(shown[name].rates)),
         "Breakers": facts.by_route(facts.breaker_servers),
         "Isolated": facts.by_route(facts.isolation),
         "In shadow mode": facts.by_route(facts.shadow_modes),

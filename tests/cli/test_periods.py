@@ -59,7 +59,7 @@ def test_a_stopped_server_leaves_its_refusals_and_nothing_of_its_state():
 
 def test_a_summary_that_is_not_sent_again_grows_old():
     shown = status_of(run("a", refused=3), later=62)
-    assert "Nothing refused in the last 60 s" in shown and "Refusals /login 3 rate_limit" in shown
+    assert "Nothing refused in the last 60 s" in shown and "start /login 3 rate_limit" in shown
 
 
 @pytest.mark.parametrize("silent_for", [3, 50])

@@ -22,6 +22,7 @@ function openOverrideDialog(server, route, action, { limit, only } = {}) {
   showFieldsForAction();
   dialog.showModal();
   (!route ? fields.route : action === "set" ? fields.cap : byId("apply")).focus();
+  if (route && action === "set") fields.cap.select();
 }
 
 function showFieldsForAction() {
