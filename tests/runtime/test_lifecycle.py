@@ -3,10 +3,12 @@
 import os
 import signal
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
+from guardrail.snapshot import CapSnapshot
 from tests.cli.support import snapshot_of
 from tests.support.servers import UVICORN
 from tests.support.stage import ASGI, GUNICORN, WSGI, staged
@@ -46,12 +48,7 @@ def test_four_workers_under_a_cap_of_one_never_run_two_and_serve_everybody(comma
             if len(served_by) > 1:
                 break
         assert len(served_by) > 1
-        eventually(
-            lambda: (
-                cap(stage, "/alone")
-                == {"limit": 1, "in_flight": 0, "queued": 0, "scope": "server", "shadow": False}
-            )
-        )
+        eventually(lambda: cap(stage, "/alone") == asdict(CapSnapshot(1, 0, 0)))
 
 
 def test_a_waiter_gets_the_slot_that_another_worker_frees_or_dies_with():
@@ -206,9 +203,7 @@ def test_a_reload_with_changed_rules_keeps_the_counts(command, app):
         stage.hold("new")
         assert reason(stage.get("/hold/third")) == "concurrency"
         assert reason(stage.get("/work/well")) == "circuit_open"
-        assert stage.snapshot()["caps"] == {
-            "/hold/*": {"limit": 2, "in_flight": 2, "queued": 0, "scope": "server", "shadow": False}
-        }
+        assert stage.snapshot()["caps"] == {"/hold/*": asdict(CapSnapshot(2, 2, 0, refusals=1))}
         stage.release("old")
         assert held.result().status_code == 200
         eventually(lambda: cap(stage)["in_flight"] == 1)
