@@ -126,9 +126,9 @@ def test_an_incident_can_be_seen_and_handled_in_a_browser(shop, driver):
         driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
         assert driver.execute_script("return document.documentElement.scrollWidth") <= 360
         driver.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
-        assert [
-            each for each in driver.get_log("browser") if "400" not in each["message"][-30:]
-        ] == []
+        # The page without the token asks for an icon, whose 403 may be logged at any time.
+        logged = [each["message"] for each in driver.get_log("browser")]
+        assert [x for x in logged if "400" not in x[-30:] and "/favicon.ico" not in x] == []
 
         assert not page.find("#blind").is_displayed()
         with serve(GRANIAN_WSGI, "tests.overload.signals.apps:wsgi", {"ADAPTIVE": "1"}) as blind:
