@@ -10,7 +10,7 @@ from guardrail._config.errors import ConfigError, shown
 from guardrail._core.response import Response
 from guardrail._introspection import calling_functions
 from guardrail._routing.frameworks import table_of
-from guardrail._routing.tables import RouteTable
+from guardrail._routing.tables import FailedTable
 from guardrail._rules.settings import Settings
 from guardrail._runtime.forks import notice_fork
 from guardrail._runtime.live_rules import GuardedApp
@@ -144,7 +144,7 @@ class Middleware:
         except Exception as error:
             message = "the app's routes could not be read; rules still hold"
             self._runtime.reporter.once(message, error)
-            return self._runtime.app(RouteTable())
+            return self._runtime.app(FailedTable())
 
     def _check_for_a_loop(self) -> None:
         """Raises ConfigError if Flask or Quart would call the guard, and the guard them."""

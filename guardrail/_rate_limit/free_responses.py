@@ -7,7 +7,8 @@ from guardrail._core.response import Headers
 
 _PERMANENT = 308
 _REPEAT = frozenset({301, 307, _PERMANENT})  # these ask for the same request at another URL
-REDIRECTS = _REPEAT | {302}  # Django adds a language prefix with a 302
+_FOUND = 302  # Django adds a language prefix with this one
+REDIRECTS = _REPEAT | {_FOUND}
 PREFLIGHT_SUCCESSES = frozenset({200, 204})
 
 
@@ -24,11 +25,13 @@ class Url(NamedTuple):
 def is_free(status: int, headers: Headers, url: Url, has_handler: bool | None) -> bool:
     """Returns whether a redirect or a preflight's success was made without the handler.
 
-    `has_handler` is None where the framework has not said whether the request has one.
+    `has_handler` is None where the framework has not said, so that any redirect may be a handler's.
     """
     named = {name.lower(): value for name, value in headers}
     if status in PREFLIGHT_SUCCESSES:
         return "access-control-allow-methods" in named  # a CORS layer has answered
+    if has_handler is None:
+        return False
     try:
         target = urlsplit(named["location"])
         if target.hostname not in (None, urlsplit(f"//{url.host}").hostname):
@@ -37,12 +40,13 @@ def is_free(status: int, headers: Headers, url: Url, has_handler: bool | None) -
         return False
     path = unquote(target.path)
     there, here = _segments(path), _segments(url.path)
-    if has_handler is False:  # a slash or a language is added, or Werkzeug fills in a default
-        return status == _PERMANENT or there[len(there) - len(here) :] == here
-    is_same = there in (here, _segments(url.root) + here) and target.query == url.query
+    is_same = there in (here, _segments(url.root) + here)
     is_upgrade = (url.scheme, target.scheme) == ("http", "https")
-    is_respelt = has_handler is None and path not in (url.path, url.root + url.path)
-    return status in _REPEAT and is_same and (is_upgrade or is_respelt)
+    if has_handler or path in (url.path, url.root + url.path):
+        return status in _REPEAT and is_same and is_upgrade and target.query == url.query
+    # A slash or a language is added, or Werkzeug fills in a default.
+    is_longer = there[len(there) - len(here) :] == here
+    return status == _PERMANENT or (is_longer and not (is_same and status == _FOUND))
 
 
 def _segments(path: str) -> list[str]:

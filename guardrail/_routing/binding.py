@@ -38,7 +38,7 @@ class Bindings:
 
     def of_aliases(self, route: AppRoute, method: str) -> list[Pattern]:
         """Returns the rules that name another URL of a route's handler."""
-        aliases = self._table.aliases(route) if self._rules else ()
+        aliases = self._aliases(route) if self._rules else ()
         return [rule for alias in aliases for rule in self._naming(alias, method)]
 
     def likely_typos(self) -> list[Pattern]:
@@ -60,8 +60,14 @@ class Bindings:
         if not (suspects := list(filter(is_typo, self._rules))):
             return []
         names = {route.pattern.path + route.suffix for route in table.routes if route.suffix}
-        translated = [alias for route in table.routes for alias in table.aliases(route)]
+        translated = [alias for route in table.routes for alias in self._aliases(route)]
         return [r for r in suspects if r.path not in names and not any(map(r.overlaps, translated))]
+
+    def _aliases(self, route: AppRoute) -> list[Pattern]:
+        try:
+            return list(self._table.aliases(route))
+        except Exception:  # translating a URL runs the app's code, which must lift no limit
+            return route.aliases
 
     def _naming(self, route: Pattern, method: str) -> Iterator[Pattern]:
         skeleton = _skeleton(route)

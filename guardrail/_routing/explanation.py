@@ -35,7 +35,7 @@ def explain(
             if name not in BUDGETS
         },
         "shadow": _shadow_settings(policy),
-        "has_handler": policy.has_handler,
+        "has_handler": False if policy.unknown == "missed" else policy.has_handler,
         "overrides": [
             {
                 "route": o.route,

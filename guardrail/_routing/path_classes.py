@@ -8,6 +8,7 @@ class wherever the outlines do not prove that others are like it.
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Generic, TypeVar
 
@@ -112,7 +113,9 @@ class PathClasses(Generic[T]):
         """Whether the resolution of one path holds for its whole class."""
         own, *plainer = map(_without_spelling, resolution.paths)
         is_in_place = all(each == own for each in plainer)  # or rules see segments elsewhere
-        return is_in_place and not resolution.error and self._table.follows_outlines(root, path)
+        with suppress(Exception):  # only speed is lost
+            return is_in_place and not resolution.error and self._table.follows_outlines(root, path)
+        return False
 
     def remember(
         self, path_class: PathClass[T], key: tuple[str, str | None, str], answer: T
@@ -127,7 +130,10 @@ class PathClasses(Generic[T]):
 
     def _add_tree(self, root: str) -> tuple[str, PathClass[T]] | None:
         """Starts the tree for a root path, which a request's path may or may not begin with."""
-        prefix, outlines = self._table.root_prefix(root), self._outlines
+        try:
+            prefix, outlines = self._table.root_prefix(root), self._outlines
+        except Exception:  # resolving the path fails likewise, and that is reported
+            return None
         # A prefix that ends in a slash leaves a path without one, which routers read differently.
         if prefix.endswith("/") or len(self._trees) >= _MAX_ROOTS:
             return None

@@ -11,6 +11,7 @@ from guardrail._reporter import Reporter
 from guardrail._routing.path_classes import PathClass, PathClasses
 from guardrail._routing.pattern import METHODS
 from guardrail._routing.rulebook import Match, ResolvedRules, Rulebook
+from guardrail._routing.unknown import UnknownRoutes
 
 R = TypeVar("R")
 
@@ -25,7 +26,11 @@ class Router(Generic[R]):
     """The routes of one app under one set of rules. A reload makes a new router."""
 
     def __init__(
-        self, rulebook: Rulebook, bind: Callable[[ResolvedRules, str], R], reporter: Reporter
+        self,
+        rulebook: Rulebook,
+        bind: Callable[[ResolvedRules, str], R],
+        reporter: Reporter,
+        unknown: UnknownRoutes | None = None,
     ) -> None:
         """`bind` makes a route from its rules and its method."""
         self.rulebook, self._bind, self._reporter = rulebook, bind, reporter
@@ -35,6 +40,10 @@ class Router(Generic[R]):
         self.latest: dict[Target, R] = {}  # what `find` has returned
         self._misses = 0  # since `latest` became full
         self._classless: dict[Target, R] = {}  # kept apart, so that new ids never evict them
+        self._unknown = unknown
+        self._mixed: dict[int, str] = {}  # by id, the routes whose paths must not share a breaker
+        if unknown:
+            unknown.caches.add(self)
 
     def find(
         self, method: str, path: str, name: str | None = None, root: str = "", host: str = ""
@@ -49,6 +58,9 @@ class Router(Generic[R]):
         route = path_class.answers.get((method, name, host)) if path_class else None
         if route is None and (route := self._look_up(target, path_class)) is None:
             return None
+        if self._mixed and self._unknown and (shared_name := self._mixed.get(id(route))):
+            own = self._unknown.name_of(path, shared_name)
+            route = (own and self.find(method, path, own, root, host)) or route
         if len(self.latest) >= _MAX_TARGETS:
             self._misses += 1
             if self._misses >= _MAX_MISSES:
@@ -56,6 +68,10 @@ class Router(Generic[R]):
         elif length + len(path) <= _MAX_TARGET_LENGTH:
             self.latest[target] = route
         return route
+
+    def forget_paths(self) -> None:
+        """Empties the cache by exact path, as a path has become a route of its own."""
+        self.latest = {}
 
     def take_over(self, old: "Router[R]") -> None:
         """Binds the routes that an old router had, so that snapshots show a change at once."""
@@ -77,7 +93,9 @@ class Router(Generic[R]):
         if match not in self._routes:
             try:
                 policy = self.rulebook.policy_at(match)
-                self._routes[match] = self._bind(policy, method)
+                bound = self._routes.setdefault(match, self._bind(policy, method))
+                if policy.is_mixed and policy.has_breaker:
+                    self._mixed[id(bound)] = policy.route
             except Exception as error:
                 self._reporter.once("a route could not be bound, so it is unguarded", error)
                 return None

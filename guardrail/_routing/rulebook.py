@@ -1,6 +1,6 @@
 """Combines the rules that match a request: budgets add up, and other settings inherit."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,8 +21,9 @@ from guardrail._routing.modes import (
     shadow_settings,
 )
 from guardrail._routing.overrides import Override
-from guardrail._routing.pattern import WEBSOCKET, Pattern, parse_pattern
+from guardrail._routing.pattern import WEBSOCKET, Kind, Pattern, parse_pattern
 from guardrail._routing.tables import AppRoute, Resolution, RouteTable
+from guardrail._routing.unknown import Unknown
 from guardrail._rules.rule import Limits, Rule
 from guardrail._rules.settings import Settings
 
@@ -41,6 +42,9 @@ class ResolvedRules:
     is_health_check: bool = False
     is_catch_all: bool = False  # the route's paths may lead to any number of handlers
     has_handler: bool | None = None  # whether a view will run, if the framework has said
+    unknown: Unknown | None = None  # why the request has none of the app's routes
+    is_mixed: bool = False  # its name stands for any number of routes that are not known
+    is_served_otherwise: Callable[[str], bool] | None = None  # the table's, where it has missed
     takes_any_method: bool = True  # the view is not restricted to some methods
     uses_threads: bool = False  # the view, or a dependency of it, runs on anyio's threads
     by_alias: tuple[str, ...] = ()  # rules that apply because they name another URL of the handler
@@ -48,6 +52,10 @@ class ResolvedRules:
     @property
     def is_guarded(self) -> bool:
         return is_guarded(self.settings) or self.shadow is not None
+
+    @property
+    def has_breaker(self) -> bool:
+        return bool(self.settings.breaker or (self.shadow and self.shadow.settings.breaker))
 
     @classmethod
     def of(
@@ -84,6 +92,8 @@ class Match(NamedTuple):
     route: AppRoute | None
     by_path: tuple[MatchState[Pattern], ...]
     by_possible_path: MatchState[Pattern] | None
+    has_no_handler: bool = False
+    has_failed: bool = False  # the app's router has raised
 
 
 def parse_rules(settings: Settings) -> dict[str, tuple[Pattern, Rule]]:
@@ -156,10 +166,11 @@ class Rulebook:
         return self.policy_at(self.match(method, name, resolution))
 
     def match(self, method: str, name: str | None, resolution: Resolution) -> Match:
-        route, paths, possible, _ = resolution
+        route, paths, possible, error, has_no_handler = resolution
         find = self.matcher.find
         by_possible_path = None if possible is None else find(possible)
-        return Match(method, name, route, tuple(map(find, paths)), by_possible_path)
+        by_path = tuple(map(find, paths))
+        return Match(method, name, route, by_path, by_possible_path, has_no_handler, bool(error))
 
     def policy_at(self, match: Match) -> ResolvedRules:
         method, route = match.method, match.route
@@ -192,14 +203,33 @@ class Rulebook:
         pattern = _as_requested(route, method) if route else check
         # A shadow rule must not rename a route with a breaker, as that would split the breaker.
         naming = [e for e in own or before if not (policy.settings.breaker and self._is_shadow(e))]
+        name = _route_name(pattern, naming, [*bound, *loose])
+        is_one_route = any(each.name == name and not _is_wildcard(each) for each in naming) or (
+            not route.hides_routes if route else check is not None
+        )
+        unknown = self._why_unknown(match)
         return policy.with_details(
-            route=match.name or _route_name(pattern, naming, [*bound, *loose]),
+            route=match.name or name,
             is_catch_all=not match.name and (pattern is None or pattern.is_open_ended),
-            has_handler=route.runs_for(method) if route else False if self._has_routes else None,
+            has_handler=route.runs_for(method)
+            if route
+            else False
+            if match.has_no_handler
+            else None,
+            unknown=unknown,
+            is_mixed=not (match.name or is_one_route),
+            is_served_otherwise=self.table.is_served_otherwise if unknown == "missed" else None,
             takes_any_method=not (route and route.pattern.methods),
             uses_threads=bool(route and route.uses_threads),
             by_alias=tuple(each.name for each in after if each not in loose),
         )
+
+    def _why_unknown(self, match: Match) -> Unknown | None:
+        if match.route or match.has_no_handler:
+            return None
+        if match.has_failed or self.table.has_failed:
+            return "failed"
+        return "missed" if self._has_routes else "unread"
 
     def _with_named(self, budgets: list[BoundRule]) -> tuple[BoundRule, ...]:
         """Returns the budgets with their named limits added.
@@ -245,6 +275,10 @@ class Rulebook:
 
 def _ranked(rules: Iterable[Pattern]) -> list[Pattern]:
     return sorted(set(rules), key=lambda rule: rule.specificity)
+
+
+def _is_wildcard(rule: Pattern) -> bool:
+    return any(each.kind is Kind.WILDCARD for each in rule.segments)
 
 
 def _as_requested(route: AppRoute, method: str) -> Pattern:

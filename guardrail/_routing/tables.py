@@ -7,10 +7,12 @@ from functools import cached_property
 from inspect import ismethod
 from typing import Any, NamedTuple
 
+from guardrail._routing.matcher import Matcher
 from guardrail._routing.outlines import UNKNOWN, Outline, outline_of_regex
 from guardrail._routing.pattern import WEBSOCKET, Pattern, filled, route_pattern
 
 _MOUNTED = "a mounted app"
+_USUAL_METHODS = "GET", "POST", "PUT", "PATCH", "DELETE"
 
 
 @dataclass(slots=True, eq=False)
@@ -27,9 +29,13 @@ class AppRoute:
 
     def runs_for(self, method: str) -> bool | None:
         """Whether a view runs for a method, or None for a mounted app that shows no routes."""
-        if self.variant == _MOUNTED:
+        if self.hides_routes:
             return None
         return not (method == "OPTIONS" and self.has_automatic_options)
+
+    @property
+    def hides_routes(self) -> bool:
+        return self.variant == _MOUNTED
 
     @property
     def view(self) -> Hashable:
@@ -38,6 +44,7 @@ class AppRoute:
 
 
 Found = tuple[AppRoute, Mapping[str, object]]  # a route, and the values of its parameters
+REDIRECTED: Found = AppRoute(route_pattern("/", ()), None), {}  # the framework itself answers
 ReadMounted = Callable[[object, str], "RouteTable"]  # takes an app and its mount path
 
 
@@ -48,10 +55,16 @@ class Resolution(NamedTuple):
     paths: tuple[str, ...]  # the path that the app routes by, and its canonical spelling
     possible_path: str | None = None  # what an unknown framework may route by instead
     error: Exception | None = None
+    has_no_handler: bool = False  # the router knows the path, and answers it without a handler
 
 
 class RouteTable:
-    """An app's routes. This base class has none; each subclass asks one framework."""
+    """An app's routes. This base class has none; each subclass asks one framework.
+
+    A miss does not show that there is no handler: middleware may change the path or the router.
+    """
+
+    has_failed = False
 
     def __init__(self, app: Any = None, prefix: str = "", mounted: ReadMounted | None = None):
         self.app, self._prefix, self._mounted = app, prefix, mounted or MountedApp
@@ -100,6 +113,8 @@ class RouteTable:
         try:
             own_path = self.route_path(root, path)
             found = None if method == WEBSOCKET else self.find_under(root, method, path, host)
+            if found[0] is REDIRECTED[0] if found else self._is_near(root, method, path, host):
+                return Resolution(None, (own_path,), has_no_handler=True)
         except Exception as error:
             return Resolution(None, (own_path,), path, error)
         if found is None:
@@ -111,6 +126,14 @@ class RouteTable:
 
     def aliases(self, route: AppRoute) -> Iterable[Pattern]:
         return route.aliases
+
+    def is_served_otherwise(self, path: str) -> bool:
+        """Whether a path is known to need no route, as a static file's does."""
+        return bool(self._others.find(path).values)
+
+    def host_of(self, environ: Mapping[str, Any]) -> str:
+        """Returns the host that the app will route a WSGI request by."""
+        return str(environ.get("HTTP_HOST", ""))
 
     def read(self) -> Iterable[AppRoute]:
         """Reads the routes from the app. Call it once, before `find`."""
@@ -151,6 +174,18 @@ class RouteTable:
         """Whether `outlines` describe how this path is routed."""
         return True
 
+    @cached_property
+    def _others(self) -> Matcher[Pattern]:
+        return Matcher((each, each) for each in self.other_patterns)
+
+    def _is_near(self, root: str, method: str, path: str, host: str) -> bool:
+        """Whether a request misses a route only by its last slash, or by being a preflight."""
+        twin = path.rstrip("/") if path.endswith("/") else f"{path}/"
+        near = [(method, twin)] if method != WEBSOCKET else []
+        near += [(each, path) for each in _USUAL_METHODS if method == "OPTIONS"]
+        found = (self.find_under(root, *each, host) for each in near)
+        return any(each and not each[0].hides_routes for each in found)
+
     def _route(
         self, path: str, methods: Iterable[str] | None, handler: object, variant: str = ""
     ) -> AppRoute:
@@ -164,6 +199,12 @@ class RouteTable:
         self.apps += table.apps
         self.reads_host |= table.reads_host
         return table, routes
+
+
+class FailedTable(RouteTable):
+    """Stands in for the routes of an app that could not be read."""
+
+    has_failed = True
 
 
 class MountedApp(RouteTable):

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Literal
 
 from guardrail._breaker.feature import Breakers
-from guardrail._breaker.gate import OverrideGate
+from guardrail._breaker.gate import BreakerGate, OverrideGate
 from guardrail._cap.feature import Caps
 from guardrail._cap.gate import CapUse
 from guardrail._cap.settings import OwnedCap
@@ -30,7 +30,9 @@ from guardrail._routing.modes import WHOLE_APP, BoundRule, defining_rule, is_gua
 from guardrail._routing.overrides import Override
 from guardrail._routing.pattern import WEBSOCKET
 from guardrail._routing.preflights import for_preflights, is_counted_by_a_stand_in
-from guardrail._routing.rulebook import ResolvedRules
+from guardrail._routing.router import Router
+from guardrail._routing.rulebook import ResolvedRules, Rulebook
+from guardrail._routing.unknown import FirstTroubleGate, MissGate, UnknownRoutes
 from guardrail._rules.settings import Settings
 from guardrail._runtime.redis_store import RedisStore
 from guardrail._runtime.route_status import status_of
@@ -61,7 +63,9 @@ class Binder:
         self.caps.move_to(context, tables)
         if earlier:
             self.overload.overloaded_since = earlier.overload.overloaded_since
+        self.unknown_routes = UnknownRoutes(context)
         self.features: list[Feature] = [
+            self.unknown_routes,
             self.caps,
             self.rates,
             self.breakers,
@@ -98,6 +102,9 @@ class Binder:
         for feature in self.features:
             feature.before_snapshot()
 
+    def router(self, rulebook: Rulebook) -> Router[Route]:
+        return Router(rulebook, self.route, self.context.reporter, self.unknown_routes)
+
     def gates(
         self, rules: ResolvedRules, method: str, forced: Override | None, extra: Sequence[Gate] = ()
     ) -> list[Gate]:
@@ -124,7 +131,8 @@ class Binder:
         caps = sorted(_caps(own, mode), key=lambda cap: cap.config.is_total)
         cap_gates = [self.caps.gate(cap, use) for cap in caps]
         rates = [(rule.owner, rule.limits.rate_limit) for rule in own]
-        shed = isolate = threads = hold = circuit = None
+        shed = isolate = threads = hold = None
+        circuit: Gate | None = None
         if settings.adaptive and is_guarded(settings):
             shed, threads, hold = self.overload.gates(
                 name,
@@ -152,7 +160,17 @@ class Binder:
             totals = [*_caps(own, "enforce"), *caps]
             tightest = min((x.config.limit for x in totals if x.config.is_total), default=None)
             rule = defining_rule(own, "breaker").name
-            circuit = self.breakers.gate(name, breaker, rule, tightest, refusals, mode == "shadow")
+
+            def breaker_of(route: str) -> BreakerGate:
+                return self.breakers.gate(
+                    route, breaker, rule, tightest, refusals, mode == "shadow"
+                )
+
+            if rules.is_mixed:
+                slow = breaker.slow_call_duration
+                circuit = FirstTroubleGate(self.unknown_routes, breaker_of, slow)
+            else:
+                circuit = breaker_of(name)
         opening = forced if forced and forced.action == "open" and mode == "enforce" else None
         row = [
             PriorityGate(priority, self.context.reporter) if priority else None,
@@ -193,6 +211,10 @@ class Binder:
             shadow_gates = self.gates(shadow, method, forced, extra.get("shadow", ()))
             second = Route(context, name, shadow_gates, self._options(shadow), is_shadow=True)
             gates.append(ShadowGate(second))
+        if rules.is_served_otherwise:
+            gates.append(MissGate(self.unknown_routes, rules.is_served_otherwise))
+        elif rules.unknown:
+            self.unknown_routes.report(rules.unknown)
         route = Route(context, name, gates, options, is_counted=True)
         hold = next((each for each in gates if isinstance(each, HoldGate)), None)
         # A pool must know of every request that holds a part of it, however quick the last was.

@@ -92,9 +92,7 @@ class LiveRules:
         with self._changing:
             if is_new := id(table.app) not in self._apps:
                 rulebook = Rulebook(*self._overridden(self.binder.overrides), table)
-                self._apps[id(table.app)] = GuardedApp(
-                    table, Router(rulebook, self.binder.route, self.reporter)
-                )
+                self._apps[id(table.app)] = GuardedApp(table, self.binder.router(rulebook))
             app = self._apps[id(table.app)]
         if is_new:
             self._report_typos(app)
@@ -206,7 +204,7 @@ class LiveRules:
         outermost, rules = self._overridden(overrides)
         for app in self._apps.values():
             old = app.router
-            router = Router(old.rulebook.with_rules(outermost, rules), binder.route, self.reporter)
+            router = binder.router(old.rulebook.with_rules(outermost, rules))
             router.take_over(old)
             app.router, app.version = router, app.version + 1
             self._retire_routes(old, app)

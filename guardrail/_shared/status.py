@@ -18,6 +18,7 @@ class WorkerStatus(Structure):
         ("stale_rules", c_bool),
         ("redis_down", c_bool),
         ("blind", c_bool),
+        ("unknown_routes", c_char * 8),  # empty, or why: "unread", "missed" or "failed"
         ("well_at", c_double),  # when it was last found not to be stalled; 0 if nobody looks
     ]
 

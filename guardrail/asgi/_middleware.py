@@ -140,7 +140,8 @@ class Guardrail(Middleware):
         if scope["type"] != "http" or not may_be_same_path(scope["path"], wanted):
             return False
         table = (self._guarded or self._get_ready((scope, None), scope.get("server"))).table
-        return is_same_path(table.route_path(scope.get("root_path") or "", scope["path"]), wanted)
+        own_path = table.resolve("GET", scope["path"], scope.get("root_path") or "").paths[0]
+        return is_same_path(own_path, wanted)
 
     async def _serve_metrics(self, scope: Scope, send: Send) -> None:
         await send_response(scope, send, await in_thread(self._metrics))
@@ -155,7 +156,8 @@ class Guardrail(Middleware):
         return host, port, False
 
     def _first_request(self, request: tuple[Scope, Receive]) -> GuardedApp:
-        self._share_one_guard(litestar := request[0].get("litestar_app"))
+        litestar = request[0].get("litestar_app", request[0].get("app"))  # the latter before 2.15
+        self._share_one_guard(litestar)
         apps = [litestar] if self._is_per_handler else [self.app, request[0].get("app")]
         guarded = self._read_routes(*apps)
         needs_more = self._is_per_handler or self._runtime.route_names or guarded.table.reads_host

@@ -56,7 +56,7 @@ class WSGIGuardrail(Middleware):
             return send_response(environ, start_response, self._metrics())
         method = environ.get("REQUEST_METHOD", "GET")
         name = names.of(environ) if (names := runtime.route_names) else None
-        host = environ.get("HTTP_HOST", "") if guarded.table.reads_host else ""
+        host = guarded.table.host_of(environ) if guarded.table.reads_host else ""
         if (route := guarded.router.find(method, path, name, "", host)) is None:
             result: Iterable[bytes] = self.app(environ, start_response)
             return result

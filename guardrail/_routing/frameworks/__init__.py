@@ -1,6 +1,9 @@
 """Finds the framework under an app's middleware. None is imported unless the app has done so."""
 
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from guardrail._introspection import closure_variables
@@ -10,9 +13,11 @@ from guardrail._routing.frameworks.starlette import StarletteTable
 from guardrail._routing.frameworks.werkzeug import DispatcherTable, FlaskTable, QuartTable
 from guardrail._routing.tables import MountedApp, RouteTable
 
-# Where wrappers keep the app that they wrap.
+# Where most wrappers keep the app that they wrap.
 _INNER = ("__self__", "app", "application", "wsgi_app", "asgi_app", "inner", "__wrapped__")
-_DEEPEST = 32
+_MOST_SEARCHED = 200
+
+_Framework = tuple[Any, type[RouteTable]]
 
 
 class _FalconTable(RouteTable):
@@ -50,15 +55,41 @@ def _mounted(app: object, prefix: str) -> RouteTable:
     return found[1](found[0], prefix, _mounted)
 
 
-def _framework(app: object) -> tuple[Any, type[RouteTable]] | None:
-    for _ in range(_DEEPEST):
-        names = [f"{cls.__module__}.{cls.__name__}" for cls in type(app).__mro__]
-        for start, attribute, table in _TABLES:
-            if any(name.startswith(start) for name in names) and hasattr(app, attribute):
-                return app, table
-        inner = [*(getattr(app, name, None) for name in _INNER), *closure_variables(app).values()]
-        if (
-            app := next((each for each in inner if callable(each) and each is not app), None)
-        ) is None:
-            break
+def _framework(app: object) -> _Framework | None:
+    """Returns the framework that an app is or wraps. Of several, none is sure to be the one."""
+    found: dict[int, _Framework] = {}
+    waiting, seen = [app], {id(app)}
+    for each in islice(waiting, _MOST_SEARCHED):  # the list grows meanwhile
+        if table := _table_for(each):
+            found[id(each)] = each, table
+            continue
+        with suppress(Exception):  # a proxy, such as Flask's `request`, may raise on any look
+            new = {id(inner): inner for inner in _wrapped_by(each) if id(inner) not in seen}
+            seen.update(new)
+            waiting += new.values()
+    return found.popitem()[1] if len(found) == 1 else None
+
+
+def _table_for(app: object) -> type[RouteTable] | None:
+    names = [f"{cls.__module__}.{cls.__name__}" for cls in type(app).__mro__]
+    for start, attribute, table in _TABLES:
+        if any(name.startswith(start) for name in names) and hasattr(app, attribute):
+            return table
     return None
+
+
+def _wrapped_by(app: object) -> list[object]:
+    """Returns what a wrapper keeps under a usual name, or else all callables that it holds."""
+    variables = closure_variables(app)
+    for name in _INNER:
+        if _may_be_an_app(inner := getattr(app, name, variables.get(name))) and inner is not app:
+            return [inner]
+    held = [*variables.values(), *getattr(app, "__dict__", {}).values()]
+    if isinstance(app, partial):
+        held += [app.func, *app.args, *app.keywords.values()]
+    return list(filter(_may_be_an_app, held))
+
+
+def _may_be_an_app(value: object) -> bool:
+    # `isinstance` would make a lazy object load what it stands for.
+    return callable(value) and not issubclass(type(value), type)

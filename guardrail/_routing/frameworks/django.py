@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from guardrail._routing.frameworks.django_regex import templates_of
 from guardrail._routing.outlines import UNKNOWN
 from guardrail._routing.pattern import Pattern, route_pattern
-from guardrail._routing.tables import AppRoute, Found, RouteTable
+from guardrail._routing.tables import REDIRECTED, AppRoute, Found, RouteTable
 
 _MOST_TEMPLATES = 16  # for one route; each optional part doubles their number
 _ASGI = "django.core.handlers.asgi"
@@ -47,19 +47,15 @@ class DjangoTable(RouteTable):
             with language:
                 if found := self._find(self._entries, method, path.removeprefix("/"), host):
                     return found
-        return None
+        return REDIRECTED if self._lacks_language(method, path, host) else None
 
     def route_path(self, root: str, path: str) -> str:
-        if not self.root_prefix(root):
-            return path
-        scope = {"path": path, "root_path": root, "method": "GET"}
-        return str(sys.modules[_ASGI].ASGIRequest(scope, io.BytesIO()).path_info)
+        if self._is_asgi() and self.root_prefix(root):
+            return str(_asgi_request(root, path).path_info)
+        return super().route_path(root, path)  # as the adapters from ASGI to WSGI do
 
     def root_prefix(self, root: str) -> str:
-        asgi = sys.modules.get(_ASGI)
-        if asgi and isinstance(self.app, asgi.ASGIHandler):
-            return str(asgi.get_script_prefix({"root_path": root}))
-        return ""
+        return str(_asgi_request(root, "/").script_name) if self._is_asgi() else root
 
     def regexes(self) -> Iterable[str]:
         return [UNKNOWN] if self._in_languages else _regexes(self._entries, "/")
@@ -70,6 +66,21 @@ class DjangoTable(RouteTable):
             for code, _ in self._settings.LANGUAGES:
                 with self._translation.override(code) if self._is_translated else nullcontext():
                     yield from [*self._patterns(chain, f"{code}/"), *self._patterns(chain, "")]
+
+    def _is_asgi(self) -> bool:
+        return _ASGI in sys.modules and isinstance(self.app, sys.modules[_ASGI].ASGIHandler)
+
+    def _lacks_language(self, method: str, path: str, host: str) -> bool:
+        """Whether `LocaleMiddleware` would redirect a path to one with a language prefix."""
+        if not self._in_languages or self._translation.get_language_from_path(path):
+            return False
+        default = self._settings.LANGUAGE_CODE
+        others = [code for code, _ in self._settings.LANGUAGES] if self._is_translated else []
+        for code in default, *others:
+            with self._translation.override(code):
+                if self._find(self._entries, method, code + path, host):
+                    return True
+        return False
 
     def _url_patterns(self) -> Sequence[Any]:
         return list(import_module("django.urls").get_resolver().url_patterns)
@@ -197,6 +208,11 @@ class ProtocolsTable(RouteTable):
 
     def follows_outlines(self, root: str, path: str) -> bool:
         return self._http.follows_outlines(root, path)
+
+
+def _asgi_request(root: str, path: str) -> Any:
+    scope = {"path": path, "root_path": root, "method": "GET"}
+    return sys.modules[_ASGI].ASGIRequest(scope, io.BytesIO())
 
 
 def _regexes(entries: list[_Entry], above: str) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from inspect import isasyncgenfunction, isroutine, unwrap
 from typing import Any, NamedTuple
@@ -29,9 +29,7 @@ class StarletteTable(RouteTable):
 
     def read(self) -> Iterator[AppRoute]:
         self._entries: list[_Entry] = []
-        # Since FastAPI 0.137 included routers stay nested, and this flattens them.
-        flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
-        for route in flatten(self.app.routes):
+        for route in _flattened(self.app.routes):
             path = getattr(route, "path", None) or ""
             start, kind = path.partition("{")[0], type(getattr(route, "original_route", route))
             if hasattr(route, "routes"):  # a Mount or a Host
@@ -63,13 +61,15 @@ class StarletteTable(RouteTable):
             values = child.get("path_params", {})
             if isinstance(leads_to, AppRoute):
                 return leads_to, _as_annotated(route, values)
-            found = leads_to.find_under((scope | child)["root_path"], method, path, host)
+            inner = scope | child  # an old Starlette cuts the mount off the path
+            found = leads_to.find_under(inner["root_path"], method, inner["path"], host)
             return found and (found[0], {**values, **found[1]})
         # FastAPI serves HEAD from a GET route.
         return self.find_under(root, "GET", path, host) if method == "HEAD" else None
 
     def route_path(self, root: str, path: str) -> str:
-        return str(sys.modules["starlette.routing"].get_route_path(self._scope(root, path)))
+        ask = getattr(sys.modules["starlette.routing"], "get_route_path", None)  # since 0.35
+        return str(ask(self._scope(root, path))) if ask else path
 
     def regexes(self) -> Iterator[str]:
         routing = sys.modules["starlette.routing"]
@@ -110,6 +110,18 @@ def mount_path(parent: Any, app: object) -> str | None:
         if (rest := "" if inner is app else mount_path(route, app)) is not None:
             return str(getattr(route, "path", None) or getattr(route, "host", "")) + rest
     return None
+
+
+def _flattened(routes: Iterable[Any]) -> Iterator[Any]:
+    """Yields routes with those of included routers, which FastAPI keeps nested since 0.137."""
+    if flatten := getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", None):
+        yield from flatten(routes)
+        return
+    for route in routes:
+        if included := getattr(route, "effective_route_contexts", None):  # before 0.137.2
+            yield from (each.starlette_route or each for each in included())
+        else:
+            yield route
 
 
 def _uses_threads(function: Any, dependant: Any) -> bool:

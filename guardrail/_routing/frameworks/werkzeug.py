@@ -2,14 +2,16 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlparse
 
 from guardrail._routing.outlines import UNKNOWN
 from guardrail._routing.pattern import route_pattern
-from guardrail._routing.tables import AppRoute, Found, RouteTable
+from guardrail._routing.tables import REDIRECTED, AppRoute, Found, RouteTable
 
+_WRAPPERS_SEARCHED = 32
 _PARAMETER = re.compile(r"<(?:(\w+):)?(\w+)>")  # one whose converter has no arguments
 
 
@@ -20,7 +22,10 @@ class FlaskTable(RouteTable):
         app = self.app
         self._map, self._by_rule = _without_own_conversions(app.url_map), {}
         self.reads_host = bool(app.url_map.host_matching or app.subdomain_matching)
-        hosts = {(rule.host or "", rule.subdomain) for rule in self._map.iter_rules()}
+        hosts = {
+            (rule.host or "", None if self._map.host_matching else rule.subdomain)
+            for rule in self._map.iter_rules()
+        }
         self._hosts = sorted(hosts, key=str) if self.reads_host else []
         for rule in self._map.iter_rules():
             if rule.websocket:
@@ -37,9 +42,30 @@ class FlaskTable(RouteTable):
         if self.reads_host and not self._map.host_matching:
             server_name = (self.app.config["SERVER_NAME"] or host).lower()
             subdomain = f".{host}".removesuffix(f".{server_name}").removeprefix(".")
-        # `ProxyFix` inside the guard may still change the host, so the other hosts are tried too.
-        tries = (self._match(method, path, *each) for each in [(host, subdomain), *self._hosts])
-        return next(filter(None, tries), None)
+        # Middleware inside the guard may still change the host, so the other hosts are tried too.
+        redirect = None
+        for each in (host, subdomain), *self._hosts:
+            if (found := self._match(method, path, *each)) and found is not REDIRECTED:
+                return found
+            redirect = redirect or found
+        return redirect
+
+    def host_of(self, environ: Mapping[str, Any]) -> str:
+        if self._forwarded_hosts and (forwarded := environ.get("HTTP_X_FORWARDED_HOST")):
+            hosts = forwarded.split(",")
+            if len(hosts) >= self._forwarded_hosts:
+                return str(hosts[-self._forwarded_hosts].strip()) or super().host_of(environ)
+        return super().host_of(environ)
+
+    @cached_property
+    def _forwarded_hosts(self) -> int:
+        """How many values of X-Forwarded-Host the app's `ProxyFix` trusts, if it has one."""
+        inner = getattr(self.app, "wsgi_app", None)
+        for _ in range(_WRAPPERS_SEARCHED):
+            if isinstance(count := getattr(inner, "x_host", None), int):
+                return count
+            inner = getattr(inner, "app", None)
+        return 0
 
     def regexes(self) -> Iterator[str]:
         for rule in self._map.iter_rules():
@@ -68,7 +94,9 @@ class FlaskTable(RouteTable):
         try:
             adapter = self._map.bind(host, subdomain=subdomain)
             rule, values = adapter.match(path, method, return_rule=True)
-        except sys.modules["werkzeug.exceptions"].HTTPException:  # an error, or a redirect
+        except sys.modules["werkzeug.routing"].RequestRedirect:
+            return REDIRECTED
+        except sys.modules["werkzeug.exceptions"].HTTPException:
             return None
         route = self._by_rule.get(id(rule))
         return (route, values) if route else None
