@@ -10,7 +10,9 @@ from guardrail._clients import connections
 from guardrail._core.context import GuardContext
 from guardrail._core.gate import Passage
 from guardrail._core.request import Transfer
+from guardrail._core.response import Response
 
+STALLED = Response(408, b"The upload has stalled.\n", "text/plain")  # where the connection stays
 _REVIEW_EVERY = 0.1
 _SLOWEST = 1000  # bytes a second: each one makes up for that much waiting, so a trickle is a stall
 # Where the kernel counts no bytes, a large read or write shows no progress until it is complete.

@@ -25,6 +25,7 @@ _PRIVATE = (
     "fc00::/7",
 )
 _RECENT_PEERS = 1024  # a connection brings many requests
+_WAITRESS = "waitress.client_disconnected"  # a method of the connection, which has the request
 _WARN_AFTER = 5
 _WATCH_FOR = 1000  # requests
 
@@ -113,7 +114,7 @@ class Clients:
     ) -> tuple[bytes | None, str | None]:
         """Returns the client's address, and the peer's as text."""
         peer = request.peer()
-        forwarded = self._trusted and request.header("x-forwarded-for")
+        forwarded = self._trusted and self._forwarded_header(request)
         if forwarded and peer and peer in forwarded:  # the server may have believed the header
             peer = request.connected_peer()
         address = packed(peer)
@@ -125,6 +126,20 @@ class Clients:
         elif self._watching > 0 and is_for_a_limit:
             self._watch_for_a_proxy(request, address)
         return address, peer
+
+    def _forwarded_header(self, request: Request) -> str | None:
+        """Returns X-Forwarded-For. By default waitress takes it out of the environ."""
+        if (found := request.header("x-forwarded-for")) or _WAITRESS not in (request.raw or ()):
+            return found
+        try:
+            found = request.raw[_WAITRESS].__self__.requests[0].headers.get("X_FORWARDED_FOR")
+        except (AttributeError, LookupError):
+            if self.has_proxies and not self._header:
+                self._warn(
+                    "waitress may have removed X-Forwarded-For, so that all users share one rate "
+                    "limit; start it with --no-clear-untrusted-proxy-headers"
+                )
+        return found
 
     @staticmethod
     def _forwarded_for(header: str, trusted: Networks) -> bytes | None:
@@ -143,7 +158,7 @@ class Clients:
 
     def _watch_for_a_proxy(self, request: Request, peer: bytes | None) -> None:
         self._watching = max(0, self._watching - 1)
-        if not (forwarded := request.header("x-forwarded-for")):
+        if not (forwarded := self._forwarded_header(request)):
             return
         suspect, count = self._suspect
         already_resolved = peer is not None and peer in map(packed, forwarded[-512:].split(","))

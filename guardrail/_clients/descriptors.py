@@ -27,6 +27,12 @@ def of_asgi(receive: object) -> int | None:
     return None if transport is None or transport.is_closing() else of_transport(transport)
 
 
+def is_multiplexed(raw: Mapping[str, Any]) -> bool:
+    """Whether a request, by its scope or environ, may share its connection, as on HTTP/2."""
+    version = raw.get("http_version") or raw.get("SERVER_PROTOCOL", "").removeprefix("HTTP/")
+    return version[:1] in ("2", "3")
+
+
 def has_tls(environ: Mapping[str, Any]) -> bool:
     """Whether the worker itself ends TLS. The scheme does not tell, since a proxy can set it."""
     return hasattr(environ.get("gunicorn.socket"), "cipher")

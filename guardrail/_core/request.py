@@ -41,7 +41,7 @@ class Transfer:
         raise NotImplementedError
 
     def descriptor(self) -> int | None:
-        """Returns the descriptor of the connection, if it is open and the server shows it."""
+        """Returns the descriptor of the connection, if it is open, visible and its alone."""
         raise NotImplementedError
 
     def cut(self) -> None:

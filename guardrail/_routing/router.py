@@ -43,7 +43,7 @@ class Router(Generic[R]):
         self._unknown = unknown
         self._mixed: dict[int, str] = {}  # by id, the routes whose paths must not share a breaker
         if unknown:
-            unknown.caches.add(self)
+            unknown.routers.add(self)
 
     def find(
         self, method: str, path: str, name: str | None = None, root: str = "", host: str = ""
@@ -58,9 +58,8 @@ class Router(Generic[R]):
         route = path_class.answers.get((method, name, host)) if path_class else None
         if route is None and (route := self._look_up(target, path_class)) is None:
             return None
-        if self._mixed and self._unknown and (shared_name := self._mixed.get(id(route))):
-            own = self._unknown.name_of(path, shared_name)
-            route = (own and self.find(method, path, own, root, host)) or route
+        if self._mixed and id(route) in self._mixed and (own := self._own_name(route, path)):
+            route = self.find(method, path, own, root, host) or route
         if len(self.latest) >= _MAX_TARGETS:
             self._misses += 1
             if self._misses >= _MAX_MISSES:
@@ -69,14 +68,20 @@ class Router(Generic[R]):
             self.latest[target] = route
         return route
 
-    def forget_paths(self) -> None:
-        """Empties the cache by exact path, as a path has become a route of its own."""
-        self.latest = {}
+    def adopt_paths(self) -> None:
+        """Gives the latest requests their new routes, as a path has become one of its own."""
+        for target, route in self.latest.copy().items():
+            is_moved = id(route) in self._mixed and self._own_name(route, target[1])
+            if is_moved and self.latest.pop(target, None):
+                self.find(*target)
 
     def take_over(self, old: "Router[R]") -> None:
         """Binds the routes that an old router had, so that snapshots show a change at once."""
         for example in list(old.examples):
             self.find(*example)
+
+    def _own_name(self, route: R, path: str) -> str | None:
+        return self._unknown.name_of(path, self._mixed[id(route)]) if self._unknown else None
 
     def _look_up(self, target: Target, path_class: PathClass[R] | None) -> R | None:
         """Asks the framework and the rules, and caches the answer as widely as it holds."""

@@ -35,15 +35,15 @@ _FULL = (
 )
 
 
-class _Cache(Protocol):
-    def forget_paths(self) -> None: ...
+class _Router(Protocol):
+    def adopt_paths(self) -> None: ...
 
 
 class UnknownRoutes(Feature):
     """The paths that have become routes, which all workers share, and the word that any exist."""
 
     def __init__(self, context: GuardContext) -> None:
-        self.context, self.caches = context, WeakSet[_Cache]()
+        self.context, self.routers = context, WeakSet[_Router]()
         self._shared = SharedJson(context.store, "paths", size=_MOST_PATHS * (_LONGEST_NAME + 4))
         self._version, self._names = 0, frozenset[str]()
         context.status.unknown_routes = b""  # it may be an earlier worker's
@@ -86,8 +86,8 @@ class UnknownRoutes(Feature):
     def _follow(self) -> None:
         self._version, names = self._shared.read()
         self._names = frozenset(names)
-        for cache in list(self.caches):
-            cache.forget_paths()
+        for router in list(self.routers):
+            router.adopt_paths()
 
 
 class MissGate(Gate):

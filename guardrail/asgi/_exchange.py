@@ -8,6 +8,7 @@ import anyio
 from guardrail._adapter import discarding
 from guardrail._adapter.asgi import App, Message, Receive, Scope, Send, header, send_response
 from guardrail._adapter.exchange import EXCHANGE, BaseExchange, reset_current, set_current
+from guardrail._cap.stalls import STALLED
 from guardrail._clients import descriptors
 from guardrail._core.permit import Permit
 from guardrail._core.refusal import RATE_HEADERS, SERVER_ERROR, Refusal
@@ -17,6 +18,7 @@ from guardrail._core.route import Route
 from guardrail._rate_limit.free_responses import Url
 from guardrail._rate_limit.headers import SHOWN, rate_values, with_rate_headers
 from guardrail.asgi._peers import connected_peer
+from guardrail.asgi._streams import StreamUpload
 from guardrail.asgi._waits import AsgiWaitReader
 
 _LIMIT, _REMAINING, _RESET = (name.lower().encode() for name in RATE_HEADERS)
@@ -31,6 +33,7 @@ class Exchange(BaseExchange):
     is_uploaded = False
     kept_back: list[Message] | None = None  # see `keep_start_back`
     _keepers = 0
+    _stream: StreamUpload | None = None
 
     def __init__(
         self,
@@ -77,7 +80,13 @@ class Exchange(BaseExchange):
         return self.raw, self._from_socket
 
     def descriptor(self) -> int | None:
-        return descriptors.of_asgi(self._from_socket)
+        is_shared = descriptors.is_multiplexed(self.raw)
+        return None if is_shared else descriptors.of_asgi(self._from_socket)
+
+    def cut(self) -> None:
+        super().cut()
+        if self._stream:
+            self._stream.cut()
 
     def url(self) -> Url:
         scope, host = self.raw, self.header("host") or ""
@@ -160,6 +169,13 @@ class Exchange(BaseExchange):
             raise self.escaped
         await self.let_start_go(at_once=True)
 
+    async def end_cut_stream(self) -> None:
+        """Answers an upload that was cut off but still has its connection, or a 500 would."""
+        if self._stream and not self.permit.status:
+            self.from_server = self._stream.from_server
+            with suppress(OSError):
+                await self.respond(STALLED, self._discard_body)
+
     def refuse(self, refusal: Refusal) -> Awaitable[None]:
         self.tell_outer_guards(refusal)
         discard = self._discard_body if self._has_unread_body() else None
@@ -234,6 +250,9 @@ class Exchange(BaseExchange):
         return {**start, "headers": with_rate_headers(start.get("headers", ()), ours)}
 
     async def _receive_upload(self) -> Message:
+        if self.is_watched and not self._stream and descriptors.is_multiplexed(self.raw):
+            self._stream = StreamUpload(self.from_server)
+            self.from_server = self._stream.receive
         self.begin_read()
         message: Message = {}
         try:
@@ -254,7 +273,9 @@ class Exchange(BaseExchange):
         return {"type": _BODY, "body": b""}
 
     async def _discard_body(self) -> None:
-        left = discarding.MOST_BYTES
-        with anyio.move_on_after(discarding.MOST_SECONDS), suppress(OSError):
+        left, is_shared = discarding.MOST_BYTES, descriptors.is_multiplexed(self.raw)
+        with anyio.move_on_after(discarding.MOST_SECONDS) as limit, suppress(OSError):
             while left > 0 and (message := await self.from_server()).get("more_body"):
                 left -= len(message.get("body", b""))
+                if is_shared:  # it holds up no other request, and stopping may end them
+                    limit.deadline = anyio.current_time() + discarding.MOST_SECONDS

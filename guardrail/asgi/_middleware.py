@@ -90,11 +90,15 @@ class Guardrail(Middleware):
                 await exchange.end_response()
             if permit.outcome is None:
                 permit.record(FAILURE)  # the server will respond with a 500
+                if exchange.is_cut:
+                    await exchange.end_cut_stream()
         except Exception as error:
             if refusal := exchange.pass_on(error):
                 exchange.close()  # discarding the request's body needs no slot
                 await exchange.refuse(refusal)
-            elif not exchange.is_cut:
+            elif exchange.is_cut:
+                await exchange.end_cut_stream()
+            else:
                 permit.record(FAILURE)
                 raise
         finally:

@@ -34,5 +34,9 @@ def then_discard(
 
 
 def may_discard(environ: WSGIEnvironment) -> bool:
-    """Returns whether the server leaves a body unread, ends its stream, and shows its socket."""
-    return "gunicorn.socket" in environ or "uwsgi.version" in environ
+    """Returns whether the server leaves a body unread, ends its stream, and shows its socket.
+
+    On HTTP/2 it resets only that request's stream, and the socket is other requests' too.
+    """
+    shows_socket = "gunicorn.socket" in environ or "uwsgi.version" in environ
+    return shows_socket and not descriptors.is_multiplexed(environ)

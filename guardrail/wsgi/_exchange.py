@@ -6,6 +6,7 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 
 from guardrail._adapter.discarding import has_a_body_to_discard
 from guardrail._adapter.exchange import EXCHANGE, BaseExchange
+from guardrail._cap.stalls import STALLED
 from guardrail._clients import descriptors
 from guardrail._core.counters import FAILURE
 from guardrail._core.permit import Permit
@@ -80,6 +81,8 @@ class Exchange(BaseExchange):
         return self
 
     def descriptor(self) -> int | None:
+        if descriptors.is_multiplexed(self.raw):
+            return None
         return descriptors.of_wsgi(self.raw) if self._descriptor is None else self._descriptor
 
     def url(self) -> Url:
@@ -136,6 +139,8 @@ class Exchange(BaseExchange):
         if isinstance(error, Exception):
             self.permit.record(FAILURE)
         self.close()
+        if self.is_cut and not self.permit.status and descriptors.is_multiplexed(self.raw):
+            return send_response(self.raw, self._to_server, STALLED)
         return None
 
     def close(self) -> None:

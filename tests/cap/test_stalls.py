@@ -1,6 +1,9 @@
 """A client that stalls keeps no slot that others need, and holds no probe."""
 
 import io
+import select
+import socket
+from types import MethodType, SimpleNamespace
 from wsgiref.util import setup_testing_defaults
 
 import anyio
@@ -126,6 +129,29 @@ def test_an_unread_wsgi_response_loses_its_slot_and_is_not_taken_for_complete():
     assert call()[1] == "200"
     with pytest.raises(ConnectionAbortedError):
         next(unread)
+
+
+@pytest.mark.parametrize(("version", "is_left_open"), [("1.1", False), ("2", True)])
+def test_a_connection_is_closed_only_if_it_carries_no_other_request(run, version, is_left_open):
+    async def scenario(tasks):
+        site = Site(max_concurrency=1)
+        stalled = Connection(site.app, method="POST", uploading=True, http_version=version)
+        # This is where uvicorn has its socket.
+        cycle = SimpleNamespace(transport=SimpleNamespace(is_closing=bool))
+        cycle.transport.get_extra_info = {"socket": server}.get
+        receive = stalled._receive
+        stalled._receive = MethodType(lambda self: receive(), cycle)
+        stalled.start(tasks)
+        await anyio.wait_all_tasks_blocked()
+        site.clock.advance(11)
+        assert await site.status() == 200
+        if is_left_open:
+            await until(lambda: stalled.status == 408)
+
+    server, client = socket.socketpair()
+    with server, client:
+        run(scenario)
+        assert (select.select([client], [], [], 0)[0] == []) is is_left_open
 
 
 def test_stalled_uploads_hold_no_probe(run):
