@@ -15,6 +15,8 @@ from itertools import islice
 from types import FrameType, FunctionType
 from typing import Any
 
+import anyio
+
 # Django marks a plain function as async. Before 3.12, only asyncio's own test sees the mark.
 _is_coroutine_function = (inspect if sys.version_info >= (3, 12) else asyncio).iscoroutinefunction
 _TEST_RUNNERS, _PROCESS_POOLS = ("_pytest", "unittest", "doctest"), ("multiprocessing", "billiard")
@@ -94,6 +96,16 @@ def is_async(function: object) -> bool:
     """Returns whether calling it gives a coroutine."""
     candidates = (function, type(function).__call__) if callable(function) else ()
     return any(map(_is_coroutine_function, candidates))
+
+
+def is_waiting_in(task: anyio.TaskInfo, module: str) -> bool:
+    """Returns whether a task is suspended inside one of that module's coroutines."""
+    awaited: Any = task.coro
+    while frame := getattr(awaited, "cr_frame", None):
+        if frame.f_globals.get("__name__") == module:
+            return True
+        awaited = awaited.cr_await
+    return False
 
 
 def is_running_tests() -> bool:

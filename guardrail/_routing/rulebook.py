@@ -225,10 +225,10 @@ class Rulebook:
         )
 
     def _why_unknown(self, match: Match) -> Unknown | None:
-        if match.route or match.has_no_handler:
-            return None
         if match.has_failed or self.table.has_failed:
             return "failed"
+        if match.route or match.has_no_handler:
+            return None
         return "missed" if self._has_routes else "unread"
 
     def _with_named(self, budgets: list[BoundRule]) -> tuple[BoundRule, ...]:

@@ -26,6 +26,7 @@ class AppRoute:
     suffix: str = ""  # such as " (2)", if an earlier route has the same pattern
     has_automatic_options: bool = False  # the framework answers OPTIONS in the handler's stead
     uses_threads: bool = False  # its handler, or a dependency of it, runs on anyio's threads
+    error: Exception | None = None  # why a mounted app's routes could not be read
 
     def runs_for(self, method: str) -> bool | None:
         """Whether a view runs for a method, or None for a mounted app that shows no routes."""
@@ -113,7 +114,8 @@ class RouteTable:
         try:
             own_path = self.route_path(root, path)
             found = None if method == WEBSOCKET else self.find_under(root, method, path, host)
-            if found[0] is REDIRECTED[0] if found else self._is_near(root, method, path, host):
+            is_redirected = found is not None and found[0] is REDIRECTED[0]
+            if is_redirected or (not found and self._is_near(root, method, path, host)):
                 return Resolution(None, (own_path,), has_no_handler=True)
         except Exception as error:
             return Resolution(None, (own_path,), path, error)
@@ -122,7 +124,8 @@ class RouteTable:
             return Resolution(None, (own_path,), path if is_unknown else None)
         route, values = found
         plainer = filled(route.pattern, values)
-        return Resolution(route, (own_path, plainer) if plainer != own_path else (own_path,))
+        paths = (own_path, plainer) if plainer != own_path else (own_path,)
+        return Resolution(route, paths, error=route.error)
 
     def aliases(self, route: AppRoute) -> Iterable[Pattern]:
         return route.aliases
@@ -193,8 +196,12 @@ class RouteTable:
 
     def _mount(self, app: object, path: str) -> "tuple[RouteTable, list[AppRoute]]":
         """Reads an app that is mounted at a path, and returns its table and routes."""
-        table = self._mounted(app, self._prefix + path.rstrip("/"))
-        routes = list(table.read())
+        prefix = self._prefix + path.rstrip("/")
+        try:
+            routes = list((table := self._mounted(app, prefix)).read())
+        except Exception as error:  # the other routes are still known
+            routes = list((table := MountedApp(app, prefix)).read())
+            routes[0].error = error
         self.other_patterns += table.other_patterns
         self.apps += table.apps
         self.reads_host |= table.reads_host

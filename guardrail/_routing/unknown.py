@@ -26,9 +26,14 @@ Unknown = Literal["unread", "missed", "failed"]
 _MOST_PATHS = 100  # each is a route in shared memory, and a label of every metric
 _LONGEST_NAME = 200
 _LEAST_SERIOUS_FIRST = b"", b"unread", b"missed", b"failed"
-_REMEDY = "rules go by the path alone there; give such a route a rule, or set route_name"
-_UNREAD = f"no framework's routes were found in the app, so {_REMEDY}"
-_MISSED = f"the app has answered a request that matches none of its known routes; {_REMEDY}"
+_UNREAD = (
+    "no framework's routes were found in the app, so rules go by the path alone; "
+    "name its routes with rules or route_name"
+)
+_MISSED = (
+    "the app has served a path that matches none of its known routes, so rules go by that path "
+    "alone; if a middleware changes paths, mount the guard inside it"
+)
 _FULL = (
     f"{_MOST_PATHS} paths without a known route have failed, so further ones get no breaker; "
     "give their routes rules, or set route_name"
@@ -40,7 +45,7 @@ class _Router(Protocol):
 
 
 class UnknownRoutes(Feature):
-    """The paths that have become routes, which all workers share, and the word that any exist."""
+    """Keeps the paths that have become routes, for all workers, and reports unknown routes."""
 
     def __init__(self, context: GuardContext) -> None:
         self.context, self.routers = context, WeakSet[_Router]()
@@ -50,7 +55,7 @@ class UnknownRoutes(Feature):
         self.update()
 
     def name_of(self, path: str, shared_name: str) -> str | None:
-        """Returns the name of a path's own route, if it has one. "/" needs none beside that."""
+        """Returns the name of a path's own route, if it has one. That of "/" is `shared_name`."""
         if not path.strip("/"):
             return shared_name
         return name if self._names and (name := _name(path)) in self._names else None

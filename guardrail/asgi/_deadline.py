@@ -7,7 +7,10 @@ import anyio
 from guardrail._adapter.asgi import Message
 from guardrail._core.counters import FAILURE
 from guardrail._core.refusal import TIMED_OUT
+from guardrail._introspection import is_waiting_in
 from guardrail.asgi._exchange import Exchange
+
+_LOOK_EVERY = 0.05
 
 
 class Deadline:
@@ -21,7 +24,7 @@ class Deadline:
     """
 
     def __init__(self, exchange: Exchange, seconds: float) -> None:
-        self._exchange = exchange
+        self._exchange, self._task = exchange, anyio.get_current_task()
         self._due = anyio.current_time() + seconds
         self._upload_resumed: anyio.Event | None = None
         self._receiving: set[anyio.CancelScope] = set()
@@ -63,10 +66,19 @@ class Deadline:
         permit.mark(FAILURE)
         permit.record(FAILURE)
         permit.is_complete = True
-        for scope in self._receiving or [self.handler]:
+        is_in_a_thread = not self._receiving and self._is_in_a_thread()
+        for scope in self._receiving or ([] if is_in_a_thread else [self.handler]):
             scope.cancel()
         with anyio.CancelScope(shield=True), suppress(OSError):
             await self._exchange.respond(TIMED_OUT)
+        if is_in_a_thread:
+            while self._is_in_a_thread():
+                await anyio.sleep(_LOOK_EVERY)
+            self.handler.cancel()
+
+    def _is_in_a_thread(self) -> bool:
+        """Whether it waits for asgiref's thread, as Django 4.2 does. That would run on unseen."""
+        return is_waiting_in(self._task, "asgiref.sync")
 
     async def _await_disconnect(self) -> Message:
         with anyio.CancelScope() as scope:

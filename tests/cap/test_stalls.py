@@ -139,8 +139,9 @@ def test_a_connection_is_closed_only_if_it_carries_no_other_request(run, version
         # This is where uvicorn has its socket.
         cycle = SimpleNamespace(transport=SimpleNamespace(is_closing=bool))
         cycle.transport.get_extra_info = {"socket": server}.get
-        receive = stalled._receive
-        stalled._receive = MethodType(lambda self: receive(), cycle)
+        stalled.app = lambda scope, receive, send: site.app(
+            scope, MethodType(lambda self: receive(), cycle), send
+        )
         stalled.start(tasks)
         await anyio.wait_all_tasks_blocked()
         site.clock.advance(11)

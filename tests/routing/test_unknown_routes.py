@@ -171,6 +171,16 @@ def test_a_table_that_fails_to_give_aliases_lifts_no_limit(monkeypatch):
     assert statuses(partial(call_asgi, app), *["/fine"] * 4) == [200] * 3 + [429]
 
 
+def test_a_mounted_app_that_cannot_be_read_leaves_the_other_routes_known(monkeypatch, caplog):
+    monkeypatch.setattr(FlaskTable, "read", lambda *_: 1 / 0)
+    app, guard = in_fastapi(), Guard()
+    app.mount("/old", WsgiToAsgi(in_flask()))
+    call = partial(call_asgi, Guardrail(app, guard=guard))
+    assert statuses(call, "/fine", "/old/fine") == [200, 200]
+    assert (list(guard.snapshot().routes), reason(guard)) == (["/old/*", "GET /fine"], "failed")
+    assert "ZeroDivisionError" in caplog.text
+
+
 def test_made_up_paths_redirects_and_preflights_make_no_route_and_no_warning(caplog):
     guard = Guard(breaker=FRAGILE)
     call = partial(call_asgi, Guardrail(in_fastapi(), guard=guard))

@@ -107,7 +107,7 @@ class QuartTable(FlaskTable):
         path = path if path.startswith("/") else urlparse(path).path
         if root and (ask := getattr(sys.modules["quart.asgi"], "_normalise_path", None)):
             return str(ask(path, root))
-        return path.split(root, 1)[-1] if root else path  # as older versions do
+        return (path.partition(root)[2] or " ") if root else path  # as older versions do
 
 
 class DispatcherTable(RouteTable):
