@@ -26,10 +26,7 @@ Unknown = Literal["unread", "missed", "failed"]
 _MOST_PATHS = 100  # each is a route in shared memory, and a label of every metric
 _LONGEST_NAME = 200
 _LEAST_SERIOUS_FIRST = b"", b"unread", b"missed", b"failed"
-_UNREAD = (
-    "no framework's routes were found in the app, so rules go by the path alone; "
-    "name its routes with rules or route_name"
-)
+_UNREAD = "no framework's routes were found in the app, so rules go by the path alone"
 _MISSED = (
     "the app has served a path that matches none of its known routes, so rules go by that path "
     "alone; if a middleware changes paths, mount the guard inside it"
