@@ -179,11 +179,13 @@ def is_same_path(path: str, wanted: str) -> bool:
 def _takes_arguments(app: Any, count: int) -> bool:
     """Returns whether the app can be called with that many arguments, as far as can be told."""
     try:
-        inspect.signature(app, follow_wrapped=False).bind(*[None] * count)
+        signature = inspect.signature(app, follow_wrapped=False)
+    except (TypeError, ValueError):  # there is none, as for Sentry's, whose `__call__` is a slot
+        return callable(app)
+    try:
+        signature.bind(*[None] * count)
     except TypeError:
         return False
-    except ValueError:  # no signature to be had
-        return True
     return True
 
 

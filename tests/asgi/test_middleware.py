@@ -149,7 +149,8 @@ async def test_a_queued_post_gets_its_whole_body_and_little_is_buffered(size, co
 
 
 async def test_a_cancelled_probe_gives_its_place_back(clock):
-    app = Guardrail(Echo(), clock=clock, breaker=Breaker(error_count=1, probes=1))
+    rule = Rule(breaker=Breaker(error_count=1, probes=1))
+    app = Guardrail(Echo(), clock=clock, rules={"/{any:path}": rule})
     async with anyio.create_task_group() as tasks:
         failing = await arrive(app, tasks, uploading=True)
         mark_failure(failing.scope)

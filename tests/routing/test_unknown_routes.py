@@ -319,6 +319,12 @@ def test_routes_are_found_behind_any_wrapper(wrap):
     assert "GET /fine" in table_of(wrap(in_flask())).names()
 
 
+def test_a_wrapper_whose_call_is_a_slot_is_an_app_too():
+    wrapper = type("LikeSentrys", (), {"__slots__": ("app", "__call__")})()
+    wrapper.app = wrapper.__call__ = in_fastapi()
+    assert call_asgi(Guardrail(wrapper), "GET /fine").status == 200
+
+
 def test_of_two_apps_behind_a_wrapper_neither_is_taken_for_the_whole():
     assert table_of(Wrapper(old=in_flask(), new=in_flask())).names() == []
 
