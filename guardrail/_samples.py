@@ -38,6 +38,7 @@ FAMILIES = {
     "workers_blind": ("gauge", "Workers that cannot see the queue in front of them."),
     "workers_stalled": ("gauge", "Workers that have been unable to take a request for 5 s."),
     "workers_with_stale_rules": ("gauge", "Workers that cannot use their rules file as it is now."),
+    "workers_with_unknown_routes": ("gauge", "Workers that cannot tell all of the app's routes."),
     "workers_with_redis_down": (
         "gauge",
         "Workers that cannot use Redis, and keep limits per server.",
@@ -85,6 +86,7 @@ def samples(snapshot: Snapshot, detailed_routes: int) -> Iterator[_Sample]:
     yield "workers_stalled", {}, sum(bool(worker.stalled_for) for worker in snapshot.workers)
     yield "workers_with_stale_rules", {}, sum(worker.stale_rules for worker in snapshot.workers)
     yield "workers_with_redis_down", {}, len([x for x in snapshot.workers if x.redis_down])
+    yield "workers_with_unknown_routes", {}, sum(bool(x.unknown_routes) for x in snapshot.workers)
     yield "shared_state", {}, int(snapshot.shared)
     yield "overrides", {}, len(snapshot.overrides)
 

@@ -76,6 +76,7 @@ class WorkerSnapshot:
     redis_down: bool = False  # it has stopped asking Redis, so its server keeps limits alone
     blind: bool = False  # it should shed overload, but cannot see the queue in front of it
     stalled_for: float = 0.0  # seconds, once it has been unable to take a request for 5 or more
+    unknown_routes: str = ""  # "unread", "missed" or "failed": why it cannot name all routes
 
 
 @dataclass(frozen=True, slots=True)

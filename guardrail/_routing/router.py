@@ -34,16 +34,23 @@ class Router(Generic[R]):
     ) -> None:
         """`bind` makes a route from its rules and its method."""
         self.rulebook, self._bind, self._reporter = rulebook, bind, reporter
+        self._unknown = unknown
         self.examples: list[Target] = []  # one request for each route
+        self.forget_routes()
+        if unknown:
+            unknown.routers.add(self)
+
+    def forget_routes(self) -> None:
+        """Binds every route anew."""
         self._routes: dict[Match, R] = {}
-        self._classes: PathClasses[R] = PathClasses(rulebook.table, rulebook.patterns)
+        self._classes: PathClasses[R] = PathClasses(self.rulebook.table, self.rulebook.patterns)
         self.latest: dict[Target, R] = {}  # what `find` has returned
         self._misses = 0  # since `latest` became full
         self._classless: dict[Target, R] = {}  # kept apart, so that new ids never evict them
-        self._unknown = unknown
-        self._mixed: dict[int, str] = {}  # by id, the routes whose paths must not share a breaker
-        if unknown:
-            unknown.routers.add(self)
+        self._mixed: set[int] = set()  # by id, the routes whose paths must not share a breaker
+        examples, self.examples = self.examples, []
+        for example in examples:
+            self.find(*example)
 
     def find(
         self, method: str, path: str, name: str | None = None, root: str = "", host: str = ""
@@ -58,7 +65,7 @@ class Router(Generic[R]):
         route = path_class.answers.get((method, name, host)) if path_class else None
         if route is None and (route := self._look_up(target, path_class)) is None:
             return None
-        if self._mixed and id(route) in self._mixed and (own := self._own_name(route, path)):
+        if self._mixed and id(route) in self._mixed and (own := self._own_name(path)):
             route = self.find(method, path, own, root, host) or route
         if len(self.latest) >= _MAX_TARGETS:
             self._misses += 1
@@ -71,7 +78,7 @@ class Router(Generic[R]):
     def adopt_paths(self) -> None:
         """Gives the latest requests their new routes, as a path has become one of its own."""
         for target, route in self.latest.copy().items():
-            is_moved = id(route) in self._mixed and self._own_name(route, target[1])
+            is_moved = id(route) in self._mixed and self._own_name(target[1])
             if is_moved and self.latest.pop(target, None):
                 self.find(*target)
 
@@ -80,8 +87,8 @@ class Router(Generic[R]):
         for example in list(old.examples):
             self.find(*example)
 
-    def _own_name(self, route: R, path: str) -> str | None:
-        return self._unknown.name_of(path, self._mixed[id(route)]) if self._unknown else None
+    def _own_name(self, path: str) -> str | None:
+        return self._unknown.name_of(path) if self._unknown else None
 
     def _look_up(self, target: Target, path_class: PathClass[R] | None) -> R | None:
         """Asks the framework and the rules, and caches the answer as widely as it holds."""
@@ -95,17 +102,16 @@ class Router(Generic[R]):
             self._reporter.once(message, resolution.error)
         method = method if method in METHODS else _OTHER_METHOD  # made-up ones share an entry
         match = self.rulebook.match(method, name, resolution)
-        if match not in self._routes:
+        if (route := self._routes.get(match)) is None:
             try:
                 policy = self.rulebook.policy_at(match)
-                bound = self._routes.setdefault(match, self._bind(policy, method))
+                route = self._routes.setdefault(match, self._bind(policy, method))
                 if policy.is_mixed and policy.has_breaker:
-                    self._mixed[id(bound)] = policy.route
+                    self._mixed.add(id(route))
             except Exception as error:
                 self._reporter.once("a route could not be bound, so it is unguarded", error)
                 return None
             self.examples.append((method, path, name, root, host))
-        route = self._routes[match]
         is_standard = given_method in METHODS
         if path_class and is_standard and self._classes.is_typical(path, root, resolution):
             self._classes.remember(path_class, (method, name, host), route)

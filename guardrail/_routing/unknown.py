@@ -1,7 +1,8 @@
 """Requests that match none of the app's known routes. A handler may serve them all the same.
 
 They share one name, so that made-up paths cost no memory. They must not share a breaker, so a path
-becomes a route of its own once a call to it has failed or been slow.
+becomes a route of its own once a call to it has failed or been slow. Only an app with no framework
+at all is one route, as far as its rules do not divide it.
 """
 
 from collections.abc import Callable
@@ -26,6 +27,7 @@ Unknown = Literal["unread", "missed", "failed"]
 _MOST_PATHS = 100  # each is a route in shared memory, and a label of every metric
 _LONGEST_NAME = 200
 _LEAST_SERIOUS_FIRST = b"", b"unread", b"missed", b"failed"
+_LEFT_BY_FRAMEWORKS = "werkzeug.request", "router", "litestar_app"
 _UNREAD = "no framework's routes were found in the app, so rules go by the path alone"
 _MISSED = (
     "the app has served a path that matches none of its known routes, so rules go by that path "
@@ -40,6 +42,8 @@ _FULL = (
 class _Router(Protocol):
     def adopt_paths(self) -> None: ...
 
+    def forget_routes(self) -> None: ...
+
 
 class UnknownRoutes(Feature):
     """Keeps the paths that have become routes, for all workers, and reports unknown routes."""
@@ -51,10 +55,12 @@ class UnknownRoutes(Feature):
         context.status.unknown_routes = b""  # it may be an earlier worker's
         self.update()
 
-    def name_of(self, path: str, shared_name: str) -> str | None:
-        """Returns the name of a path's own route, if it has one. That of "/" is `shared_name`."""
-        if not path.strip("/"):
-            return shared_name
+    def keeps_paths_apart(self, why: Unknown | None) -> bool:
+        """Returns False while an app whose routes were not read has shown no framework either."""
+        return why != "unread" or bool(self._names)
+
+    def name_of(self, path: str) -> str | None:
+        """Returns the name of a path's own route, if it has one."""
         return name if self._names and (name := _name(path)) in self._names else None
 
     def add(self, path: str) -> str | None:
@@ -87,9 +93,9 @@ class UnknownRoutes(Feature):
 
     def _follow(self) -> None:
         self._version, names = self._shared.read()
-        self._names = frozenset(names)
+        before, self._names = self._names, frozenset(names)
         for router in list(self.routers):
-            router.adopt_paths()
+            router.adopt_paths() if before else router.forget_routes()
 
 
 class MissGate(Gate):
@@ -165,6 +171,16 @@ class FirstTroubleGate(Gate):
             # A call that a half-open breaker has not admitted is no probe.
             end = breaker.decided if breaker.probe_round(call) is None else breaker.undo
             end(call, now)
+
+
+class HiddenFrameworkGate(FirstTroubleGate):
+    """Stands beside the breaker of an app that seems to have no framework, in case it hides one."""
+
+    unused_hooks = ("enter", "undo", "paused", "resumed")
+
+    def _count(self, permit: Passage, outcome: int | None, latency: float) -> None:
+        if any(key in permit.request.raw for key in _LEFT_BY_FRAMEWORKS):
+            super()._count(permit, outcome, latency)
 
 
 def _name(path: str) -> str:

@@ -32,7 +32,12 @@ from guardrail._routing.pattern import WEBSOCKET
 from guardrail._routing.preflights import for_preflights, is_counted_by_a_stand_in
 from guardrail._routing.router import Router
 from guardrail._routing.rulebook import ResolvedRules, Rulebook
-from guardrail._routing.unknown import FirstTroubleGate, MissGate, UnknownRoutes
+from guardrail._routing.unknown import (
+    FirstTroubleGate,
+    HiddenFrameworkGate,
+    MissGate,
+    UnknownRoutes,
+)
 from guardrail._rules.settings import Settings
 from guardrail._runtime.redis_store import RedisStore
 from guardrail._runtime.route_status import status_of
@@ -132,7 +137,7 @@ class Binder:
         cap_gates = [self.caps.gate(cap, use) for cap in caps]
         rates = [(rule.owner, rule.limits.rate_limit) for rule in own]
         shed = isolate = threads = hold = None
-        circuit: Gate | None = None
+        circuits: list[Gate | None] = []
         if settings.adaptive and is_guarded(settings):
             shed, threads, hold = self.overload.gates(
                 name,
@@ -166,11 +171,14 @@ class Binder:
                     route, breaker, rule, tightest, refusals, mode == "shadow"
                 )
 
-            if rules.is_mixed:
-                slow = breaker.slow_call_duration
-                circuit = FirstTroubleGate(self.unknown_routes, breaker_of, slow)
+            unknown = self.unknown_routes, breaker_of, breaker.slow_call_duration
+            if rules.is_mixed and self.unknown_routes.keeps_paths_apart(rules.unknown):
+                circuits = [FirstTroubleGate(*unknown)]
             else:
-                circuit = breaker_of(name)
+                circuits = [
+                    breaker_of(name),
+                    HiddenFrameworkGate(*unknown) if rules.is_mixed else None,
+                ]
         opening = forced if forced and forced.action == "open" and mode == "enforce" else None
         row = [
             PriorityGate(priority, self.context.reporter) if priority else None,
@@ -178,7 +186,7 @@ class Binder:
             shed,
             OverrideGate(opening, partial(self._opened_since, self.overrides, name), refusals),
             *extra,
-            circuit,
+            *circuits,
             self.rates.gate(rates, mode, refusals, named_by, look_ahead=cap_gates),
             *cap_gates,
             isolate,

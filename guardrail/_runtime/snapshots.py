@@ -61,9 +61,8 @@ def _workers(store: Store, now: float, living: list[int]) -> Iterator[WorkerSnap
         status, pid = store.record(WorkerStatus, str(index)), store.workers.table.pids[index]
         signal, unwell_for = status.signal.decode() or "none", now - (status.well_at or now)
         flags = status.overloaded, status.stale_rules, status.redis_down, status.blind
-        yield WorkerSnapshot(
-            pid, signal, *flags, unwell_for if unwell_for >= _STALLED_AFTER else 0.0
-        )
+        stalled_for = unwell_for if unwell_for >= _STALLED_AFTER else 0.0
+        yield WorkerSnapshot(pid, signal, *flags, stalled_for, status.unknown_routes.decode())
 
 
 def _route(

@@ -30,6 +30,8 @@ _WARNINGS = {
     "Have the proxy send X-Request-Start, and set request_start_header.",
     "redis-down": "Redis cannot be used, so each server keeps its limits alone. "
     "The server's log says why.",
+    "unknown-routes": "Not all of the app's routes are known, so rules go by the path alone there. "
+    "The server's log says more.",
 }
 
 
@@ -95,7 +97,9 @@ class Facts:
     def warnings(self) -> dict[str, str]:
         """Returns what keeps the guard from doing its work, by a short name."""
         health = worker_health(self.snapshot)
-        applying = health.stale_rules, health.blind, health.redis_down
+        # An app with no framework has no routes to miss.
+        misses = any(each.unknown_routes in ("missed", "failed") for each in self.snapshot.workers)
+        applying = health.stale_rules, health.blind, health.redis_down, misses
         return {
             name: text.format(workers=counted(health.blind, "worker"))
             for (name, text), applies in zip(_WARNINGS.items(), applying, strict=True)

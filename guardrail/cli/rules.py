@@ -96,7 +96,7 @@ def _print(request: str, explanation: dict[str, Any]) -> None:
     verdict = "is guarded" if explanation["guarded"] else "is never counted, delayed or refused"
     parts: list[object] = [text(f"{request} {verdict}", "bold")]
     if explanation["has_handler"] is not None:
-        reaches = "reaches a handler" if explanation["has_handler"] else "reaches no handler"
+        reaches = "reaches a handler" if explanation["has_handler"] else "matches no known route"
         parts.append(text(f"It {reaches}, and counts under the route {explanation['route']}"))
     for each in explanation["overrides"]:
         override = Override(each["route"], each["action"], each["settings"], each["seconds_left"])

@@ -191,4 +191,4 @@ def test_explain_asks_a_running_server_which_knows_its_routes_and_overrides(shop
     assert [each["action"] for each in explanation["overrides"]] == ["set", "open"]
     report = guardrail("explain", "GET", "/capped/3", "--server", shop.port).stdout
     assert "on /capped/*: forced open, until reset" in report
-    assert "reaches no handler" in guardrail("explain", "GET", "/nowhere").stdout
+    assert "matches no known route" in guardrail("explain", "GET", "/nowhere").stdout

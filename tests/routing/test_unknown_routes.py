@@ -15,16 +15,28 @@ from starlette.routing import Mount
 from werkzeug.middleware.proxy_fix import ProxyFix
 
 from guardrail import Breaker, Guard, Guardrail, RateLimit, Rule, WSGIGuardrail
+from guardrail._routing import unknown
 from guardrail._routing.frameworks import table_of
 from guardrail._routing.frameworks.starlette import StarletteTable
 from guardrail._routing.frameworks.werkzeug import FlaskTable
+from guardrail.cli.facts import Facts
+from guardrail.cli.sources import Seen
+from guardrail.metrics import exposition
 from tests.support.django_site import django_urls, set_up_django
+from tests.support.operating import Scrape
 from tests.support.raw_requests import call_asgi, call_wsgi
 from tests.support.service import Service
 
 STATUSES = {"login": 302, "signin": 307, "broken": 500, "fine": 200}
 FRAGILE = Breaker(error_count=1)
 THRICE = RateLimit("3/minute", per="client")
+
+
+@pytest.fixture(autouse=True)
+def _scripted_app_hides_a_framework(monkeypatch):
+    monkeypatch.setattr(
+        unknown, "_LEFT_BY_FRAMEWORKS", (*unknown._LEFT_BY_FRAMEWORKS, "test.request")
+    )
 
 
 def itself(name):
@@ -157,6 +169,9 @@ def test_a_broken_path_closes_only_itself_and_the_guard_says_why(site, why, said
         assert call("GET /api/e").status == 200
     assert guard.snapshot().routes["/api/broken"].breaker.state == "open"
     assert (reason(guard), caplog.text.count(said)) == (why, 1)
+    assert Scrape(exposition(guard)).total("workers_with_unknown_routes") == 1
+    warnings = Facts(Seen("", "", guard.snapshot()), 0).warnings()
+    assert ("unknown-routes" in warnings) == (why != "unread")
 
 
 @pytest.mark.parametrize("location", ["/login", "/login/", "https://127.0.0.1/login"])
@@ -204,6 +219,16 @@ def test_static_files_that_middleware_serves_make_no_warning():
         assert (call_wsgi(app, "GET /a.css").status, reason(guard)) == (200, "missed")
 
 
+@pytest.mark.parametrize("rules", [{}, {"/a/*": Rule()}])
+def test_an_app_with_no_framework_is_one_route_for_each_rule(rules):
+    def bare(environ, start_response):
+        start_response(f"{STATUSES[environ['PATH_INFO'][3:]]} Whatever", [])
+        return []
+
+    app = WSGIGuardrail(bare, breaker=FRAGILE, rules=rules)
+    assert statuses(partial(call_wsgi, app), "/a/broken", "/a/fine") == [500, 503]
+
+
 def test_paths_that_differ_in_an_id_are_one_route_but_words_with_a_digit_are_not(guarded):
     service = guarded(breaker=FRAGILE)
     assert [service.call(path, 500).status for path in ("/users/1", "/s3")] == [500, 500]
@@ -228,6 +253,7 @@ def test_the_paths_of_a_mounted_app_that_shows_no_routes_share_no_breaker():
 
 def test_calls_that_hang_count_once_each_before_they_end(guarded):
     service = guarded(breaker=Breaker(slow_call_duration=1, min_calls=3), adaptive=False)
+    service.call("/shows-the-framework", 500)
     hung = [service.start("/hangs") for _ in range(3)]
     service.clock.advance(2)
     assert [service.call(path).status for path in ("/fine", "/hangs")] == [200, 503]

@@ -127,7 +127,7 @@ function drawSummary(view) {
   byId("in-flight").textContent = server.inFlight;
   byId("queued").textContent = server.queued;
   show("gaps", server.gaps.join(" "));
-  for (const id of ["stale-rules", "blind", "redis-down"]) show(id, server.warnings[id]);
+  for (const id of ["stale-rules", "blind", "redis-down", "unknown-routes"]) show(id, server.warnings[id]);
 }
 
 function newCard() {
