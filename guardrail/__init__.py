@@ -2,6 +2,7 @@
 
 from guardrail._adapter.handlers import client_address, mark_failure, mark_ignored
 from guardrail._breaker.settings import Breaker
+from guardrail._cache.settings import ResponseCache
 from guardrail._cap.settings import Cap
 from guardrail._config.errors import ConfigError
 from guardrail._config.fallback import Fallback
@@ -24,6 +25,7 @@ __all__ = [
     "Guardrail",
     "RateLimit",
     "Refused",
+    "ResponseCache",
     "Retry",
     "Rule",
     "WSGIGuardrail",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from guardrail._config.owner import DEPENDENCY
+from guardrail._core.counters import CACHE_RESULTS
 from guardrail._pacing import paced
 from guardrail._runtime.totals import REMAINING_ROUTES, total_of_routes
 from guardrail.snapshot import Histogram, RouteSnapshot, Snapshot
@@ -28,11 +29,13 @@ _BY_ROUTE = {
 FAMILIES = {
     **_BY_ROUTE,
     "isolated": ("gauge", "1 while a route is isolated, because it took what others need."),
+    "cache": ("counter", "Requests to a route that has a response cache, by result."),
+    "error_fallbacks": ("counter", "Errors that a route's fallback has replaced."),
     **{f"dependency_{name}": family for name, family in _BY_ROUTE.items()},
     "cap_limit": ("gauge", "A rule's max_concurrency."),
     "cap_in_flight": ("gauge", "Slots of a rule's cap that are taken, by all its routes."),
     "cap_queued": ("gauge", "Calls that wait for a slot of a rule's cap."),
-    "dropped_counts": ("counter", "Clients that a rule's rate limits forgot, for lack of room."),
+    "dropped_counts": ("counter", "Clients of a rule's limits that a table, or Redis, forgot."),
     "workers": ("gauge", "Workers that these metrics cover."),
     "workers_overloaded": ("gauge", "Workers that are shedding overload."),
     "workers_blind": ("gauge", "Workers that cannot see the queue in front of them."),
@@ -121,7 +124,18 @@ def _route_samples(route: RouteSnapshot) -> Iterator[_Sample]:
         yield from each("breaker_state", "state", states)
         yield from each("breaker_transitions", "state", breaker.transitions)
         yield "slow_calls", {}, route.slow_calls
+    if mode := _mode_of("cache", route):
+        for result in CACHE_RESULTS:
+            yield "cache", {"mode": mode, "result": result}, route.cache.get(result, 0)
+    if mode := _mode_of("fallback", route):
+        yield "error_fallbacks", {"mode": mode}, route.error_fallbacks
     if route.forced:
         yield "forced", {"action": route.forced}, 1
     yield "latency_seconds", {}, route.latency
     yield "queueing_seconds", {}, route.queueing_time
+
+
+def _mode_of(policy: str, route: RouteSnapshot) -> str | None:
+    return (
+        "enforce" if policy in route.enforced else "shadow" if policy in route.in_shadow else None
+    )

@@ -54,7 +54,7 @@ class RouteSnapshot:
     slow_calls: int
     latency: Histogram
     queueing_time: Histogram
-    enforced: tuple[str, ...] = ()  # of "overload", "breaker", "cap" and "rate_limit"
+    enforced: tuple[str, ...] = ()  # the names of its policies, such as "breaker" and "cap"
     in_shadow: tuple[str, ...] = ()  # the same; one can be in both
     cap_scope: str = "server"  # or "cluster", if `max_concurrency` is for all servers together
     caps: tuple[str, ...] = ()  # the rules whose caps apply to it
@@ -63,6 +63,8 @@ class RouteSnapshot:
     isolation: IsolationSnapshot | None = None  # while it is isolated
     recent_refusals: tuple[RecentRefusals, ...] = ()
     client_timeout: float | None = None
+    cache: Mapping[str, int] = field(default_factory=dict)  # requests by result, if it has one
+    error_fallbacks: int = 0  # errors that its fallback has replaced
 
 
 @dataclass(frozen=True, slots=True)

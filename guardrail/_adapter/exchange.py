@@ -1,5 +1,6 @@
 """One HTTP request or WebSocket under one guard: what the ASGI and WSGI adapters have in common."""
 
+import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -11,7 +12,9 @@ from guardrail._adapter.waits import WaitReader
 from guardrail._core.counters import FAILURE, IGNORED, REFUSED_INSIDE
 from guardrail._core.permit import Permit
 from guardrail._core.refusal import (
+    ERROR,
     RATE_HEADERS,
+    REASON_HEADER,
     SERVER_ERROR,
     Cause,
     LimitRefused,
@@ -21,11 +24,12 @@ from guardrail._core.refusal import (
     refused_behind,
 )
 from guardrail._core.request import QueueWait, Request, Transfer
-from guardrail._core.response import Headers
+from guardrail._core.response import Headers, Recorder, Response
 from guardrail._core.route import Route
 from guardrail._core.waits import AskRedis
 from guardrail._rate_limit.free_responses import Url, is_free
 from guardrail._rate_limit.headers import SHOWN, rate_values
+from guardrail._reporter import log
 
 EXCHANGE = (
     "guardrail.exchange"  # its key in a scope or an environ, where the innermost guard's lies
@@ -46,6 +50,8 @@ class BaseExchange(Request, Transfer):
     escaped: BaseException | None = None  # a refusal; the 500 that the app makes of it is dropped
     refused: Refused | None = None  # the latest that its handler has met, and may answer itself
     own_status = SERVER_ERROR  # of a response that is not the app's
+    recorder: Recorder | None = None
+    is_replaced = False  # a stand-in has been sent, and the rest of the app's response is dropped
     is_passed_on = False  # its response is a refusal from further in
     _queue_wait: QueueWait | None = None
     _worked: Permit | None = None  # see `without_work`
@@ -145,9 +151,41 @@ class BaseExchange(Request, Transfer):
 
     def own_headers(self) -> Headers:
         """Returns the headers to add to a response of the guard's own."""
-        cors, values = self.permit.route.options.cors, rate_values(self.permit, self.inner)
-        headers = cors.headers(self.header("origin")) if cors else ()
-        return [*headers, *zip(RATE_HEADERS, map(str, values), strict=True)] if values else headers
+        cors = self.permit.route.options.cors
+        return [*(cors.headers(self.header("origin")) if cors else ()), *self._rate_headers()]
+
+    def record_response(self, recorder: Recorder) -> None:
+        self.recorder, self.is_special = recorder, True
+
+    def stand_in_for(self, status: int, headers: Headers = ()) -> Response | None:
+        """Returns what to send in place of a response, if that is an error or a refusal."""
+        if not (permit := self.permit).route.stand_in:
+            return None
+        named = {name.lower(): value for name, value in headers}
+        reason = named.get(REASON_HEADER.lower()) or (ERROR if status >= SERVER_ERROR else None)
+        is_over_its_limit = permit.started is None or permit.outcome == REFUSED_INSIDE
+        if not reason or (reason in _OWN_FAULT and is_over_its_limit):
+            return None
+        if (response := permit.stand_in(status, reason)) is None:
+            return None
+        self.recorder, self.is_replaced, self.is_special = None, True, True
+        if any(name.lower() == _ALLOWS_ORIGIN for name, _ in response.headers):
+            return response.plus(self._rate_headers())
+        of_the_app = [each for each in headers if each[0].lower().startswith("access-control-")]
+        return response.plus(
+            [*of_the_app, *self._rate_headers()] if of_the_app else self.own_headers()
+        )
+
+    def stand_in_for_error(self, error: BaseException | None) -> Response | None:
+        """Returns what to send as the app has raised or sent nothing. It logs such an error."""
+        response = (
+            None
+            if self.permit.status or self.permit.is_complete
+            else self.stand_in_for(SERVER_ERROR)
+        )
+        if error and (response or self.is_replaced):
+            log(logging.ERROR, f"{self.permit.route.name} raised; its client got a stand-in", error)
+        return response
 
     def note_work(self, dependency: str | None = None) -> None:
         self._worked = self.inner[-1] if self.inner else self.permit
@@ -230,6 +268,10 @@ class BaseExchange(Request, Transfer):
             if was_broken_off or name is not held:
                 held.release()
 
+    def _rate_headers(self) -> Headers:
+        values = rate_values(self.permit, self.inner)
+        return [*zip(RATE_HEADERS, map(str, values), strict=True)] if values else ()
+
     def _and_outer(self) -> Iterator["BaseExchange"]:
         yield self
         if self.outer:
@@ -256,6 +298,7 @@ class BaseExchange(Request, Transfer):
 
 
 _WRAPPED = "a refusal came out of the app as a {}, so the client got the refusal"
+_OWN_FAULT, _ALLOWS_ORIGIN = ("rate_limit", "client_concurrency"), "access-control-allow-origin"
 _REFUSING = HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.TOO_MANY_REQUESTS
 
 current = ContextVar[BaseExchange | None]("guardrail request", default=None)

@@ -6,7 +6,15 @@ from functools import cached_property
 from typing import Annotated, Any, Self
 from wsgiref.util import is_hop_by_hop
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBytes, StrictStr, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StrictBool,
+    StrictBytes,
+    StrictStr,
+    model_validator,
+)
 
 from guardrail._config.errors import shown
 from guardrail._config.model import Model
@@ -60,6 +68,7 @@ class Fallback(Model):
     content_type: OrOff[_HeaderValue] = None
     status: Annotated[int, between(200, 599)] = 503
     headers: Converted[Mapping[str, str], _Headers] = default(())
+    on_error: StrictBool = False  # it also replaces the route's own 5xx, exceptions and time-outs
 
     @cached_property
     def content(self) -> tuple[bytes, str] | None:

@@ -26,6 +26,7 @@ _MESSAGES = {
     "origin": '{value} is not an origin; write "https://app.example" or "*"',
     "path": '{value} is not a path; write one like "/metrics"',
     "ratio": "{value} is not a ratio; write a number above 0 and at most 1",
+    "size": '{value} is not a size; write bytes, or one like "32MiB", from 64 KiB to 64 GiB',
     "whole_number": "{value} cannot be used; write a whole number from {ge} to {le:,}{hint}",
     # These two never quote the value, which may hold a password.
     "redis_url": "this is not a Redis URL; start it with redis://, rediss://, redis+cluster://, "

@@ -22,6 +22,7 @@ REASONS = (
 )
 CONCURRENCY, QUEUE_FULL, QUEUE_TIMEOUT, OVERLOAD = range(4)
 CIRCUIT_OPEN, RATE_LIMIT, CLIENT_CONCURRENCY, ISOLATED = range(4, len(REASONS))
+CACHE_RESULTS = ("hit", "coalesced", "stale", "miss", "bypass")
 # Upper bounds in seconds; one more bucket takes the rest.
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
 
@@ -36,6 +37,8 @@ class Counters(Structure):
         ("started", c_int64),
         ("unanswered", c_int64),  # of those, the ones that ended with no latency
         ("slow_calls", c_int64),
+        ("error_fallbacks", c_int64),
+        ("cache", c_int64 * len(CACHE_RESULTS)),
         ("latency_sum", c_double),
         ("queueing_sum", c_double),
         ("outcomes", c_int64 * (len(OUTCOMES) + 1)),

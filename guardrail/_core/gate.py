@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 from guardrail._config.values import Clock
 from guardrail._core.refusal import Cause, Refusal
 from guardrail._core.request import Request
+from guardrail._core.response import Response
 from guardrail._core.waits import Pause, Wait
 from guardrail._redis.script import Operation
 
@@ -39,6 +40,7 @@ class Passage:
     is_isolated = False  # its route has a cap of its own, so the adaptive limit passes it by
     is_spared = False  # from shedding: in shadow mode, its wait would not have been
     is_shed = False  # it is refused for having waited too long
+    keeps_spent = False  # it is refused, but a stand-in serves it
     level: int | None = None  # its priority, where a function has given it one
     started: float | None = None  # moved on by `paused_for`
     paused_for = 0.0  # the time spent waiting for the client's upload
@@ -100,6 +102,10 @@ class Gate:
 
     def responded(self, permit: Passage, now: float) -> None:
         """Records that the response has started, with the permit's status."""
+
+    def stand_in(self, permit: Passage, status: int, reason: str) -> Response | None:
+        """Returns what to send in place of an error, or of a refusal for the server's sake."""
+        return None
 
     def first_chunk(self, permit: Passage, latency: float | None) -> None:
         """Records how long the client waited for a body, or None if none came. No lock is held."""

@@ -16,8 +16,9 @@ from guardrail._core.counters import ABANDONED, BUCKETS, FAILURE, OUTCOMES, REFU
 from guardrail._core.gate import Passage, Unlocked, Verdict
 from guardrail._core.refusal import Cause, Refusal
 from guardrail._core.request import Request
+from guardrail._core.response import Response
 from guardrail._core.route import Hooks, Route, gate_of
-from guardrail._core.waits import Pause, Wait
+from guardrail._core.waits import Pause, SkipGates, Wait
 from guardrail._redis.script import Operation
 
 _NO_REQUEST, _NO_CAUSE = Request(), Cause()
@@ -83,8 +84,10 @@ class Permit(Passage):
                     if self._rest or prepare:  # or else nothing has measured a wait
                         self._end_queueing(now)
                 else:
-                    if hook in route.enter:
-                        self._rest = (), route.recheck + route.enter[route.enter.index(hook) :]
+                    if isinstance(verdict, SkipGates):
+                        self._rest = (), ()
+                    elif hook in route.after_a_wait:  # or else it has only looked again
+                        self._rest = (), route.after_a_wait[hook]
                     cause = self._halt(hook, verdict, now)
             if verdict is not None:
                 return self._act_on(hook, verdict, cause)
@@ -216,6 +219,18 @@ class Permit(Passage):
                     self._skip(hook, error)
         self._run_deferred()
         return [each for each in refunds if each]
+
+    def stand_in(self, status: int, reason: str) -> Response | None:
+        """Returns the first response that a gate has in place of this error or refusal."""
+        response = None
+        with self.route.context.store.thread_lock:
+            for hook in self.route.stand_in:
+                try:
+                    response = response or hook(self, status, reason)
+                except Exception as error:
+                    self._skip(hook, error)
+        self._run_deferred()
+        return response
 
     def begin_upload_wait(self) -> None:
         """Stops the latency's clock while the app waits for the client's upload."""

@@ -19,6 +19,8 @@ _EXPOSED = (
     ", ".join(("Retry-After", "Guardrail-Reason", *RATE_HEADERS)),
 )
 SERVER_ERROR = 500  # what a server sends for an exception
+REASON_HEADER = "Guardrail-Reason"
+ERROR = "error"  # the reason of a response that stands in for the route's own failure
 _MOST_CAUSES = 8
 _OWN_FAULT = RATE_LIMIT, CLIENT_CONCURRENCY
 
@@ -103,7 +105,7 @@ def _problem(status: int, reason: str) -> tuple[bytes, str]:
 
 
 def _render(reason: str, status: int, fallback: Fallback | None) -> Response:
-    content, headers = _problem(status, reason), [("Guardrail-Reason", reason)]
+    content, headers = _problem(status, reason), [(REASON_HEADER, reason)]
     page: Page | None = usual_page
     if fallback:
         if fallback.content or status < HTTPStatus.BAD_REQUEST:
@@ -126,16 +128,33 @@ def responses_for(
 
 
 def _response(reason: int, status: int, method: str, fallback: Fallback | None) -> Response:
-    if fallback and "status" in fallback.model_fields_set:
-        if fallback.status < HTTPStatus.MULTIPLE_CHOICES and method not in ("GET", "HEAD"):
-            fallback = None  # a dropped write is never acknowledged
-        else:
-            status = fallback.status
-    return _render(REASONS[reason], status, fallback)
+    own_status = _status_of(fallback, method, status) if fallback else None
+    return _render(REASONS[reason], own_status or status, fallback if own_status else None)
+
+
+def _status_of(fallback: Fallback, method: str, usual: int) -> int | None:
+    """Returns None if the fallback cannot serve, as a dropped write is never acknowledged."""
+    if "status" not in fallback.model_fields_set:
+        return usual
+    is_a_success = fallback.status < HTTPStatus.MULTIPLE_CHOICES
+    return None if is_a_success and method not in ("GET", "HEAD") else fallback.status
+
+
+def fallback_for_error(
+    fallback: Fallback, method: str, status: int, reason: str
+) -> Response | None:
+    """Returns the fallback in place of an error with that status, if it can serve."""
+    own_status = _status_of(fallback, method, status)
+    return _render(reason, own_status, fallback) if own_status else None
+
+
+def error_response() -> Response:
+    """Returns the response to a request that is not run, as equal ones have just failed."""
+    return _render(ERROR, 503, None).plus([("Retry-After", str(soon()))])
 
 
 TIMED_OUT = Response(
-    504, *_problem(504, "response_timeout"), [("Guardrail-Reason", "response_timeout")], usual_page
+    504, *_problem(504, "response_timeout"), [(REASON_HEADER, "response_timeout")], usual_page
 )
 
 

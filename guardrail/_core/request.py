@@ -1,8 +1,9 @@
 """A request as gates see it, whichever protocol it came by."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from guardrail._core.response import Recorder, Response
 from guardrail._introspection import is_on_an_event_loop
 
 CLIENT_TIMEOUT = 10.0  # seconds, where `client_timeout` does not say
@@ -56,6 +57,7 @@ class Request:
     method = path = ""
     has_client = False
     blocks_a_thread = False  # while it waits
+    answer: Callable[[], Response | None] | None = None  # if that gives one, the app does not run
     made_for: "Request | None" = None  # of an outgoing call: the request whose handler makes it
     # What the app's own code has passed to a named limit, in place of the limit's settings.
     key: object = None
@@ -70,6 +72,17 @@ class Request:
     def header_lines(self, name: str) -> Sequence[str]:
         """Returns what an app may read under that name: frameworks take the first or the last."""
         return ()
+
+    def headers(self) -> Sequence[tuple[str, str]]:
+        """Returns all headers, spelt as the app gets them."""
+        return ()
+
+    def target(self) -> Hashable:
+        """Returns its scheme, path and query, with nothing decoded that the server has not."""
+        return None
+
+    def record_response(self, recorder: Recorder) -> None:
+        """Lets the recorder hear of its response."""
 
     def peer(self) -> str | None:
         """Returns the client's address, as the server gives it."""

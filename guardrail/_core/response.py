@@ -1,16 +1,31 @@
 """A whole response of the guard's own, and the page that a browser gets in its place."""
 
 from collections.abc import Callable, Sequence
-from copy import copy
 from functools import lru_cache
 from http.client import responses as phrases
 from math import ceil
+from typing import Protocol
 
 import mimeparse  # type: ignore[import-untyped, unused-ignore]
 
 from guardrail._config.fallback import BODILESS_STATUSES
 
 Headers = Sequence[tuple[str, str]]
+
+
+class Recorder(Protocol):
+    """Hears of a response as the app makes it. Call it with no lock held."""
+
+    @property
+    def is_recording(self) -> bool:
+        """Whether it wants the rest of the body."""
+
+    def start(self, status: int, headers: Headers) -> None: ...
+
+    def add(self, chunk: bytes | None, is_last: bool) -> None:
+        """Takes a part of the body, or None for one that cannot be read, such as a file's path."""
+
+
 Page = Callable[[int, int], str]  # from the status and Retry-After
 
 _LONGEST_ACCEPT = 1000
@@ -44,6 +59,13 @@ class Response:
         self.headers = [*content, ("Cache-Control", "no-store"), *headers]
         self.raw_headers = raw(self.headers)
 
+    @classmethod
+    def of(cls, status: int, headers: Headers, body: bytes) -> "Response":
+        """An app's response, with its own headers and no others."""
+        response = cls(status, b"", "")
+        response.headers, response.raw_headers, response.body = [*headers], raw(headers), body
+        return response
+
     def for_client(self, accept: str | None) -> "Response":
         """Its page, if it has one and the Accept header prefers HTML. Otherwise itself."""
         accept = (accept or "")[:_LONGEST_ACCEPT].lower()
@@ -57,17 +79,16 @@ class Response:
 
     def plus(self, headers: Headers) -> "Response":
         """A copy with more headers."""
-        other = copy(self)
-        other.headers, other.raw_headers = (
-            [*self.headers, *headers],
-            self.raw_headers + raw(headers),
-        )
+        other = Response.__new__(Response)
+        other.status, other.status_line = self.status, self.status_line
+        other.body, other.page, other.headers = self.body, self.page, [*self.headers, *headers]
+        other.raw_headers = self.raw_headers + raw(headers)
         return other
 
 
 def raw(headers: Headers) -> list[tuple[bytes, bytes]]:
     """Headers as ASGI wants them."""
-    return [(name.lower().encode(), value.encode("latin-1")) for name, value in headers]
+    return [(name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in headers]
 
 
 def usual_page(status: int, retry_after: int) -> str:

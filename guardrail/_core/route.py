@@ -43,8 +43,8 @@ class Route:
         *("context", "name", "gates", "options", "is_counted", "is_shadow", "deferred", "clock"),
         *("preflight", "shortcut", "shortcut_until", "observer", "plain_statuses", "awaits_chunk"),
         *("counters", "starts", "outcomes", "latencies", "latency_sum"),
-        *("prepare", "enter", "waits", "recheck", "undo", "paused", "resumed", "refund"),
-        *("decided", "responded", "first_chunk", "broke_off", "left"),
+        *("prepare", "enter", "waits", "after_a_wait", "undo", "paused", "resumed", "refund"),
+        *("decided", "responded", "stand_in", "first_chunk", "broke_off", "left"),
         *("lock", "response_lock", "leave_lock"),
     )
 
@@ -74,7 +74,16 @@ class Route:
         )
 
         hooks = self._hooks
-        self.prepare, self.enter, self.recheck = hooks("prepare"), hooks("enter"), hooks("recheck")
+        self.prepare, self.enter, self.stand_in = (
+            hooks("prepare"),
+            hooks("enter"),
+            hooks("stand_in"),
+        )
+        # By each gate's `enter`: another look at the gates before it, and then itself and the rest.
+        self.after_a_wait = {
+            hook: self._hooks("recheck", gates.index(gate_of(hook))) + self.enter[number:]
+            for number, hook in enumerate(self.enter)
+        }
         self.waits, self.undo = hooks("waits"), hooks("undo")[::-1]
         self.paused, self.resumed, self.refund = hooks("paused"), hooks("resumed"), hooks("refund")
         self.decided, self.responded = hooks("decided"), hooks("responded")
@@ -111,10 +120,10 @@ class Route:
             facts = self.name, REASONS[reason], retry_after, is_shadow, cause.rule, cause.limit
             reporter.emit(RequestRefused(*facts, key, request.method or None, request.path or None))
 
-    def _hooks(self, name: str) -> Hooks:
+    def _hooks(self, name: str, end: int | None = None) -> Hooks:
         return tuple(
             getattr(gate, name)
-            for gate in self.gates
+            for gate in self.gates[:end]
             if getattr(type(gate), name) is not getattr(Gate, name)
             and name not in gate.unused_hooks
         )

@@ -79,6 +79,16 @@ class RunBlocking(Wait):
         await in_thread(self.function)
 
 
+class SkipGates(Wait):
+    """No wait at all: the request starts without meeting later gates, as it has an `answer`."""
+
+    def block(self) -> None:
+        pass
+
+    async def wait(self) -> None:
+        pass
+
+
 class AskRedis(Wait):
     """Operations to run in Redis. They never raise: each gets a result or an error."""
 

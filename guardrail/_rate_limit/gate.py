@@ -105,6 +105,8 @@ class RateGate(Gate):
         return cause_of(rule, self._named_by, config.describe(), config.per, claim.client)
 
     def undo(self, permit: Passage, now: float) -> None:
+        if permit.keeps_spent:
+            return
         if (refund := self.refund(permit, None)) and self._context.redis:
             self._context.redis.later(refund)
 

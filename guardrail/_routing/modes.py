@@ -7,6 +7,7 @@ had been written, and shadow mode predicts what the others would add.
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from guardrail._cache.settings import ResponseCache
 from guardrail._cap.settings import Cap, OwnedCap, own_caps
 from guardrail._config.owner import NAMED, Owner
 from guardrail._config.values import Mode
@@ -14,6 +15,7 @@ from guardrail._rate_limit.settings import RateLimit
 from guardrail._rules.rule import BUDGETS, Limits, Rule
 
 WHOLE_APP = "*"
+_PROTECTING = "breaker", "response_timeout", "cache"
 _Given = dict[str, Any]
 
 
@@ -28,6 +30,10 @@ class BoundRule(NamedTuple):
     @property
     def owner(self) -> Owner:
         return Owner(self.name, self.key, self.mode)
+
+    def cache(self) -> tuple[Owner, ResponseCache] | None:
+        config = getattr(self.limits, "cache", None)
+        return (self.owner, config) if config else None
 
     def caps(self) -> list[OwnedCap]:
         return list(own_caps(self.owner, self.limits.caps, self.limits.max_queue_size))
@@ -101,7 +107,7 @@ def _as_enforced(budgets: Sequence[BoundRule]) -> Iterator[tuple[_Given, bool]]:
         has_budgets = budget.limits_in("enforce") or (
             limits.limit_names and budget.mode == "enforce"
         )
-        yield given, bool(has_budgets or given.get("breaker") or given.get("response_timeout"))
+        yield given, bool(has_budgets or any(map(given.get, _PROTECTING)))
 
 
 def _inherited(layers: Iterator[tuple[_Given, bool]], is_health_check: bool) -> Rule:
@@ -118,6 +124,16 @@ def _inherited(layers: Iterator[tuple[_Given, bool]], is_health_check: bool) -> 
 def defining_rule(budgets: Sequence[BoundRule], setting: str) -> BoundRule:
     """Returns the most specific rule that gives the setting, or else the outermost."""
     return next((each for each in budgets if setting in each.limits.model_fields_set), budgets[-1])
+
+
+def rule_in_force(budgets: Sequence[BoundRule], setting: str) -> BoundRule | None:
+    """Returns the rule whose setting applies: an enforced one, or else one on trial."""
+    giving = [each for each in budgets if setting in each.limits.model_fields_set]
+    for mode in "enforce", "shadow":
+        found = next((each for each in giving if each.mode in ("enforce", mode)), None)
+        if found and getattr(found.limits, setting):
+            return found
+    return None
 
 
 def _inheritable(limits: Limits) -> _Given:

@@ -29,7 +29,8 @@ def unknown_limits(rules: Mapping[str, Rule], limits: Named) -> Iterator[Problem
 def unknown_functions(
     outermost: Limits, rules: Mapping[str, Rule], limits: Named, functions: Mapping[str, object]
 ) -> Iterator[Problem]:
-    for path, owner in *_owners(outermost, rules), *_every_limit(outermost, rules, limits):
+    caches = [(("rules", text, "cache"), rule.cache) for text, rule in rules.items() if rule.cache]
+    for path, owner in *_owners(outermost, rules), *_every_limit(outermost, rules, limits), *caches:
         for setting, value in owner.given().items():
             is_named = isinstance(value, str) and value.startswith(FUNCTION)
             if is_named and (name := value.removeprefix(FUNCTION)) not in functions:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, StrictBool, WrapValidator, model_validator
 
 from guardrail._breaker.settings import Breaker
+from guardrail._cache.settings import ResponseCache
 from guardrail._cap.settings import Cap
 from guardrail._config.counted import PER, Function, function_or_its_name
 from guardrail._config.errors import ConfigError, Problem
@@ -141,11 +142,15 @@ class Rule(Limits):
     """
 
     exempt: StrictBool = False
+    cache: Converted[ResponseCache | Literal[False] | None, OrOff[ResponseCache]] = default(None)
     limits: Converted[str | Sequence[str] | None, Several[Name]] = default(())
 
     @property
     def limit_names(self) -> tuple[str, ...]:
         return self.limits
+
+    def protects(self) -> bool:
+        return super().protects() or bool(self.cache)
 
     @model_validator(mode="after")
     def _exempt_has_no_limits(self) -> Self:

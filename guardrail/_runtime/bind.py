@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from guardrail._breaker.feature import Breakers
 from guardrail._breaker.gate import BreakerGate, OverrideGate
+from guardrail._cache.feature import CacheGates, ResponseCaches
 from guardrail._cap.feature import Caps
 from guardrail._cap.gate import CapUse
 from guardrail._cap.settings import OwnedCap
@@ -20,13 +21,14 @@ from guardrail._core.gate import Gate
 from guardrail._core.queue import LEVELS
 from guardrail._core.refusal import Cors, Refusals
 from guardrail._core.route import Route, RouteOptions
+from guardrail._fallback.gate import ErrorFallbackGate
 from guardrail._isolation.feature import RouteIsolation
 from guardrail._overload.feature import OverloadControl
 from guardrail._overload.gate import HoldGate
 from guardrail._priority.gate import PriorityGate
 from guardrail._rate_limit.feature import RateLimits
 from guardrail._rate_limit.free_responses import PREFLIGHT_SUCCESSES, REDIRECTS
-from guardrail._routing.modes import WHOLE_APP, BoundRule, defining_rule, is_guarded
+from guardrail._routing.modes import WHOLE_APP, BoundRule, defining_rule, is_guarded, rule_in_force
 from guardrail._routing.overrides import Override
 from guardrail._routing.pattern import WEBSOCKET
 from guardrail._routing.preflights import for_preflights, is_counted_by_a_stand_in
@@ -66,6 +68,7 @@ class Binder:
         self.rates = RateLimits(context, tables, redis.rates if redis else None, settings.clock)
         self.caps: Caps = earlier.caps if earlier else Caps(redis.leases if redis else None)
         self.caps.move_to(context, tables)
+        self.caches: ResponseCaches = earlier.caches if earlier else ResponseCaches()
         if earlier:
             self.overload.overloaded_since = earlier.overload.overloaded_since
         self.unknown_routes = UnknownRoutes(context)
@@ -99,6 +102,9 @@ class Binder:
         self.breakers.configure(self._client_number)
         self.rates.configure(((x.owner, x.limits.rate_limit) for x in rules.values()), sources)
         self.caps.configure((cap for rule in rules.values() for cap in rule.caps()), sources)
+        self.caches.configure(
+            self.context, filter(None, map(BoundRule.cache, rules.values())), sources
+        )
         self.bound: dict[object, Any] = {}  # what handles and dependencies have bound since
 
     def before_snapshot(self) -> None:
@@ -180,18 +186,38 @@ class Binder:
                     HiddenFrameworkGate(*unknown) if rules.is_mixed else None,
                 ]
         opening = forced if forced and forced.action == "open" and mode == "enforce" else None
+        override = OverrideGate(
+            opening, partial(self._opened_since, self.overrides, name), refusals
+        )
+        # These two act on the real response, so they are in the real row, also when on trial.
+        is_a_request = not name.startswith(DEPENDENCY)
+        answering = own if mode == "enforce" and is_a_request and method != WEBSOCKET else ()
+        cached_by = rule_in_force(answering, "cache")
+        cache = (
+            self.caches.gates(name, method, cached_by and cached_by.cache())
+            if answering
+            else CacheGates()
+        )
+        look_ahead = () if cache.after_rates else cap_gates
+        rate = self.rates.gate(rates, mode, refusals, named_by, look_ahead=look_ahead)
+        # A cache's response is paid for, but says nothing to a breaker.
+        middle = (
+            [rate, override, cache.after_rates, *circuits]
+            if cache.after_rates
+            else [override, *extra, *circuits, rate]
+        )
         row = [
+            cache.first,
             PriorityGate(priority, self.context.reporter) if priority else None,
             self.isolation.first_gate(mode) if shed else None,
             shed,
-            OverrideGate(opening, partial(self._opened_since, self.overrides, name), refusals),
-            *extra,
-            *circuits,
-            self.rates.gate(rates, mode, refusals, named_by, look_ahead=cap_gates),
+            *middle,
             *cap_gates,
             isolate,
             threads,
             hold,
+            cache.last,
+            self._error_fallback(name, method, rule_in_force(answering, "fallback")),
         ]
         return [gate for gate in row if gate]
 
@@ -258,6 +284,12 @@ class Binder:
         return Route(
             self.context, "", [gate] if gate else [], options, is_shadow=rule.mode == "shadow"
         )
+
+    def _error_fallback(self, route: str, method: str, rule: BoundRule | None) -> Gate | None:
+        if not (rule and (fallback := rule.limits.fallback) and fallback.on_error):
+            return None
+        counters = self.context.counters(route)
+        return ErrorFallbackGate(fallback, method, counters, is_shadow=rule.mode == "shadow")
 
     def _is_in_a_guarded_pool(self, rules: ResolvedRules, method: str) -> bool:
         """Returns whether a route that is never isolated itself counts in others' isolation."""

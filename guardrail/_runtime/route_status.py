@@ -11,7 +11,7 @@ from guardrail._routing.overrides import Override
 from guardrail._routing.rulebook import ResolvedRules
 from guardrail._shared.store import Store
 
-POLICIES = ("overload", "breaker", "cap", "rate_limit")
+POLICIES = ("overload", "breaker", "cap", "rate_limit", "cache", "fallback")
 _MOST_CAPS = 8  # of one route, that snapshots name
 
 
@@ -57,6 +57,8 @@ def status_of(
             status.breaker = BreakerShape.of(own.settings.breaker, is_shadow=own is not rules)
             names.add("breaker")
         policies[:] = [each in names for each in POLICIES]
+    for number, policy in enumerate(POLICIES):
+        status.in_shadow[number] |= any(gate.policy == f"{policy} in shadow" for gate in gates)
     return status
 
 

@@ -9,7 +9,14 @@ from guardrail._cap.figures import read_caps
 from guardrail._clients.figures import read_limits
 from guardrail._clients.tables import DroppedCounts
 from guardrail._config.owner import DEPENDENCY
-from guardrail._core.counters import BUCKETS, OUTCOMES, REASONS, Counters, read_counters
+from guardrail._core.counters import (
+    BUCKETS,
+    CACHE_RESULTS,
+    OUTCOMES,
+    REASONS,
+    Counters,
+    read_counters,
+)
 from guardrail._core.recent import RecentRefusals, StartRecord, read_recent_refusals
 from guardrail._isolation.figures import IsolationSnapshot, read_isolations
 from guardrail._pacing import paced
@@ -106,6 +113,8 @@ def _route(
         awaiting_response=sum(map(Counters.awaiting_response, counters)),
         order=order,
         isolation=isolation,
+        cache=named("cache", CACHE_RESULTS) if any(totals("cache")) else {},
+        error_fallbacks=total("error_fallbacks"),
         recent_refusals=recent_refusals,
         client_timeout=status.client_timeout or None,
     )

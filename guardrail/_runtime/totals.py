@@ -62,7 +62,8 @@ def with_ended(snapshot: Snapshot, ended: Sequence[Snapshot]) -> Snapshot:
 def _counts_only(route: RouteSnapshot) -> RouteSnapshot:
     counts = route.outcomes, route.refusals, route.shadow_refusals, route.slow_calls
     times, recent = (route.latency, route.queueing_time), route.recent_refusals
-    return RouteSnapshot(0, 0, None, None, None, None, *counts, *times, recent_refusals=recent)
+    idle = RouteSnapshot(0, 0, None, None, None, None, *counts, *times, recent_refusals=recent)
+    return replace(idle, cache=route.cache, error_fallbacks=route.error_fallbacks)
 
 
 def total_of_routes(routes: Sequence[RouteSnapshot]) -> RouteSnapshot:
@@ -83,6 +84,8 @@ def total_of_routes(routes: Sequence[RouteSnapshot]) -> RouteSnapshot:
         refusals=dict(total_of_counts(each.refusals for each in routes)),
         shadow_refusals=dict(total_of_counts(each.shadow_refusals for each in routes)),
         recent_refusals=total_of_refusals(x for each in routes for x in each.recent_refusals),
+        cache=dict(total_of_counts(each.cache for each in routes)),
+        error_fallbacks=sum(each.error_fallbacks for each in routes),
         slow_calls=sum(each.slow_calls for each in routes),
         latency=total_of_histograms([each.latency for each in routes]),
         queueing_time=total_of_histograms([each.queueing_time for each in routes]),

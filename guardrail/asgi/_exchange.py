@@ -1,6 +1,6 @@
 """One ASGI request's messages. They are watched for its permit, and passed on unchanged."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 
 import anyio
@@ -23,6 +23,7 @@ from guardrail.asgi._waits import AsgiWaitReader
 
 _LIMIT, _REMAINING, _RESET = (name.lower().encode() for name in RATE_HEADERS)
 _START, _BODY = "http.response.start", "http.response.body"
+_TARGET = "scheme", "root_path", "path", "raw_path", "query_string"
 _BODIES = {_BODY, "http.response.zerocopysend", "http.response.pathsend"}
 
 
@@ -69,6 +70,12 @@ class Exchange(BaseExchange):
             lines = [lines[0], lines[-1], *own[:1], *own[-1:]]
         return [value for _, value in lines]
 
+    def headers(self) -> list[tuple[str, str]]:
+        return _decoded(self.raw)
+
+    def target(self) -> Hashable:
+        return tuple(map(self.raw.get, _TARGET))
+
     def peer(self) -> str | None:
         client = self.raw.get("client")
         return client[0] if client else None
@@ -98,6 +105,8 @@ class Exchange(BaseExchange):
         return bool(self.permit.route.options.has_handler) and "endpoint" in self.raw  # Starlette
 
     def run(self, app: App) -> Awaitable[None]:
+        if self.answer and (response := self.answer()):
+            return send_response(self.raw, self.send, response)
         return app(self.raw, self.receive, self.send)
 
     async def receive(self) -> Message:
@@ -186,25 +195,49 @@ class Exchange(BaseExchange):
     ) -> Awaitable[None]:
         """Sends a response of the guard's own."""
         self.kept_back, self.own_status = None, response.status
-        return send_response(
-            self.raw, self._to_server, response, self.own_headers(), before_the_end
-        )
+        stand_in = self.stand_in_for(response.status, response.headers)
+        extra = () if stand_in else self.own_headers()
+        return send_response(self.raw, self._to_server, stand_in or response, extra, before_the_end)
+
+    async def replace_error(self, error: Exception | None = None) -> bool:
+        """Sends any stand-in as the app has failed. Returns whether the client has had one."""
+        if response := self.stand_in_for_error(error):
+            await send_response(self.raw, self._to_server, response)
+        return self.is_replaced
 
     async def _amend(self, message: Message) -> Message:
         """Returns what to send for a message that needs more than recording. It may be empty."""
-        if await self._is_withheld(message):
+        if self.is_replaced or await self._is_withheld(message):
             return {}
         if message["type"] == _START:
             message = await self._settle(message)
             if self.escaped:
                 return {}
             self.permit.respond(message["status"])
+            if self.permit.route.stand_in and await self._is_replaced(message):
+                return {}
             return self._with_rate_headers(message)
         is_last = message["type"] in _BODIES and not message.get("more_body")
+        if self.recorder and message["type"] in _BODIES:
+            self.recorder.add(
+                message.get("body", b"") if message["type"] == _BODY else None, is_last
+            )
         if is_last and self.is_passed_on and self._has_unread_body():
             message = await self._discard_before(message)
         self._note_chunk(message)
         return message
+
+    async def _is_replaced(self, start: Message) -> bool:
+        headers = _decoded(start)
+        if response := self.stand_in_for(start["status"], headers):
+            self.permit.first_chunk(is_empty=True)
+            await send_response(self.raw, self._to_server, response)
+            self.permit.is_complete = True
+        elif self.recorder:
+            self.recorder.start(start["status"], headers)
+            if start.get("trailers"):
+                self.recorder.add(None, is_last=True)
+        return self.is_replaced
 
     def _note_chunk(self, message: Message) -> None:
         kind, body = message["type"], message.get("body")
@@ -234,9 +267,9 @@ class Exchange(BaseExchange):
             self.note_error()
             if self.escaped:
                 return start
+        start = {**start, "headers": list(start.get("headers", ()))}  # they may be an iterator
         if status in self.permit.route.options.free_statuses:
-            start = {**start, "headers": list(start.get("headers", ()))}
-            headers = [(k.decode("latin-1"), v.decode("latin-1")) for k, v in start["headers"]]
+            headers = _decoded(start)
         if wait := self.settle(status, headers):
             await wait.wait()
         return start
@@ -279,3 +312,7 @@ class Exchange(BaseExchange):
                 left -= len(message.get("body", b""))
                 if is_shared:  # it holds up no other request, and stopping may end them
                     limit.deadline = anyio.current_time() + discarding.MOST_SECONDS
+
+
+def _decoded(message: Message) -> list[tuple[str, str]]:
+    return [(k.decode("latin-1"), v.decode("latin-1")) for k, v in message.get("headers", ())]

@@ -92,6 +92,8 @@ class Guardrail(Middleware):
                 permit.record(FAILURE)  # the server will respond with a 500
                 if exchange.is_cut:
                     await exchange.end_cut_stream()
+                else:
+                    await exchange.replace_error()
         except Exception as error:
             if refusal := exchange.pass_on(error):
                 exchange.close()  # discarding the request's body needs no slot
@@ -100,7 +102,8 @@ class Guardrail(Middleware):
                 await exchange.end_cut_stream()
             else:
                 permit.record(FAILURE)
-                raise
+                if not await exchange.replace_error(error):
+                    raise
         finally:
             exchange.close()
             reset_current(token)

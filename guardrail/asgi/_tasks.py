@@ -65,7 +65,7 @@ async def _wait_for_turn(exchange: Exchange, first: Pause, tasks: TaskGroup) -> 
 
 async def _run(app: App, exchange: Exchange, tasks: TaskGroup) -> None:
     seconds = exchange.permit.route.options.response_timeout
-    if not seconds or exchange.raw["type"] != "http":
+    if not seconds or exchange.answer or exchange.raw["type"] != "http":
         await exchange.run(app)
         return
     deadline = Deadline(exchange, seconds)

@@ -126,6 +126,12 @@ class Facts:
         enforced = ", ".join(found.enforced) or "nothing"
         return f"{', '.join(found.in_shadow)}; enforced: {enforced}" if found.in_shadow else None
 
+    def reuse(self, route: str) -> str | None:
+        """Says what a route's cache and its fallback for errors have answered."""
+        found = self.snapshot.routes[route]
+        counts = {**found.cache, "replaced by the fallback": found.error_fallbacks}
+        return ", ".join(f"{count:,} {result}" for result, count in counts.items() if count)
+
     def by_route(self, fact: Callable[[str], str | None]) -> list[Row]:
         """Returns a row for each route of which there is something to say."""
         return [Row(name, text) for name in self.snapshot.routes if (text := fact(name))]

@@ -118,11 +118,12 @@ def _sections(facts: Facts, shown: Activities, span: str) -> dict[str, Sequence[
         f"Refusals {span}": facts.by_route(lambda name: _by_reason(shown[name].rates)),
         "Breakers": facts.by_route(facts.breaker_servers),
         "Isolated": facts.by_route(facts.isolation),
+        f"Cache and fallbacks {facts.since()}": facts.by_route(facts.reuse),
         "In shadow mode": facts.by_route(facts.shadow_modes),
         "Would be refused, and ran": facts.by_route(
             lambda name: _by_reason(shown[name].rates, f"{SHADOW} ")
         ),
-        "Clients forgotten (raise rate_table_size)": facts.forgotten_clients(),
+        "Clients forgotten (raise rate_table_size, or Redis's memory)": facts.forgotten_clients(),
         "Caps": facts.caps(),
         "Limits": facts.limits(),
         "Overrides": [(each.route, words, f"id {each.id}") for each, words in facts.overrides()],

@@ -10,10 +10,13 @@ from guardrail._core.request import CutOff
 from guardrail._core.response import Headers
 from guardrail.wsgi._exchange import Exchange
 from guardrail.wsgi._protocol import close_body
+from guardrail.wsgi._recording import recorded_or_replaced
 
 
 def watched_body(result: Iterable[bytes], exchange: Exchange, on_a_server: bool) -> Iterable[bytes]:
     """Returns what to give the server for the app's result, whose end releases the permit."""
+    if exchange.permit.route.stand_in:
+        result = recorded_or_replaced(result, exchange)
     if type(result) in (list, tuple):  # nothing is left to run
         _end(exchange, is_empty=False)
         exchange.close()
@@ -21,7 +24,7 @@ def watched_body(result: Iterable[bytes], exchange: Exchange, on_a_server: bool)
     wrapper = exchange.raw.get("wsgi.file_wrapper")
     if wrapper and _is_file(result, wrapper):
         exchange.permit.first_chunk()
-        _begin_write(exchange, _content_length(exchange.headers))
+        _begin_write(exchange, _content_length(exchange.response_headers))
         _release_on_close(result, exchange)
         return result
     return (SizedBody if hasattr(result, "__len__") else Body)(result, exchange, on_a_server)
@@ -78,7 +81,7 @@ class Body:
         finally:
             reset_current(token)
         if self._length is None and permit.status:
-            self._length = _content_length(exchange.headers)
+            self._length = _content_length(exchange.response_headers)
         if chunk and not self._sent:
             permit.first_chunk()
         self._sent += len(chunk)

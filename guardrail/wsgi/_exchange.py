@@ -1,6 +1,6 @@
 """One WSGI request. Its `start_response` is watched for its permit, and passed on unchanged."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 from wsgiref.types import StartResponse, WSGIEnvironment
 
@@ -11,7 +11,7 @@ from guardrail._clients import descriptors
 from guardrail._core.counters import FAILURE
 from guardrail._core.permit import Permit
 from guardrail._core.refusal import RATE_HEADERS, SERVER_ERROR, Refusal
-from guardrail._core.response import Headers
+from guardrail._core.response import Headers, Response
 from guardrail._core.route import Route
 from guardrail._introspection import is_in_gevent
 from guardrail._rate_limit.free_responses import Url
@@ -23,6 +23,8 @@ from guardrail.wsgi._waits import WsgiWaitReader
 
 _LIMIT, _REMAINING, _RESET = RATE_HEADERS
 _CODES = {str(code): code for code in range(100, 1000)}
+_TARGET = "wsgi.url_scheme", "SCRIPT_NAME", "PATH_INFO", "QUERY_STRING", "RAW_URI", "REQUEST_URI"
+_AS_HEADERS = "CONTENT_LENGTH", "REMOTE_USER", "SSL_CLIENT_CERT"
 _URL_KEYS = "wsgi.url_scheme", "HTTP_HOST", "SCRIPT_NAME", "QUERY_STRING"
 
 
@@ -31,9 +33,11 @@ class Exchange(BaseExchange):
 
     raw: WSGIEnvironment
     blocks_a_thread = True
-    headers: Headers = ()  # the response's, once it has started
+    response_headers: Headers = ()  # the response's, once it has started
+    replacement: list[bytes] | None = None  # a stand-in's body
     _occupied: Workers | None = None  # set while it has a whole worker to itself
     _descriptor: int | None = None
+    _has_started = False
 
     def __init__(
         self,
@@ -62,6 +66,14 @@ class Exchange(BaseExchange):
 
     def header_lines(self, name: str) -> list[str]:
         return [] if (value := header(self.raw, name)) is None else [value]
+
+    def headers(self) -> list[tuple[str, str]]:
+        given = self.raw.items()
+        lines = [(key[5:], value) for key, value in given if key.startswith("HTTP_")]
+        return lines + [(key, self.raw[key]) for key in _AS_HEADERS if key in self.raw]
+
+    def target(self) -> Hashable:
+        return tuple(map(self.raw.get, _TARGET))
 
     def peer(self) -> str | None:
         return self.raw.get("REMOTE_ADDR")
@@ -93,7 +105,7 @@ class Exchange(BaseExchange):
         return not self._occupied or self.waits.runtime.sharing.is_another_worker_free()
 
     def start_response(self, status: str, headers: Any, *exc_info: Any, **named: Any) -> Any:
-        permit, self.headers = self.permit, headers
+        permit, self.response_headers = self.permit, headers
         code = _CODES.get(status[:3], 0)
         if self.is_special:
             if code == SERVER_ERROR and not permit.status:
@@ -107,6 +119,8 @@ class Exchange(BaseExchange):
             if wait := self.settle(code, headers):
                 wait.block()  # before the client can ask again
             permit.respond(code)
+            if permit.route.stand_in and self._is_replaced(code, headers):
+                return _write_nothing
         if (self.inner or SHOWN in permit.tokens) and (values := rate_values(permit, self.inner)):
             limit, left, reset = values
             ours = (_LIMIT, f"{limit}"), (_REMAINING, f"{left}"), (_RESET, f"{reset}")
@@ -116,15 +130,22 @@ class Exchange(BaseExchange):
 
     def write(self, chunk: bytes) -> object:
         """Sends a part of the body, in WSGI's old way."""
+        if self.recorder:
+            self.recorder.add(None, is_last=False)
         if chunk:
             self.permit.first_chunk()
         return self._write(chunk)
 
     def refuse(self, refusal: Refusal) -> Iterable[bytes]:
         self.tell_outer_guards(refusal)
+        stand_in = self.stand_in_for(refusal.response.status, refusal.response.headers)
+        extra = () if stand_in else self.own_headers()
         self.close()
-        body = send_response(self.raw, self._to_server, refusal.response, self.own_headers())
-        return self.then_discard(body)
+        return self.then_discard(self.respond(stand_in or refusal.response, extra))
+
+    def respond(self, response: Response, extra: Headers = ()) -> list[bytes]:
+        """Starts a response of the guard's own, and returns its body."""
+        return send_response(self.raw, self._to_server, response, extra)
 
     def then_discard(self, body: Iterable[bytes]) -> Iterable[bytes]:
         """Returns a refusal's body, which goes on to discard what is unread of the request's."""
@@ -138,7 +159,11 @@ class Exchange(BaseExchange):
         # Anything else is the worker being stopped, which is no fault of the route's.
         if isinstance(error, Exception):
             self.permit.record(FAILURE)
+            if not self.is_cut and (stand_in := self.stand_in_for_error(error)):
+                self.replacement = self.respond(stand_in)
         self.close()
+        if self.replacement and isinstance(error, Exception):
+            return self.replacement
         if self.is_cut and not self.permit.status and descriptors.is_multiplexed(self.raw):
             return send_response(self.raw, self._to_server, STALLED)
         return None
@@ -147,6 +172,19 @@ class Exchange(BaseExchange):
         if workers := self._occupied:
             self._occupied, workers.table.busy[workers.index] = None, False
         BaseExchange.close(self)
+
+    def _is_replaced(self, status: int, headers: Headers) -> bool:
+        if self.is_replaced:
+            return True
+        if self._has_started:  # a second start, after an error, can only go to the server
+            if self.recorder:
+                self.recorder.add(None, is_last=True)
+        elif response := self.stand_in_for(status, headers):
+            self.replacement = self.respond(response)
+        elif self.recorder:
+            self.recorder.start(status, headers)
+        self._has_started = True
+        return self.is_replaced
 
 
 def _write_nothing(chunk: bytes) -> None:

@@ -64,8 +64,12 @@ class WSGIGuardrail(Middleware):
         exchange = Exchange(route, method, path, environ, start_response, self._waits)
         permit, token = exchange.permit, set_current(exchange)
         try:
-            if (step := permit.admit()) and isinstance(step := drive(permit, step), Refusal):
-                return exchange.refuse(step)
+            if step := permit.admit():
+                if isinstance(step := drive(permit, step), Refusal):
+                    return exchange.refuse(step)
+                if exchange.answer and (response := exchange.answer()):
+                    result = send_response(environ, exchange.start_response, response)
+                    return watched_body(result, exchange, runtime.server is not None)
             length = environ.get("CONTENT_LENGTH")
             if (length and length != "0") or "HTTP_TRANSFER_ENCODING" in environ:
                 environ["wsgi.input"] = Upload(environ["wsgi.input"], exchange, length)
@@ -128,6 +132,7 @@ def _asgi_only(path: tuple[str, ...], limits: Limits) -> Iterable[Problem]:
     values = {
         "rate_limit": [value for each in limits.rate_limit for value in each.given().values()],
         "priority": [limits.priority],
+        "cache": [cache.per] if (cache := getattr(limits, "cache", None)) else [],
     }
     for setting, given in values.items():
         if any(map(inspect.iscoroutinefunction, given)):

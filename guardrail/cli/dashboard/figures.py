@@ -166,6 +166,7 @@ def _notes(name: str, facts: Facts, refusals: Refusals, trouble: Trouble) -> lis
         "Opened by an override": facts.snapshot.routes[name].forced == "open",
         "Breaker {}": facts.breaker_servers(name),
         "Isolation: {}": facts.isolation(name),
+        "Since the start: {}": facts.reuse(name),
         "{} with no response for over 5 s": trouble.hanging and hanging,
         "Incident {}": facts.incident(name),
         "Shadow mode would have refused {}": in_shadow and f"{in_shadow:,} in {facts.period()}",

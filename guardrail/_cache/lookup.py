@@ -1,0 +1,254 @@
+"""One request's way through the cache: a stored response, another's, or a run of its own.
+
+Of equal requests one leads, and the others wait for it. If it leaves, fails or takes long, one of
+them leads next. Use it under the thread lock, but for the methods that take that themselves.
+"""
+
+from collections.abc import Hashable
+from http import HTTPStatus
+from typing import NamedTuple
+
+from guardrail._cache.keys import Asked
+from guardrail._cache.settings import ResponseCache
+from guardrail._cache.sharing import Terms, terms_of
+from guardrail._cache.store import Flight, Known, ResponseStore, Stored, Unshared
+from guardrail._core.context import GuardContext
+from guardrail._core.counters import CACHE_RESULTS, FAILURE, IGNORED, Counters
+from guardrail._core.gate import Passage
+from guardrail._core.queue import Waiter
+from guardrail._core.refusal import ERROR, REASON_HEADER, error_response
+from guardrail._core.request import CLIENT_TIMEOUT
+from guardrail._core.response import Headers, Response
+from guardrail._core.waits import Pause
+
+HIT, COALESCED, STALE, MISS, BYPASS = range(len(CACHE_RESULTS))
+
+_LEADS_FOR = CLIENT_TIMEOUT / 2  # it may hang where another would not
+_MOST_FAILURES = 2  # that one request waits for; taking turns to fail, the last would wait for all
+_UNSHARED_FOR = 10.0
+_SAY_NOTHING_OF_THE_RESOURCE = frozenset({206, 304, 408, 416, 429, *range(500, 600)})
+
+
+class CacheUse(NamedTuple):
+    """How one route uses a rule's cache."""
+
+    context: GuardContext
+    config: ResponseCache
+    responses: ResponseStore
+    counters: Counters
+    is_shadow: bool  # it counts what it would do, and every request runs
+
+
+class Lookup:
+    """A request that the cache may answer, and the recorder of its response if it runs."""
+
+    is_running = False
+    _led: Flight | None = None
+    _followed: tuple[Flight, Waiter] | None = None
+    _terms: Terms | None = None  # while its response is recorded
+    _failures = 0
+    _result: int | None = None
+
+    def __init__(self, use: CacheUse, permit: Passage, asked: Asked) -> None:
+        self._use, self._permit, self._asked = use, permit, asked
+        self._responses = use.responses
+        # Under per="all" the app has not been told who is who, so it must say "public".
+        self._needs_public = asked.is_signed_in and use.config.per == "all"
+
+    def fresh(self, now: float) -> Response | None:
+        """Returns a stored response, if one is fresh."""
+        found = self._find(self._responses.known(self._asked))
+        return self._serve(HIT, found, now) if found and self._is_fresh(found, now) else None
+
+    def stand_in(self, now: float, reason: str) -> Response | None:
+        """Returns a stored response in place of an error or a refusal, if one may serve so."""
+        if self._led and self._permit.started is not None:
+            self._end_flight(failure=reason)
+        config, found = self._use.config, self._find(self._responses.known(self._asked))
+        if found and self._is_fresh(found, now):
+            return self._serve(HIT, found, now)
+        if found and found.terms.may_be_stale and config.stale_for:
+            fresh_for = max(0.0, min(config.fresh_for, found.terms.max_age - found.terms.age))
+            if now - found.at <= fresh_for + config.stale_for:
+                return self._serve(STALE, found, now, reason)
+        return None
+
+    def has_a_stand_in(self) -> bool:
+        return not self._use.is_shadow and bool(self._find(self._responses.known(self._asked)))
+
+    def step(self, now: float) -> Response | Pause | None:
+        """Returns a response, or a pause after which to call again, or None to run the handler."""
+        if (response := self._after_waiting(now) or self.fresh(now)) or self._result is not None:
+            return response  # in shadow mode there is none
+        asked, responses = self._asked, self._responses
+        known = responses.known(asked)
+        self._key: Hashable = asked.variant(known.vary, known.is_public)
+        mark = responses.find(asked, known)
+        goes_past = (self._needs_public and not known.is_public) or (
+            isinstance(mark, Unshared) and now < mark.until
+        )
+        flight = None if goes_past else responses.flights.get(self._key)
+        if flight and now < flight.led_at + _LEADS_FOR:
+            if not self._use.is_shadow:
+                return self._follow(flight, now)
+            self._count(COALESCED)
+            return None
+        if asked.may_lead and not goes_past:
+            self._led = responses.flights[self._key] = flight or Flight(self._key, asked.path)
+            self._led.leaders, self._led.led_at = self._led.leaders + 1, now
+        if asked.may_be_stored:
+            responses.running[self] = asked.path
+            self._permit.request.record_response(self)
+        self.is_running, self._goes_past = True, goes_past
+        return None
+
+    def wait_in_this_thread(self) -> Response | None:
+        """Blocks for a response, or returns None to run the handler. It takes the lock."""
+        context = self._use.context
+        while True:
+            with context.store.thread_lock:
+                step = self.step(context.clock())
+            if not isinstance(step, Pause):
+                return step
+            step.block()
+
+    def start(self, status: int, headers: Headers) -> None:
+        """Hears of its response's start. It takes the lock."""
+        is_good = self._permit.outcome != FAILURE and not self._has_begun_a_session()
+        self._status, self._terms = status, terms_of(status, headers) if is_good else None
+        lengths = [value for name, value in headers if name.lower() == "content-length"]
+        self._length = int(lengths[0]) if lengths and lengths[0].isdecimal() else None
+        self._chunks: list[bytes] = []
+        if self._terms and self._needs_public and not self._terms.is_public:
+            self._terms = None
+        if self._terms and self._permit.request.method == "HEAD":
+            self._finish(b"")
+        elif not self._terms or (self._length or 0) > self._responses.largest_body:
+            self._finish(None)
+
+    @property
+    def is_recording(self) -> bool:
+        return self._terms is not None
+
+    def add(self, chunk: bytes | None, is_last: bool) -> None:
+        """Hears of a part of its body. It takes the lock."""
+        if not self._terms:
+            return
+        if chunk is not None:
+            self._chunks.append(bytes(chunk))
+        size, length = sum(map(len, self._chunks)), self._length
+        if chunk is None or (length is None and not is_last) or size > self._responses.largest_body:
+            self._finish(None)
+        elif size == length or (is_last and length is None):
+            self._finish(b"".join(self._chunks))
+        elif is_last or size > (length or 0):
+            self._finish(None)
+        elif len(self._chunks) > 64:
+            self._chunks = [b"".join(self._chunks)]
+
+    def leave(self) -> None:
+        """Ends its part, however far it has come."""
+        self._stop_waiting()
+        self._responses.running.pop(self, None)
+        if self.is_running and self._permit.started is not None:
+            self._count(BYPASS if self._goes_past else MISS)
+        if flight := self._led:
+            flight.leaders -= 1
+            if self._permit.outcome == FAILURE or not flight.leaders:
+                self._end_flight(failure=ERROR if self._permit.outcome == FAILURE else None)
+
+    def _finish(self, body: bytes | None) -> None:
+        terms, self._terms, self._chunks = self._terms, None, []
+        asked, responses, context = self._asked, self._responses, self._use.context
+        with context.store.thread_lock:
+            now, stored = context.clock(), None
+            is_failure = self._permit.outcome == FAILURE or self._status >= 500
+            is_current = responses.running.pop(self, None) is not None and not is_failure
+            if terms and body is not None and not is_failure:
+                key = asked.variant(terms.vary, terms.is_public)
+                stored = Stored(Response.of(self._status, terms.headers, body), terms, key, now)
+            if is_current and stored:
+                self._keep(stored)
+            elif is_current and self._speaks_for_its_key():
+                responses.mark_unshared(asked, self._key, now + _UNSHARED_FOR)
+            self._end_flight(stored, ERROR if is_failure or self._status == 429 else None)
+        context.store.run_deferred()
+
+    def _speaks_for_its_key(self) -> bool:
+        is_own_key = not self._needs_public or self._responses.known(self._asked).is_public
+        return is_own_key and self._status not in _SAY_NOTHING_OF_THE_RESOURCE
+
+    def _keep(self, stored: Stored) -> None:
+        config, responses = self._use.config, self._responses
+        responses.forget(self._key)
+        responses.learn(self._asked, stored.terms)
+        if stored.response.status == HTTPStatus.OK and (config.fresh_for or config.stale_for):
+            responses.keep(self._asked, stored)
+        else:
+            responses.forget(stored.key)
+
+    def _end_flight(self, result: Stored | None = None, failure: str | None = None) -> None:
+        flight, self._led, responses = self._led, None, self._responses
+        if flight is None or flight.is_over:
+            return
+        flight.is_over, flight.result, flight.failure = True, result, failure
+        if responses.flights.get(flight.key) is flight:
+            del responses.flights[flight.key]
+        for waiter in flight.waiters:
+            waiter.granted = True
+            self._use.context.store.deferred.append(waiter.notify)
+
+    def _follow(self, flight: Flight, now: float) -> Pause:
+        self._followed = flight, (waiter := Waiter(0, 0, now, 0))
+        flight.waiters.add(waiter)
+        self._patient_until = flight.led_at + _LEADS_FOR
+        seconds, is_queued = self._patient_until - now, self._permit.started is None
+        return Pause(self._use.context.store, seconds, waiter, is_queued)
+
+    def _stop_waiting(self) -> Flight | None:
+        followed, self._followed = self._followed, None
+        if followed:
+            followed[0].waiters.discard(followed[1])
+        return followed and followed[0]
+
+    def _after_waiting(self, now: float) -> Response | None:
+        if (flight := self._stop_waiting()) is None:
+            return None
+        if (result := flight.result) and result.suits(self._asked):
+            is_allowed = result.terms.is_public or not self._needs_public
+            return self._serve(COALESCED, result, now) if is_allowed else None
+        if not (flight.failure or (not flight.is_over and now >= self._patient_until)):
+            return None
+        self._failures += 1 if flight.failure else 0
+        response = self.stand_in(now, flight.failure or ERROR)
+        if not response and self._failures >= _MOST_FAILURES:
+            response = error_response()
+        if response:
+            self._permit.marked = IGNORED  # the leader's failure is counted once
+        return response
+
+    def _find(self, known: Known) -> Stored | None:
+        if self._needs_public and not known.is_public:
+            return None
+        found = self._responses.find(self._asked, known)
+        return found if isinstance(found, Stored) else None
+
+    def _is_fresh(self, stored: Stored, now: float) -> bool:
+        age = now - stored.at
+        return age < self._use.config.fresh_for and age + stored.terms.age < stored.terms.max_age
+
+    def _serve(self, result: int, stored: Stored, now: float, reason: str = "") -> Response | None:
+        self._count(result)
+        if self._use.is_shadow:
+            return None
+        age = "Age", str(int(now - stored.at) + stored.terms.age)
+        return stored.response.plus([age, (REASON_HEADER, reason)] if reason else [age])
+
+    def _count(self, result: int) -> None:
+        if self._result is None:
+            self._result = result
+            self._use.counters.cache[result] += 1
+
+    def _has_begun_a_session(self) -> bool:
+        """Starlette's middleware may set the cookie for that further out, where it is not seen."""
+        return not self._asked.is_signed_in and bool(self._permit.request.raw.get("session"))
