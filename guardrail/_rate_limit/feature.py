@@ -12,10 +12,11 @@ from guardrail._core.context import Feature, GuardContext
 from guardrail._core.gate import Gate
 from guardrail._core.refusal import Refusals
 from guardrail._rate_limit.claims import BoundLimit
-from guardrail._rate_limit.gate import RateGate, RedisRateGate, Use
+from guardrail._rate_limit.gate import RateGate, Use
 from guardrail._rate_limit.in_redis import RedisRates
 from guardrail._rate_limit.lookups import LookupGate
 from guardrail._rate_limit.rates import bind_rates
+from guardrail._rate_limit.redis_gate import RedisRateGate
 from guardrail._rate_limit.settings import RateLimit
 
 OwnedLimits = tuple[Owner, tuple[RateLimit, ...]]

@@ -6,19 +6,18 @@ Its token is a `Spending`, and the key for that is the class, since a route has 
 from collections.abc import Mapping, Sequence
 from math import ceil
 from time import time
-from typing import Any, Literal
+from typing import Literal
 
 from guardrail._clients.functions import call_functions
 from guardrail._clients.keys import EVERYBODY, cause_of
-from guardrail._core.context import GuardContext, Redis
+from guardrail._core.context import GuardContext
 from guardrail._core.counters import RATE_LIMIT
 from guardrail._core.gate import Gate, Passage, Verdict
 from guardrail._core.refusal import Cause, Refusal, Refusals
-from guardrail._core.waits import AskRedis, Pause, RunBlocking
+from guardrail._core.waits import Pause, RunBlocking
 from guardrail._rate_limit.algorithms import UNLIMITED
 from guardrail._rate_limit.claims import BoundLimit
 from guardrail._rate_limit.headers import SHOWN
-from guardrail._rate_limit.in_redis import RedisRates, Spent
 from guardrail._rate_limit.spending import Claim, Decision, Spending
 from guardrail._redis.script import Operation
 from guardrail._shared.table import TableFull
@@ -131,48 +130,3 @@ class RateGate(Gate):
         rate.status.refusals += 1
         values = rate.algorithm.capacity, 0, ceil(time() + wait)
         return self._refusals[id(rate.config)].make(RATE_LIMIT, ceil(wait), values)
-
-
-class RedisRateGate(RateGate):
-    """Counts in Redis too, which decides for as long as it is usable."""
-
-    def __init__(
-        self, *arguments: Any, redis: Redis, rates: RedisRates, look_ahead: Sequence[Gate]
-    ) -> None:
-        """`look_ahead` are the later gates whose refusal would waste a round trip."""
-        super().__init__(*arguments)
-        self._redis, self._rates, self._look_ahead = redis, rates, look_ahead
-
-    def enter(self, permit: Passage, now: float, decision: Decision | None = None) -> Verdict:
-        spending, was_asked = permit.tokens.get(Spending), self in permit.tokens
-        if spent := self._spent_in_redis(permit):
-            decision = spent[0]
-        elif spending and not (spending.delay or was_asked) and self._redis.is_usable():
-            decision = None if self._is_charge else self._rates.known_refusal(spending.claims)
-            if decision is None:
-                return self._ask(permit, now, spending.claims)
-        return super().enter(permit, now, decision)
-
-    def cause(self, permit: Passage) -> Cause:
-        return permit.tokens.get(Cause) or super().cause(permit)
-
-    def _ask(self, permit: Passage, now: float, claims: Sequence[Claim]) -> Verdict:
-        for gate in self._look_ahead:
-            if refusal := gate.peek(permit, now):
-                permit.tokens[Cause] = gate.cause(permit)
-                return refusal
-        may_wait = permit.request.may_wait()
-        permit.tokens[self] = asked = self._rates.spend(claims, may_wait, self._is_charge)
-        return AskRedis(self._redis.connection, asked)
-
-    def _refund_in_redis(self, permit: Passage, claims: list[Claim]) -> Operation[None] | None:
-        spent = self._spent_in_redis(permit)
-        return (
-            self._rates.refund(claims, spent[1])
-            if claims and spent and spent[0].is_allowed
-            else None
-        )
-
-    def _spent_in_redis(self, permit: Passage) -> Spent | None:
-        asked: Operation[Spent] | None = permit.tokens.get(self)
-        return asked.result if asked else None
