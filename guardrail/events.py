@@ -50,12 +50,19 @@ class RequestRefused:
 
 @dataclass(frozen=True, slots=True)
 class CountsDropped:
-    """A rate limit's table is full, so clients are forgotten. It comes at most once a minute."""
+    """A full table, or Redis, has forgotten a rate limit's clients. At most one a minute."""
 
     rule: str
     clients: int  # since the server's start
+    store: str = "workers"  # or "redis"
 
     def __str__(self) -> str:
+        if self.store == "redis":
+            return (
+                f"Redis has dropped counts of the rule {self.rule!r} ({self.clients:,} so far), "
+                "and this server restores those that it has seen; unless Redis was restarted or "
+                "flushed, give it more memory or maxmemory-policy noeviction"
+            )
         return (
             f"a rate limit of the rule {self.rule!r} has no room for more clients, so it forgets "
             f"those that have spent least ({self.clients:,} so far); raise rate_table_size"

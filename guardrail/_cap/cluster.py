@@ -5,6 +5,7 @@ share of the whole, and leases are taken without asking.
 """
 
 from dataclasses import dataclass, field
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from guardrail._cap.gate import CapGate, TotalGate
@@ -18,12 +19,13 @@ from guardrail._core.counters import CONCURRENCY, QUEUE_FULL, QUEUE_TIMEOUT
 from guardrail._core.gate import Passage, Verdict
 from guardrail._core.refusal import Cause, Refusal
 from guardrail._core.waits import AskRedis, Pause
+from guardrail._redis.script import Operation
 from guardrail._shared.status import FleetRecord
 
 # A client can have its response, and ask again, a moment before Redis hears that its slot is free.
-# So a request that may not queue still waits this long.
+# So a request that may not queue still waits this long, and a round trip for the news.
 _HANDOVER = 0.05
-_TRIES = 3  # of a Redis that is well, but forgets the lease, as in a flush
+_TRIES = 3  # of a Redis that seems well, but cannot be asked
 _NO_CAP = 2**30
 
 
@@ -93,23 +95,25 @@ class ClusterGate(CapGate):
         return self.own.prepare(permit, now)
 
     def enter(self, permit: Passage, now: float) -> Verdict:
-        claim = permit.tokens.get(self) or permit.tokens.setdefault(
-            self, _Claim(self._share.follow())
-        )
+        claim = self._claim(permit)
         if not claim.has_own_slot:
             if verdict := self.own.enter(permit, now):
                 return verdict
             claim.has_own_slot = True
         for key in self.own.keys(permit):
             lease = claim.leases.get(key)
+            if lease and lease.state in ("skipped", "expired"):
+                self._leases.release(claim.leases.pop(key))
+                lease = None
             if lease is None and self.in_redis.is_removed:
                 continue
             if lease.state == "lost" if lease else claim.servers != self._share.follow():
                 return self._start_over(permit, now, claim.losses + (1 if lease else 0))
             if lease is None:
-                lease = claim.leases[key] = self._leases.new(self.in_redis, key)
                 if claim.losses < self._tries():
-                    return self._ask(permit, now, claim, lease)
+                    self._set_awaiting(claim, True)
+                    return AskRedis(self._redis.connection, *self._ask(permit, now, False))
+                lease = claim.leases[key] = self._leases.new(self.in_redis, key)
                 self._leases.assume(lease)
             if lease.state != "held":
                 return self._wait_or_refuse(permit, now, claim, lease)
@@ -117,6 +121,13 @@ class ClusterGate(CapGate):
         if self.holders is not None:
             self.holders[permit] = permit.request.watch_transfer()
         return None
+
+    def ask_ahead(self, permit: Passage, now: float) -> list[Operation[Any]]:
+        if self.in_redis.is_removed or self.peek(permit, now) or self._share.follow():
+            return []
+        if self._total and self._total.limit != _NO_CAP:  # it may wait for its own slot first
+            return []
+        return self._ask(permit, now, follows=True)
 
     def left(self, permit: Passage, now: float) -> None:
         if claim := permit.tokens.pop(self, None):
@@ -138,6 +149,12 @@ class ClusterGate(CapGate):
     def is_full(self, permit: Passage) -> bool:
         return any(lease.cap_is_full for lease in permit.tokens[self].leases.values())
 
+    def _claim(self, permit: Passage) -> _Claim:
+        if self not in permit.tokens:
+            permit.tokens[self] = _Claim(self._share.follow())
+        claim: _Claim = permit.tokens[self]
+        return claim
+
     def _tries(self) -> int:
         return _TRIES if self._redis.is_settled() else 1 if self._redis.is_usable() else 0
 
@@ -147,19 +164,33 @@ class ClusterGate(CapGate):
         permit.tokens[self] = _Claim(self._share.follow(), losses)
         return self.enter(permit, now)
 
-    def _ask(self, permit: Passage, now: float, claim: _Claim, lease: Lease) -> AskRedis:
-        request, room = permit.request, self.cap.config.limit
+    def _ask(self, permit: Passage, now: float, follows: bool) -> list[Operation[Any]]:
+        """Returns the operations for the leases that it lacks, and for those of the next caps."""
+        request, room, claim = permit.request, self.cap.config.limit, self._claim(permit)
         if self._total and self.use.queueing_time:
             may_wait = self.queueing_time_left(permit, now) > 0 and request.may_wait()
             room = self._total.queue_room(request.blocks_a_thread, room) if may_wait else 0
-        self._set_awaiting(claim, True)
-        return AskRedis(self._redis.connection, self._leases.ask(lease, self.level(permit), room))
+        operations = []
+        for key in self.own.keys(permit):
+            if (lease := claim.leases.get(key)) is None or lease.state == "skipped":
+                if lease:
+                    self._leases.release(lease)
+                lease = claim.leases[key] = self._leases.new(self.in_redis, key)
+                operations.append(self._leases.ask(lease, self.level(permit), room, follows))
+                follows = True
+        return operations + (self.next_cap.ask_ahead(permit, now) if self.next_cap else [])
+
+    def _handover(self) -> float:
+        """Returns how long to wait for a slot without a queue: with the asking, one time-out."""
+        trip, timeout = self._redis.connection.round_trip, self._redis.connection.timeout
+        return _HANDOVER + max(0.0, min(trip, timeout - trip - 2 * _HANDOVER))
 
     def _wait_or_refuse(self, permit: Passage, now: float, claim: _Claim, lease: Lease) -> Verdict:
+        self._set_awaiting(claim, True)
         if first := self.before_waiting(permit, now):
             return first
         has_a_queue = bool(self.use.queueing_time)
-        seconds = self.queueing_time_left(permit, now) if has_a_queue else _HANDOVER
+        seconds = self.queueing_time_left(permit, now) if has_a_queue else self._handover()
         if lease.state != "refused" and claim.waited_for is not lease and seconds > 0:
             claim.waited_for = lease
             return Pause(self._context.store, seconds, lease.waiter, is_queued=has_a_queue)

@@ -20,6 +20,7 @@ from guardrail._core.queue import LEVELS, Waiter
 from guardrail._core.refusal import Cause, Refusal, Refusals
 from guardrail._core.request import Request
 from guardrail._core.waits import Pause, RunBlocking
+from guardrail._redis.script import Operation
 from guardrail._shared.table import TableFull
 
 
@@ -40,6 +41,7 @@ class CapGate(Gate):
     """What the gates of all caps have in common."""
 
     policy, is_shared = "cap", True
+    next_cap: Gate | None = None  # in its route
 
     def __init__(
         self, context: GuardContext, cap: OwnedCap, use: CapUse, stalls: StalledClients
@@ -69,6 +71,11 @@ class CapGate(Gate):
         verdict = self.enter(permit, now)
         self.left(permit, now)
         return verdict if isinstance(verdict, Refusal) else None
+
+    def ask_ahead(self, permit: Passage, now: float) -> list[Operation[Any]]:
+        if not self.next_cap or self.use.queueing_time or self.peek(permit, now):
+            return []  # a request that waits here must hold no later slot
+        return self.next_cap.ask_ahead(permit, now)
 
     def cause(self, permit: Passage) -> Cause:
         config, key = self.cap.config, self.keys(permit)[-1]

@@ -2,19 +2,35 @@
 -- "WORKER:NUMBER", which its worker renews. A free slot goes straight to the first waiter, whose
 -- worker is told on its own channel.
 --
+-- A worker may stand still. So a waiter that was not renewed within `awake_for` seconds is passed
+-- over, and a slot that is handed to one is lost `claim_within` seconds after its latest renewal.
+-- Such leases end in "+": version 0.1.0 renews too seldom for that.
+--
 -- Keys: the leases, by when they expire; and those of them that wait, by priority and arrival.
--- `cap` has the limit, a lease's lifetime in seconds, and the start of the channels' names.
+-- `cap` has the limit, those times, a lease's lifetime in seconds, and the start of the channels' names.
 
 local functions = {}
 local LEVEL_STEP = 2 ^ 32 -- above any time of arrival
 
 local function tell(cap, lease, news)
-  redis.call("PUBLISH", cap.channel .. string.match(lease, "^[^:]*"), lease .. " " .. news)
+  publish(cap.channel .. string.match(lease, "^[^:]*"), lease .. " " .. news)
 end
 
 local function drop(keys, lease)
   redis.call("ZREM", keys[1], lease)
   redis.call("ZREM", keys[2], lease)
+end
+
+-- Gives a slot to a waiter, unless its worker stands still. Returns whether it has.
+local function serve(keys, cap, lease)
+  if string.sub(lease, -1) == "+" then
+    local renewed_at = (redis.call("ZSCORE", keys[1], lease) or 0) - cap.lifetime
+    if redis_now > renewed_at + cap.awake_for then return false end
+    redis.call("ZADD", keys[1], exact(renewed_at + math.min(cap.claim_within, cap.lifetime)), lease)
+  end
+  redis.call("ZREM", keys[2], lease)
+  tell(cap, lease, "held")
+  return true
 end
 
 -- Drops the expired leases, and serves waiters. Returns how many hold a slot, and how many wait.
@@ -24,9 +40,13 @@ local function hand_out(keys, cap)
   end
   local waiting = redis.call("ZCARD", keys[2])
   local held = redis.call("ZCARD", keys[1]) - waiting
-  while held < cap.limit and waiting > 0 do
-    tell(cap, redis.call("ZPOPMIN", keys[2])[1], "held")
-    held, waiting = held + 1, waiting - 1
+  local passed_over = 0
+  while held < cap.limit and passed_over < waiting do
+    if serve(keys, cap, redis.call("ZRANGE", keys[2], passed_over, passed_over)[1]) then
+      held, waiting = held + 1, waiting - 1
+    else
+      passed_over = passed_over + 1
+    end
   end
   return held, waiting
 end
@@ -40,8 +60,10 @@ local function prolong(keys, cap, leases)
   longest_lifetime = math.max(longest_lifetime, cap.lifetime * 1000)
 end
 
--- Returns "held", "waiting" or "refused". In a full queue, a lower priority gives way.
-function functions.acquire(keys, cap, lease, level, room)
+-- Returns "held", "waiting" or "refused". In a full queue, a lower priority gives way. One that
+-- `follows` is "skipped" unless the request has passed the operation before it.
+function functions.acquire(keys, cap, lease, level, room, follows)
+  if follows and not has_passed then return "skipped" end
   local held, waiting = hand_out(keys, cap)
   if held >= cap.limit then
     if waiting >= room then
@@ -53,7 +75,8 @@ function functions.acquire(keys, cap, lease, level, room)
     redis.call("ZADD", keys[2], exact(level * LEVEL_STEP + redis_now), lease)
   end
   prolong(keys, cap, { lease })
-  return held < cap.limit and "held" or "waiting"
+  passes = held < cap.limit
+  return passes and "held" or "waiting"
 end
 
 function functions.count(keys, cap)

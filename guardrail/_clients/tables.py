@@ -13,7 +13,7 @@ _ANNOUNCE_EVERY = 60.0
 
 
 class DroppedCounts(Structure):
-    """How many clients the tables of one rule's rate limits have had to forget."""
+    """How many clients of one rule's rate limits their tables, or Redis, have forgotten."""
 
     _fields_ = [("count", c_int64), ("quiet_until", c_double)]
 
@@ -25,20 +25,30 @@ class ClientTables:
         self._store, self._clock, self._reporter = store, clock, reporter
         self._most_entries = most_entries
         self._tables: dict[str, BucketTable] = {}
+        self._dropped: dict[str, DroppedCounts] = {}  # by rule
 
-    def get(self, limit: str, rule: str, is_lasting: bool = False) -> BucketTable:
-        """Returns a limit's table. If it `is_lasting`, a server finds it again after a restart."""
+    def get(self, limit: str, rule: str | None, is_lasting: bool = False) -> BucketTable:
+        """Returns a limit's table. If it `is_lasting`, a server finds it again after a restart.
+
+        With no `rule`, it holds only copies, and what it drops is no news.
+        """
         if (table := self._tables.get(limit)) is None:
             store = self._store
             parts = store.parts(limit, FIRST_SIZE, is_lasting)
-            on_dropped = partial(self._note_dropped, rule, store.record(DroppedCounts, rule))
+            if rule is not None:
+                self._dropped[rule] = store.record(DroppedCounts, rule)
+            on_dropped = partial(self.note_dropped, rule, "workers")
             table = BucketTable(parts, store.lock, self._most_entries, on_dropped)
             table = self._tables.setdefault(limit, table)
         return table
 
-    def _note_dropped(self, rule: str, record: DroppedCounts) -> None:
+    def note_dropped(self, rule: str | None, store: str) -> None:
+        """Records that a store has forgotten a client. Call it under the store's lock."""
+        if rule is None:
+            return
+        record = self._dropped[rule]
         record.count += 1
         if (now := self._clock()) >= record.quiet_until:
             record.quiet_until = now + _ANNOUNCE_EVERY
-            event = CountsDropped(rule, record.count)
+            event = CountsDropped(rule, record.count, store)
             self._store.deferred.append(partial(self._reporter.emit, event))

@@ -46,6 +46,7 @@ class Passage:
     paused_for = 0.0  # the time spent waiting for the client's upload
     pause: Pause | None = None  # its latest, until it starts
     status = 0  # until its response starts
+    is_released: bool
     outcome: int | None
     latency: float | None = None
     marked: int | None  # the outcome that its handler has asked for
@@ -72,6 +73,10 @@ class Gate:
     def peek(self, permit: Passage, now: float) -> Refusal | None:
         """Returns the refusal that `enter` would make at once, if any. It takes nothing."""
         return None
+
+    def ask_ahead(self, permit: Passage, now: float) -> list[Operation[Any]]:
+        """Returns what `enter` would ask of Redis, to share the round trip of the gate before."""
+        return []
 
     def waits(self, permit: Passage, now: float) -> None:
         """Records that the request does not start yet, as some gate makes it wait."""

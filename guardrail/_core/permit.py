@@ -18,7 +18,7 @@ from guardrail._core.refusal import Cause, Refusal
 from guardrail._core.request import Request
 from guardrail._core.response import Response
 from guardrail._core.route import Hooks, Route, gate_of
-from guardrail._core.waits import Pause, SkipGates, Wait
+from guardrail._core.waits import AskRedis, Pause, SkipGates, Wait
 from guardrail._redis.script import Operation
 
 _NO_REQUEST, _NO_CAUSE = Request(), Cause()
@@ -30,6 +30,7 @@ class Permit(Passage):
     """The right of one request to run. It knows no feature, and only calls its route's hooks."""
 
     awaits_chunk = False
+    _refusal: Refusal | None = None  # once it is refused, and only waits for Redis's refund
 
     def __init__(self, route: Route, request: Request) -> None:
         # Reading a default from the class is slow, so what every request reads is set here.
@@ -53,6 +54,8 @@ class Permit(Passage):
                 elif route.options.is_inbound:
                     route.context.last_arrival = now
                 prepare, enter = route.prepare, route.enter
+            elif self._refusal:
+                return self._refusal
             else:
                 prepare, enter = self._rest
                 if self.pause and self.pause.outlasts_client:
@@ -293,6 +296,8 @@ class Permit(Passage):
             if route.name:  # a named limit's refusal is reported by the request that it ends
                 facts = verdict.reason, verdict.retry_after, route.is_shadow, cause, self.waited
                 route.report_refusal(request, *facts)
+            if AskRedis in self.tokens:  # an `undo` must arrive before the client can ask again
+                self._refusal, verdict = verdict, self.tokens.pop(AskRedis)
         if route.deferred:
             self._run_deferred()
         return verdict

@@ -104,7 +104,8 @@ class AskRedis(Wait):
         if _is_asyncio():
             await self.connection.start(*self.operations)
         else:
-            await in_thread(self.block)
+            with anyio.CancelScope(shield=True):  # as with asyncio, they are sent all the same
+                await in_thread(self.block)
 
 
 def _is_asyncio() -> bool:

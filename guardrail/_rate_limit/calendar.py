@@ -17,7 +17,9 @@ class CalendarWindow(Algorithm):
 
     @property
     def terms(self) -> dict[str, float]:
-        return {"capacity": self.capacity, "ends_in": self._ends_in()}
+        now = self._unix_time()
+        ends = round(now + self._ends_in(now), 3)
+        return {"capacity": self.capacity, "span": self._period, "unix": now, "period_ends": ends}
 
     def wait(self, entry: Entry, now: float, cost: float) -> float:
         bucket = entry.bucket
@@ -41,8 +43,9 @@ class CalendarWindow(Algorithm):
         if spent_at >= entry.bucket[_BEGAN]:
             entry.bucket[USED] = max(0.0, entry.bucket[USED] - cost)
 
-    def _ends_in(self) -> float:
-        local = datetime.fromtimestamp(now := self._unix_time(), self._zone)
+    def _ends_in(self, now: float | None = None) -> float:
+        now = self._unix_time() if now is None else now
+        local = datetime.fromtimestamp(now, self._zone)
         if self._period < DAY:
             offset = local.utcoffset() or timedelta()
             return self._period - (now + offset.total_seconds()) % self._period

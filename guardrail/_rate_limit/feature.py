@@ -18,6 +18,7 @@ from guardrail._rate_limit.lookups import LookupGate
 from guardrail._rate_limit.rates import bind_rates
 from guardrail._rate_limit.redis_gate import RedisRateGate
 from guardrail._rate_limit.settings import RateLimit
+from guardrail._rate_limit.sightings import Sightings
 
 OwnedLimits = tuple[Owner, tuple[RateLimit, ...]]
 
@@ -57,13 +58,17 @@ class RateLimits(Feature):
         arguments, redis = (self._context, limits, refusals, named_by, use), self._context.redis
         if not limits:
             return None
+        rates = [rate for each in limits for rate in each.first_plan]  # all plans have these names
+        seen = Sightings(self._tables, rates) if redis else None
         if use in ("usage", "reset"):
-            return LookupGate(*arguments, rates=self._in_redis, resets=use == "reset")
-        if redis and self._in_redis:
+            return LookupGate(
+                *arguments, rates=self._in_redis, sightings=seen, resets=use == "reset"
+            )
+        if redis and self._in_redis and seen:
             if any(each.config.max_wait for each in limits):  # a cap may be free by its turn
                 look_ahead = ()
             return RedisRateGate(
-                *arguments, redis=redis, rates=self._in_redis, look_ahead=look_ahead
+                *arguments, redis=redis, rates=self._in_redis, sightings=seen, look_ahead=look_ahead
             )
         return RateGate(*arguments)
 

@@ -104,10 +104,8 @@ class RateGate(Gate):
         return cause_of(rule, self._named_by, config.describe(), config.per, claim.client)
 
     def undo(self, permit: Passage, now: float) -> None:
-        if permit.keeps_spent:
-            return
-        if (refund := self.refund(permit, None)) and self._context.redis:
-            self._context.redis.later(refund)
+        if not permit.keeps_spent:
+            self.refund(permit, None)
 
     def refund(self, permit: Passage, status: int | None) -> Operation[None] | None:
         spending = permit.tokens.get(Spending)

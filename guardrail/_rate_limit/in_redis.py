@@ -1,10 +1,12 @@
 """Rate-limit buckets in Redis: the operations of rates.lua."""
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from time import monotonic
 from typing import Any, NamedTuple
 
 from guardrail._config.values import Clock
+from guardrail._rate_limit.sightings import Seen, Sighting
 from guardrail._rate_limit.spending import Claim, Decision, Left
 from guardrail._redis.script import Operation
 
@@ -12,7 +14,13 @@ from guardrail._redis.script import Operation
 _REMEMBERED_FOR = 0.25
 _MOST_REMEMBERED = 4096
 
-Spent = tuple[Decision, float]  # with the time by Redis's clock, which a refund needs
+
+class Spent(NamedTuple):
+    """Redis's reply to a request's claims."""
+
+    decision: Decision
+    at: float  # by Redis's clock, which a refund needs
+    sightings: list[Sighting]  # one for each claim
 
 
 class _Refused(NamedTuple):
@@ -30,16 +38,18 @@ class RedisRates:
         self._clock = clock
         self._refused: dict[object, _Refused] = {}
 
-    def spend(self, claims: Sequence[Claim], may_wait: bool, is_charge: bool) -> Operation[Spent]:
+    def spend(
+        self, claims: Sequence[Claim], seen: Sequence[Seen], may_wait: bool, is_charge: bool
+    ) -> Operation[Spent]:
         def read(reply: Any) -> Spent:
-            is_allowed, delay, number, remaining, resets_in, now = reply
+            is_allowed, delay, number, remaining, resets_in, now, *buckets = reply
             left = max(0, int(remaining))
             decision = Decision(is_allowed, number - 1, left, float(resets_in), float(delay))
             if not is_allowed:
                 self._remember(claims, decision)
-            return decision, float(now)
+            return Spent(decision, float(now), [*map(Sighting._make, buckets)])
 
-        return self._operation("charge" if is_charge else "spend", claims, read, may_wait)
+        return self._operation("charge" if is_charge else "spend", claims, read, seen, may_wait)
 
     def known_refusal(self, claims: Sequence[Claim]) -> Decision | None:
         """Returns the refusal that Redis has just made twice, so that a flood costs it little."""
@@ -55,27 +65,31 @@ class RedisRates:
     def reset(self, claims: Sequence[Claim]) -> Operation[None]:
         return self._operation("reset", claims, self._forget)
 
-    def left(self, claims: Sequence[Claim]) -> Operation[list[Left]]:
+    def left(self, claims: Sequence[Claim], seen: Sequence[Seen] = ()) -> Operation[list[Left]]:
         def read(reply: Any) -> list[Left]:
             return [(int(float(left)), float(resets_in)) for left, resets_in in reply]
 
-        return self._operation("left", claims, read)
+        return self._operation("left", claims, read, seen)
 
     def _operation(
         self,
         action: str,
         claims: Sequence[Claim],
         read: Callable[[Any], Any],
+        seen: Sequence[Seen] = (),
         may_wait: bool = False,
         spent_at: float = 0.0,
     ) -> Operation[Any]:
         terms, keys = [], []
-        for claim in claims:
+        for claim, last_seen in zip(claims, seen or repeat(False), strict=False):
             algorithm = claim.rate.algorithm
-            terms.append((algorithm.terms, claim.cost, algorithm.max_wait if may_wait else 0.0))
+            max_wait = algorithm.max_wait if may_wait else 0.0
+            terms.append((algorithm.terms, claim.cost, max_wait, last_seen))
             keys.append(("rate", f"{claim.rate.name}\0".encode() + claim.client))
         now = self._clock() if self._clock else False
-        return Operation(["rates.apply", action, terms, now, spent_at], keys, read)
+        return Operation(
+            ["rates.apply", action, terms, now, spent_at], keys, read, action != "left"
+        )
 
     def _remember(self, claims: Sequence[Claim], decision: Decision) -> None:
         rate = claims[decision.deciding].rate

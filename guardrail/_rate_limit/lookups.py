@@ -8,6 +8,7 @@ from guardrail._core.waits import AskRedis, RunBlocking
 from guardrail._rate_limit.algorithms import UNLIMITED
 from guardrail._rate_limit.gate import RateGate
 from guardrail._rate_limit.in_redis import RedisRates
+from guardrail._rate_limit.sightings import Sightings
 from guardrail._rate_limit.spending import Claim, Decision, Left, Spending
 from guardrail._shared.table import TableFull
 
@@ -17,21 +18,26 @@ class LookupGate(RateGate):
 
     unused_hooks = ("undo", "refund")
 
-    def __init__(self, *arguments: Any, rates: RedisRates | None, resets: bool) -> None:
+    def __init__(
+        self, *arguments: Any, rates: RedisRates | None, sightings: Sightings | None, resets: bool
+    ) -> None:
         super().__init__(*arguments)
-        self._rates, self._resets = rates, resets
+        self._rates, self._sightings, self._resets = rates, sightings, resets
 
     def enter(self, permit: Passage, now: float, decision: Decision | None = None) -> Verdict:
         if (spending := permit.tokens.get(Spending)) is None:
             return None
         redis, claims, asked = self._context.redis, spending.claims, permit.tokens.get(self)
-        if redis and self._rates and not asked and redis.is_usable():
-            ask = self._rates.reset if self._resets else self._rates.left
-            permit.tokens[self] = asked = ask(claims)
+        if redis and self._rates and self._sightings and not asked and redis.is_usable():
+            seen = [self._sightings.of(claim, now) for claim in claims]
+            asked = self._rates.reset(claims) if self._resets else self._rates.left(claims, seen)
+            permit.tokens[self] = asked
             return AskRedis(redis.connection, asked)
         if self._resets:
             for claim in claims:
                 claim.reset()
+                if self._sightings:
+                    self._sightings.forget(claim)
             return None
         try:
             left = (asked and asked.result) or [claim.left(now) for claim in claims]

@@ -1,7 +1,13 @@
 -- Spends from all of a request's rate limits or none; or charges, refunds, reads or resets them.
 -- It mirrors algorithms.py, calendar.py and spending.py: change them together.
+--
+-- Redis may evict a key, or lose it in a restart. So a server sends along what it has last seen of a
+-- bucket (sightings.py), and that is restored if the key is not the one that it saw. To tell, a key
+-- holds after its bucket when it was `born`, and how much has been `restored` to it. Version 0.1.0
+-- reads past both, and drops them. A key that is born at 0 takes nothing back, as after a reset.
 
 local functions = {}
+local LINGERING = 5 -- seconds, as a busy worker sees a bucket late
 local now, refunded -- the time of the operation, and for a refund when the claims were spent
 
 -- A sliding window's bucket lists its slices, oldest first.
@@ -40,7 +46,8 @@ function window.spend(bucket, terms, cost)
   end
   local slice = slices[#slices]
   slice.count, slice.expires = slice.count + cost, math.max(slice.expires, now + terms.span)
-  return terms.capacity - bucket.used - cost, slices[1].expires - now
+  bucket.used = bucket.used + cost
+  return window.left(bucket, terms)
 end
 
 function window.refund(bucket, terms, cost)
@@ -54,6 +61,25 @@ end
 function window.stored(bucket)
   local newest = bucket.slices[#bucket.slices]
   return bucket.slices, newest and newest.expires - now or 0
+end
+
+-- Returns what is used, in how long all of it is free, and in how long how much is first.
+function window.seen(bucket)
+  local first = bucket.slices[1] or { expires = now, count = 0 }
+  return bucket.used, select(2, window.stored(bucket)), first.expires - now, first.count
+end
+
+function window.restore(bucket, terms, count, seen)
+  local last = math.min(count, seen.used - seen.first)
+  for _, part in ipairs({ { count - last, seen.first_in }, { last, seen.clear_in } }) do
+    if part[1] > 0 then
+      local expires = now + part[2]
+      local number = math.floor((expires - terms.span) / terms.width)
+      table.insert(bucket.slices, { number = number, expires = expires, count = part[1] })
+    end
+  end
+  table.sort(bucket.slices, function(one, other) return one.expires < other.expires end)
+  bucket.used = bucket.used + count
 end
 
 -- A token bucket is full again `debt` seconds after its latest request, `at`. A Unix time alone has too
@@ -101,20 +127,43 @@ function tokens.stored(bucket)
   return bucket, full_in(bucket)
 end
 
--- A calendar window's bucket lasts until the end of the period in which it began.
+function tokens.seen(bucket, terms)
+  return full_in(bucket) / terms.interval, full_in(bucket), 0, 0
+end
+
+function tokens.restore(bucket, terms, count, seen)
+  bucket.debt, bucket.at = full_in(bucket) + math.min(count * terms.interval, seen.clear_in), now
+end
+
+-- A calendar window's bucket lasts until a server's clock has passed the end of its period. Servers
+-- whose clocks are behind then count in the next one too, so a period never begins twice. `ends` is
+-- by Redis's clock, and bounds what a server with a wrong date can do.
 local calendar = {}
 
+local function ends_in(bucket, terms)
+  return math.min(bucket.period_ends - terms.unix, bucket.ends + math.min(terms.span, HOUR / 1000) - now)
+end
+
 function calendar.read(bucket, terms)
-  if bucket and now < bucket.ends then return bucket end
-  return { began = now, ends = now + terms.ends_in, used = 0 }
+  if bucket then
+    -- Version 0.1.0 stores only `ends`.
+    local ends = terms.unix + bucket.ends - now
+    if not bucket.period_ends and math.abs(ends - terms.period_ends) < terms.span / 2 then
+      ends = terms.period_ends
+    end
+    bucket.period_ends = bucket.period_ends or ends
+    if ends_in(bucket, terms) > 0 then return bucket end
+  end
+  local ends = now + (terms.period_ends - terms.unix)
+  return { began = now, ends = ends, period_ends = terms.period_ends, used = 0 }
 end
 
 function calendar.wait(bucket, terms, cost)
-  return bucket.used + cost > terms.capacity and bucket.ends - now or 0
+  return bucket.used + cost > terms.capacity and ends_in(bucket, terms) or 0
 end
 
 function calendar.left(bucket, terms)
-  return terms.capacity - bucket.used, bucket.ends - now
+  return terms.capacity - bucket.used, ends_in(bucket, terms)
 end
 
 function calendar.spend(bucket, terms, cost)
@@ -126,15 +175,42 @@ function calendar.refund(bucket, terms, cost)
   if refunded >= bucket.began then bucket.used = math.max(0, bucket.used - cost) end
 end
 
-function calendar.stored(bucket)
-  return bucket, bucket.ends - now
+function calendar.stored(bucket, terms)
+  return bucket, bucket.ends + math.min(terms.span, HOUR / 1000) - now
 end
 
-local function save(claim, lingering)
-  local value, seconds = claim.algorithm.stored(claim.bucket)
-  local lifetime = math.min(math.ceil(seconds * 1000) + lingering, 1e13)
-  redis.call("SET", claim.key, cmsgpack.pack(value), "PX", string.format("%d", lifetime))
+function calendar.seen(bucket, terms)
+  return bucket.used, ends_in(bucket, terms), 0, 0
+end
+
+function calendar.restore(bucket, terms, count, seen)
+  if ends_in(bucket, terms) < seen.clear_in + terms.span / 2 then bucket.used = bucket.used + count end
+end
+
+-- A key never expires sooner than it would have, or a server would take it for evicted.
+local function save(claim, at_least)
+  local value, seconds = claim.algorithm.stored(claim.bucket, claim.terms)
+  seconds = math.max(seconds, at_least or 0)
+  local lifetime = math.ceil((seconds + math.min(seconds, LINGERING)) * 1000) + claim.lingering
+  lifetime = math.min(math.max(lifetime, redis.call("PTTL", claim.key)), 1e13)
+  local packed = cmsgpack.pack(value, claim.born, claim.restored)
+  redis.call("SET", claim.key, packed, "PX", string.format("%d", lifetime))
   longest_lifetime = math.max(longest_lifetime, lifetime)
+end
+
+local function read_claim(key, terms, cost, max_wait, seen)
+  local claim = { key = key, terms = terms, cost = cost, max_wait = max_wait }
+  local packed, stored, born, restored = redis.call("GET", key)
+  if packed then stored, born, restored = cmsgpack.unpack(packed) end
+  claim.born = packed and (born or 0) or math.floor(redis_now * 1e6) % 1e13 + 1
+  claim.algorithm = terms.interval and tokens or terms.period_ends and calendar or window
+  claim.bucket, claim.restored = claim.algorithm.read(stored, terms), restored or 0
+  -- What several servers have seen is largely the same, so only the most of it counts.
+  if seen and claim.born ~= 0 and claim.born ~= seen.born and seen.used > claim.restored then
+    claim.algorithm.restore(claim.bucket, terms, seen.used - claim.restored, seen)
+    claim.was_dropped, claim.restored = true, seen.used
+  end
+  return claim
 end
 
 local function left_of(claim)
@@ -145,7 +221,7 @@ end
 
 -- Returns whether it was allowed; the delay; the number of the deciding claim; what that has left,
 -- and in how long it has more; and the time.
-local function spend(claims, is_charge, lingering)
+local function spend(claims, is_charge)
   local delay, furthest_over, longest = 0, nil, 0
   for number, claim in ipairs(claims) do
     local wait = claim.algorithm.wait(claim.bucket, claim.terms, claim.cost)
@@ -160,36 +236,37 @@ local function spend(claims, is_charge, lingering)
   local tightest, least, soonest
   for number, claim in ipairs(claims) do
     local remaining, resets_in = claim.algorithm.spend(claim.bucket, claim.terms, claim.cost)
-    save(claim, lingering)
+    save(claim)
     if not tightest or remaining < least then tightest, least, soonest = number, remaining, resets_in end
   end
+  passes = delay == 0
   return { true, delay, tightest, least, soonest, exact(now) }
 end
 
--- Keys: a bucket for each claim. A claim has its limit's terms, its cost and its longest wait.
--- `action` is "spend", "charge", "refund", "left" or "reset".
+-- Keys: a bucket for each claim. A claim has its limit's terms, its cost, its longest wait, and what
+-- was last seen of it. `action` is "spend", "charge", "refund", "left" or "reset". After what `spend`
+-- returns comes, for each claim, whether it was dropped, when it was born, and what there is to see.
 function functions.apply(keys, action, claims, own_time, spent_at)
   now, refunded = own_time or redis_now, spent_at
-  local lingering = own_time and HOUR or 1 -- keys expire by Redis's clock, whichever counts
   for number, given in ipairs(claims) do
-    local key, terms = keys[number], given[1]
-    local packed = redis.call("GET", key)
-    local algorithm = terms.interval and tokens or terms.ends_in and calendar or window
-    local bucket = algorithm.read(packed and cmsgpack.unpack(packed), terms)
-    claims[number] =
-      { key = key, terms = terms, cost = given[2], max_wait = given[3], algorithm = algorithm, bucket = bucket }
+    claims[number] = read_claim(keys[number], unpack(given))
+    claims[number].lingering = own_time and HOUR or 1 -- keys expire by Redis's clock, whichever counts
   end
-  if action == "spend" or action == "charge" then return spend(claims, action == "charge", lingering) end
-
-  local reply = {}
-  for number, claim in ipairs(claims) do
-    if action == "refund" then
-      claim.algorithm.refund(claim.bucket, claim.terms, claim.cost)
-      save(claim, lingering)
+  local is_spending = action == "spend" or action == "charge"
+  local reply = is_spending and spend(claims, action == "charge") or {}
+  for _, claim in ipairs(claims) do
+    local algorithm, terms = claim.algorithm, claim.terms
+    if is_spending then
+      if claim.was_dropped and not reply[1] then save(claim) end
+      table.insert(reply, { claim.was_dropped or false, claim.born, algorithm.seen(claim.bucket, terms) })
+    elseif action == "refund" then
+      algorithm.refund(claim.bucket, terms, claim.cost)
+      save(claim)
     elseif action == "reset" then
-      redis.call("DEL", claim.key)
+      claim.bucket, claim.born = algorithm.read(nil, terms), 0
+      save(claim, terms.span or math.min(terms.capacity * terms.interval + terms.never, 1e9))
     else
-      reply[number] = left_of(claim)
+      table.insert(reply, left_of(claim))
     end
   end
   return reply

@@ -45,11 +45,22 @@ class RedisConnection:
         """True if an attempt to connect has ever failed. One that is still going on has not."""
         return self._primary.has_failed
 
+    @property
+    def round_trip(self) -> float:
+        """The seconds that a round trip has taken of late, or 0 before the first."""
+        batcher = self._batchers.get(os.getpid())
+        return batcher.round_trip if batcher else 0.0
+
+    def is_in_a_round_trip(self) -> bool:
+        """Returns whether this is the thread that sends, which must never wait for itself."""
+        batcher = self._batchers.get(os.getpid())
+        return batcher is not None and batcher.is_this_thread()
+
     def run(self, *operations: Operation[Any]) -> None:
         """Blocks until each operation has its result or its error, which holds no password."""
         done = threading.Lock()
         done.acquire()
-        self._submit(operations, done.release)
+        self.submit(operations, done.release)
         done.acquire()
 
     def call(self, operation: Operation[T]) -> T:
@@ -58,6 +69,17 @@ class RedisConnection:
         if operation.error:
             raise OSError(operation.error)
         return cast(T, operation.result)
+
+    def submit(self, operations: Sequence[Operation[Any]], on_done: Callable[[], object]) -> None:
+        """Like `run`, but returns at once. `on_done` must be quick."""
+        operations[-1].on_done.append(on_done)
+        try:
+            if sys.is_finalizing():
+                raise RuntimeError("Python is shutting down")
+            self._batcher().submit(operations)
+        except RuntimeError as error:  # no thread can send them
+            for operation in operations:
+                operation.finish(error=str(error))
 
     def start(self, *operations: Operation[Any]) -> asyncio.Future[None]:
         """Like `run`, for the running asyncio loop. Cancelling the future stops no operation."""
@@ -68,12 +90,13 @@ class RedisConnection:
         self._waiters[loop].append((operations, done := loop.create_future()))
         return done
 
-    def listen(self, channel: str, seconds: float) -> Iterator[list[Any] | None]:
-        """Yields a channel's messages, and None whenever none has come for `seconds`.
+    def listen(self, channels: Sequence[str], seconds: float) -> Iterator[list[Any] | None]:
+        """Yields the channels' messages, and None whenever none has come for `seconds`.
 
-        It ends once the primary has been found anew, and keeps no guard alive. Raises OSError.
+        It ends once the primary has been found anew, and keeps no guard alive. Raises OSError,
+        which is a PermissionError if Redis declines.
         """
-        return self._primary.listen(channel, seconds)
+        return self._primary.listen(channels, seconds)
 
     def follow_sentinels(self) -> None:
         """Asks the sentinels, if any, in the background whether they have replaced the primary."""
@@ -91,16 +114,6 @@ class RedisConnection:
             os.getpid(), Batcher(self._primary, self.script, self._observe)
         )
 
-    def _submit(self, operations: Sequence[Operation[Any]], on_done: Callable[[], object]) -> None:
-        operations[-1].on_done.append(on_done)
-        try:
-            if sys.is_finalizing():
-                raise RuntimeError("Python is shutting down")
-            self._batcher().submit(operations)
-        except RuntimeError as error:  # no thread can send them
-            for operation in operations:
-                operation.finish(error=str(error))
-
     def _submit_turn(self, loop: asyncio.AbstractEventLoop) -> None:
         """Submits all that one turn of the loop has started, and wakes the loop once for them."""
         waiters = self._waiters.pop(loop)
@@ -114,4 +127,4 @@ class RedisConnection:
             with suppress(RuntimeError):  # the loop has ended
                 loop.call_soon_threadsafe(wake_waiters)
 
-        self._submit([each for operations, _ in waiters for each in operations], wake_loop)
+        self.submit([each for operations, _ in waiters for each in operations], wake_loop)

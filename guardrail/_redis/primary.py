@@ -6,8 +6,9 @@ not granted: COMMAND and SENTINEL MASTERS.
 """
 
 import re
+import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from guardrail._config.errors import ConfigError, Problem
+from guardrail._redis.tls import CertificateNames
 
 T = TypeVar("T")
 Address = tuple[str, int]
@@ -22,6 +24,12 @@ Address = tuple[str, int]
 _TIMEOUT = 0.25
 _CONNECT_TIMEOUT = 1.0  # generous, as no request waits longer than the other one
 _SENTINEL_PORT = 26379
+# An idle connection sends nothing else, and a NAT would forget it in silence.
+_KEEPALIVE = {
+    getattr(socket, name): value
+    for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 3))
+    if hasattr(socket, name)
+}
 _DATABASE = re.compile(r"/?[0-9]*/?")
 _SENTINEL_URL = re.compile(r"([^/?#]*@)?([^/?#@]+)/([^/?#]+)(.*)")
 _BAD_URL = (
@@ -63,8 +71,7 @@ class Primary:
                 self._address = self._ask_each(self._ask_sentinel)
             elif self._nodes:
                 self._address, connection = self._ask_each(self._ask_node)
-            connection = connection or self._connection(self._address)
-            connection.connect()
+            connection = connection or self._open(self._address)
             if hasattr(connection, "update_current_socket_timeout"):  # or else `_set_up` does it
                 connection.update_current_socket_timeout(self.timeout)
         except Exception:
@@ -73,17 +80,21 @@ class Primary:
         self._times_found += 1
         return connection
 
-    def listen(self, channel: str, seconds: float) -> Iterator[list[Any] | None]:
+    def listen(self, channels: Sequence[str], seconds: float) -> Iterator[list[Any] | None]:
         """Subscribes where the primary was last found. See `RedisConnection.listen`."""
-        times_found, connection = self._times_found, self._connection(self._address)
+        times_found, errors = self._times_found, self.errors
         try:
-            connection.send_command("SUBSCRIBE", channel)
-            while self._times_found == times_found and not self._is_closed:
-                yield connection.read_response() if connection.can_read(seconds) else None
+            with ExitStack() as stack:
+                connection = self._open(self._address)
+                stack.callback(connection.disconnect)
+                connection.send_command("SUBSCRIBE", *channels)
+                while self._times_found == times_found and not self._is_closed:
+                    yield connection.read_response() if connection.can_read(seconds) else None
         except Exception as error:
-            raise OSError(self.describe(error)) from None
-        finally:
-            connection.disconnect()
+            is_declined = isinstance(error, errors.NoPermissionError) or "unknown command" in str(
+                error
+            )
+            raise (PermissionError if is_declined else OSError)(self.describe(error)) from None
 
     def follow_sentinels(self) -> None:
         """Sets `has_moved` soon if the primary was replaced: it takes writes for a while yet."""
@@ -127,7 +138,9 @@ class Primary:
         given.pop("max_connections", None)
         self.timeout = float(given.pop("socket_timeout", _TIMEOUT))
         patience = max(self.timeout, _CONNECT_TIMEOUT)
+        keepalive = {"socket_keepalive": True, "socket_keepalive_options": _KEEPALIVE}
         self._options = {
+            **({} if scheme == "unix" else keepalive),
             "socket_timeout": patience,
             "socket_connect_timeout": patience,
             **given,
@@ -135,17 +148,18 @@ class Primary:
             "decode_responses": True,
             "redis_connect_func": partial(_set_up, timeout=self.timeout),
         }
-        unused = self._connection(None)  # it checks the options
+        unused = self._kind(**self._options)  # it checks the options
         if not (self._nodes or scheme == "unix"):
             self._nodes = [(unused.host, unused.port)]
+        self._names = CertificateNames([host for host, _ in self._nodes])
         if not self.timeout > 0:
             raise ValueError
 
-    def _connection(self, address: Address | None, **changes: object) -> Any:
+    def _open(self, address: Address | None, **changes: object) -> Any:
         if self._is_closed:
             raise OSError("the connection is closed")
         where = {"host": address[0], "port": address[1]} if address else {}
-        return self._kind(**(self._options | where | changes))
+        return self._names.connect(self._kind, self._options | where | changes)
 
     def _ask_each(self, ask: Callable[[Address], T]) -> T:
         """Returns the first answer. A node that gives none is asked last from then on."""
@@ -158,9 +172,7 @@ class Primary:
         raise problem
 
     def _ask_sentinel(self, node: Address) -> Address:
-        connection = self._sentinels.pop(node, None) or self._connection(
-            node, db=0, **self._sign_in
-        )
+        connection = self._sentinels.pop(node, None) or self._open(node, db=0, **self._sign_in)
         connection.send_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)
         found, self._sentinels[node] = connection.read_response(), connection
         if not found:
@@ -169,7 +181,7 @@ class Primary:
 
     def _ask_node(self, node: Address) -> tuple[Address, Any]:
         """Returns the primary and, if that is the node itself, the connection to reuse."""
-        connection, owner = self._connection(node), node
+        connection, owner = self._open(node), node
         with ExitStack() as stack:
             stack.callback(connection.disconnect)
             connection.send_command("CLUSTER", "SLOTS")
@@ -184,6 +196,7 @@ class Primary:
         owner, known = None, [asked, *self._nodes]
         for first, last, *servers in ranges:
             addresses = [(host or asked[0], port) for host, port, *_ in servers]
+            self._names.learn(servers)
             owner = addresses[0] if first <= self._slot <= last else owner
             known[1:1] = addresses
         self._nodes = [*dict.fromkeys(known)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, Literal
 
 from guardrail._breaker.feature import Breakers
@@ -141,6 +142,8 @@ class Binder:
         # A client's own caps come first, so that its excess never waits for a common one.
         caps = sorted(_caps(own, mode), key=lambda cap: cap.config.is_total)
         cap_gates = [self.caps.gate(cap, use) for cap in caps]
+        for gate, next_cap in pairwise(cap_gates):
+            gate.next_cap = next_cap
         rates = [(rule.owner, rule.limits.rate_limit) for rule in own]
         shed = isolate = threads = hold = None
         circuits: list[Gate | None] = []

@@ -1,7 +1,11 @@
 -- What the servers tell each other, and the command.
 
 local functions = {}
-local DAY = 24 * HOUR
+
+-- Has every worker look at what has changed. The channel is named like a key, as ACLs expect.
+local function announce(key)
+  publish(string.match(key, "^.*:") .. "news", "")
+end
 
 -- The log of overrides for all servers. Its version is the number of its newest entry. Given a new
 -- version and log, it stores them if `known` is still the version.
@@ -10,6 +14,7 @@ function functions.broadcasts(keys, known, new_version, new_log)
   local version = redis.call("HGET", keys[1], "version") or "0"
   if new_version and version == known then
     redis.call("HSET", keys[1], "version", new_version, "log", new_log)
+    announce(keys[1])
   else
     -- Servers probe with this function, so it must fail on a Redis that is full or read-only.
     redis.call("HSET", keys[1], "version", version)
@@ -30,6 +35,7 @@ function functions.holdoffs(keys, dependency, seconds)
   if dependency and redis_now + seconds > tonumber(redis.call("ZSCORE", keys[1], dependency) or 0) then
     redis.call("ZADD", keys[1], exact(redis_now + seconds), dependency)
     redis.call("PEXPIRE", keys[1], DAY)
+    announce(keys[1])
   end
   local found = redis.call("ZRANGEBYSCORE", keys[1], exact(redis_now), "+inf", "WITHSCORES")
   for at = 2, #found, 2 do found[at] = found[at] - redis_now end
@@ -44,6 +50,7 @@ function functions.publish(keys, server, summary, alive_for, kept_for)
     redis.call("ZREM", keys[1], old)
     redis.call("HDEL", keys[2], old)
   end
+  if redis_now - (redis.call("ZSCORE", keys[1], server) or 0) > alive_for then announce(keys[1]) end
   redis.call("ZADD", keys[1], exact(redis_now), server)
   if summary then redis.call("HSET", keys[2], server, summary) end
   redis.call("PEXPIRE", keys[1], kept_for * 1000)

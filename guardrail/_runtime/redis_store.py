@@ -41,6 +41,8 @@ class RedisStore:
         self._lock = threading.Lock()  # never held across I/O
         self._in_order = threading.RLock()  # so that no renewal follows its lease's release
         self._has_timed_out = False
+        self._last_sent: threading.Event | None = None  # set once it is done
+        self.round_trips = 0
         self.is_inherited = (
             False  # by a forked child, which must leave its sockets and leases alone
         )
@@ -77,17 +79,21 @@ class RedisStore:
         self._wake()
 
     def send_what_is_due(self) -> None:
-        """It blocks."""
+        """Returns at once, so that no release waits for the reply to an earlier one."""
         with self._in_order:
             operations = self.leases.due()
             while self._left_over and self.is_usable():
                 operations.append(self._left_over.popleft())
             if operations:
-                self.connection.run(*operations)
+                self._last_sent = threading.Event()
+                self.connection.submit(operations, self._last_sent.set)
 
     def send_if_usable(self) -> None:
-        if self.is_usable():
+        """Blocks until all that was due has been sent."""
+        if self.is_usable() and not self.connection.is_in_a_round_trip():
             self.send_what_is_due()
+            if self._last_sent:
+                self._last_sent.wait()
 
     def announce(self) -> None:
         """Reports outages. A listener may use Redis, so it must not run inside a round trip."""
@@ -95,6 +101,7 @@ class RedisStore:
             self._announce(self._transitions.popleft())
 
     def _observe(self, error: str | None, seconds: float) -> None:
+        self.round_trips += 1
         self._clean_in_a_row = 0 if error or seconds else self._clean_in_a_row + 1
         if self._clean_in_a_row > _WINDOW and self.is_usable():
             return  # the breaker's window holds nothing else

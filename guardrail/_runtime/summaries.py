@@ -21,7 +21,8 @@ from guardrail._runtime.totals import REMAINING_ROUTES, total_of_routes
 from guardrail._shared.status import FleetRecord
 from guardrail.snapshot import RouteSnapshot, Snapshot
 
-GONE_AFTER = 5.0  # seconds without a word
+HEARTBEAT_EVERY = 10.0  # while nothing changes
+GONE_AFTER = 25.0  # seconds without a word
 KEPT_FOR = 600
 _EVERY = 1.0
 _MOST_TIME = 0.02  # of one worker's, that summaries may take
@@ -60,20 +61,28 @@ class Publisher:
     def __init__(self, rules: LiveRules) -> None:
         self._rules = rules
 
-    def due(self, is_settled: bool) -> list[Operation[Any]]:
+    def due(self, is_settled: bool, longest_silence: float) -> list[Operation[Any]]:
+        """Returns nothing if the summary is unchanged, and the server was heard of lately."""
         store, now = self._rules.store, time.monotonic()
         record = store.record(FleetRecord, "")
         if not is_settled:
             store.record(RedisFailure, "").at = time.time()
         with store.lock:
-            if now < record.publish_at:
-                return []
-            record.publish_at, record.id = now + _EVERY, record.id or secrets.token_hex(8).encode()
+            record.id = record.id or secrets.token_hex(8).encode()
+            if must_publish := now >= record.published_at + longest_silence:
+                record.published_at, record.checksum = now, 0  # Redis may have lost the summary
+            is_a_heartbeat = must_publish and longest_silence > 0
+            if may_summarise := is_a_heartbeat or now >= record.summarise_at:
+                record.summarise_at = now + _EVERY
         text: str | bool = False
-        if now >= record.summarise_at:
+        if may_summarise:
             started = time.thread_time()
-            text = _encoded(self._summary())
-            record.summarise_at = now + (time.thread_time() - started) / _MOST_TIME
+            summary = self._summary()
+            if (checksum := _checksum(summary)) != record.checksum:
+                text, record.checksum, record.published_at = _encoded(summary), checksum, now
+            record.summarise_at = now + max(_EVERY, (time.thread_time() - started) / _MOST_TIME)
+        if not (text or must_publish):
+            return []
 
         def count_servers(alive: int) -> None:
             # After an outage, the others may not be back yet.
@@ -94,6 +103,12 @@ def read_servers() -> Operation[list[Published]]:
         return [Published(id, silent_for, _decoded(text)) for id, silent_for, text in reply]
 
     return Operation(["fleet.servers"], _KEYS, read)
+
+
+def _checksum(summary: Summary) -> int:
+    """It leaves out what changes with time alone, or an idle server would call each second."""
+    timeless = replace(summary, snapshot=replace(summary.snapshot, now=0.0), clock_offset=None)
+    return zlib.crc32(_adapter().dump_json(timeless, warnings=False))
 
 
 def _encoded(summary: Summary) -> str:

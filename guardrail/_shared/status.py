@@ -1,7 +1,7 @@
 """What workers publish for snapshots, apart from their counts."""
 
 import re
-from ctypes import Structure, c_bool, c_char, c_double, c_int32, c_uint64
+from ctypes import Structure, c_bool, c_char, c_double, c_int32, c_uint32, c_uint64
 
 from guardrail._shared.shared_json import SharedJson
 from guardrail._shared.store import Store
@@ -29,7 +29,8 @@ class FleetRecord(Structure):
     _fields_ = [
         ("id", c_char * 24),
         ("servers", c_int32),  # as last seen
-        ("publish_at", c_double),
+        ("checksum", c_uint32),  # of the summary that Redis has
+        ("published_at", c_double),
         ("summarise_at", c_double),
     ]
 

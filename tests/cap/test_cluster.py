@@ -136,6 +136,62 @@ def test_a_living_worker_renews_its_leases_and_a_dead_ones_expire(hosts, redis_s
     eventually(lambda: redis_server.client.zadd(key, {lease: 1}, xx=True) or waiter.entered)
 
 
+def test_a_worker_that_stands_still_loses_its_turn_and_takes_no_slot_on_old_news(
+    hosts, redis_server, monkeypatch
+):
+    monkeypatch.setattr(_leases, "_RENEW_WAITERS_EVERY", 0.1)
+    monkeypatch.setattr(_leases, "LIFETIME", 7200)
+    fleet = hosts(max_concurrency=cluster(1), **QUEUE)
+    running = fleet[0].start()
+    stopped = [wait_in_line(fleet[1]) for _ in range(3)]
+    behind, store, unread = wait_in_line(fleet[2]), fleet[1].guard._runtime.redis_store, []
+    store.send_what_is_due, store.leases.hear = bool, unread.append
+    eventually(lambda: not store._last_sent or store._last_sent.is_set())
+    running.finish()
+    eventually(lambda: behind.entered)
+
+    del store.leases.hear
+    for message in unread:
+        store.leases.hear(message)
+    del store.send_what_is_due
+    eventually(lambda: len(leases(redis_server, fleet[0], "queue")) == 3)
+    assert not any(each.entered or each.done for each in stopped)
+    behind.finish()
+    eventually(lambda: sum(each.entered for each in stopped) == 1)
+
+
+@pytest.mark.parametrize("adapter", ["asyncio", "trio", "wsgi"])
+def test_a_rate_and_all_caps_share_one_round_trip(redis_server, host, adapter):
+    caps = [cluster(5), cluster(2, per="client"), Cap(3, per="header:X-Key")]
+    options = {"max_concurrency": caps, "rate_limit": RateLimit("1/hour", per="all")}
+    service, asked = host(adapter, redis=redis_server.url, name=new_name(), **options), []
+    submit = (connection := service.guard._runtime.redis_store.connection).submit
+    connection.submit = lambda ops, done: (asked.append(ops), submit(ops, done))
+    service.start()
+    assert len(leases(redis_server, service)) == 2
+    assert service.call().reason == "rate_limit"
+    trips = [ops for ops in asked if ops[0].call[0] in ("rates.apply", "leases.acquire")]
+    assert [[each.result for each in ops[1:]] for ops in trips] == [["held"] * 2, ["skipped"] * 2]
+
+
+def test_a_waiter_for_one_cap_holds_no_slot_of_the_next(hosts, redis_server):
+    rules = {"/a": Rule(max_concurrency=cluster(1), **QUEUE)}
+    fleet = hosts(max_concurrency=cluster(1), rules=rules, **QUEUE)
+    running, waiter = fleet[0].start("/a"), wait_in_line(fleet[1], "/a")
+    assert len(leases(redis_server, fleet[0])) == 3
+    running.finish()
+    eventually(lambda: waiter.entered)
+    assert len(leases(redis_server, fleet[0])) == 2
+
+
+@pytest.mark.parametrize("refusing", range(3))
+def test_a_refusals_refund_is_in_redis_before_its_response(hosts, refusing):
+    fleet = hosts(max_concurrency=cluster(1), rate_limit=RateLimit("2/hour", per="all"))
+    fleet[0].start()
+    fleet[refusing].guard._runtime.redis_store.later = None  # the thread may come too late
+    assert [fleet[refusing].call().reason for _ in range(3)] == ["concurrency"] * 3
+
+
 def test_a_named_cap_and_its_usage_count_on_all_hosts(hosts):
     fleet = hosts(limits={"exports": cluster(1), "gpu": cluster(1, per="all")})
     for name, reason in ("exports", "client_concurrency"), ("gpu", "concurrency"):
@@ -281,9 +337,10 @@ def test_a_request_waits_for_a_silent_redis_only_once_and_then_keeps_to_the_shar
         )
         server.pause()
         fleet_record(runtime).servers = 2
-        runtime.redis_store.leases.ask = lambda *arguments: asked.append(arguments)
+        run = (connection := runtime.redis_store.connection).run
+        connection.run = lambda *operations: asked.append(run(*operations))
         assert [service.start(client=f"192.0.2.{n}").entered for n in (1, 2)] == [True, False]
-        assert not asked
+        assert len(asked) == 1
 
 
 def test_a_cluster_cap_needs_redis():

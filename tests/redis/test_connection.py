@@ -76,6 +76,29 @@ def test_a_distant_redis_keeps_its_connection_when_a_request_runs_out_of_time(mo
         assert server.client.info("stats")["total_connections_received"] == connections
 
 
+def test_a_distant_redis_gets_a_batch_while_it_owes_a_reply():
+    with RedisServer() as server, RedisConnection(server.url, "shop") as connection:
+        connection.call(holdoffs())
+        batcher, order = connection._batcher(), []
+        batcher.round_trip = connection.timeout / 4
+        server.client.script_flush()  # so that both must go again
+        server.pause()
+        for number in 1, 2:
+            connection.submit([holdoffs()], lambda number=number: order.append(number))
+            eventually(lambda number=number: len(batcher._sent) == number)
+        server.resume()
+        assert not connection.call(holdoffs())
+        assert order == [1, 2]
+
+
+def test_a_connection_that_was_closed_while_idle_costs_no_operation(monkeypatch):
+    monkeypatch.setattr("guardrail._redis.batching._IDLE_AFTER", 0)
+    with RedisServer() as server, RedisConnection(server.url, "shop") as connection:
+        connection.call(holdoffs())
+        assert server.client.client_kill_filter(_type="normal", skipme=True)
+        assert not connection.call(holdoffs())
+
+
 def test_a_fault_in_reading_one_reply_fails_only_that_operation(connection, caplog):
     faulty, sound = holdoffs(lambda reply: 1 / 0), holdoffs()
     connection.run(sound, faulty)

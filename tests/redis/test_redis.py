@@ -4,6 +4,7 @@ import gc
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from urllib.parse import quote
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from guardrail import ConfigError, Guard, RateLimit, Rule
 from guardrail.events import StoreFailed
 from tests.support.redis_servers import PATIENT, RedisServer, new_name, redis_cluster, tls_redis
+from tests.support.servers import free_port
 from tests.support.service import Service
 from tests.support.waiting import eventually
 
@@ -101,6 +103,40 @@ def test_tls_is_used_and_the_certificate_is_checked(two_hosts, tmp_path):
         assert two_hosts(f"{url}&ssl_ca_certs={certificate}") == [200, 429]
         assert two_hosts(url, on_event=events.append) == [200, 200]
         assert "CERTIFICATE_VERIFY_FAILED" in eventually(lambda: events)[0].problem
+
+
+def test_a_node_that_announces_an_address_is_checked_by_name(two_hosts, tmp_path):
+    options = "--cluster-enabled", "yes", "--cluster-port", str(free_port())
+    options += "--tls-cluster", "yes", "--cluster-announce-ip", "127.0.0.1"
+    with (
+        tls_redis(tmp_path, *options, valid_for="DNS:localhost") as (asked, port, trusted),
+        ExitStack() as stack,
+    ):
+        asked.client.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+        eventually(lambda: asked.client.cluster("info")["cluster_state"] == "ok")
+        url = f"rediss://localhost:{port}?{PATIENT}&ssl_ca_certs={trusted}"
+        assert two_hosts(url) == [200, 429]
+
+        # The node now names another server's port, whose certificate is for a name of its own.
+        (folder := tmp_path / "other").mkdir()
+        _, its_port, its = stack.enter_context(tls_redis(folder, valid_for="DNS:node.test"))
+        asked.client.config_set("cluster-announce-tls-port", its_port)
+        (both := tmp_path / "both.pem").write_text(trusted.read_text() + its.read_text())
+        url, events = url.replace(str(trusted), str(both)), []
+        assert two_hosts(url, on_event=events.append) == [200, 200]
+        problem = eventually(lambda: [x for x in events if isinstance(x, StoreFailed)])[0].problem
+        assert "certificate is not valid for" in problem
+        asked.client.config_set("cluster-announce-hostname", "node.test")
+        assert two_hosts(url) == [200, 429]
+
+
+def test_a_primary_that_sentinels_name_by_address_is_checked_by_their_name(two_hosts, tmp_path):
+    with tls_redis(tmp_path, valid_for="DNS:localhost") as (_, primary, certificate):
+        config = tmp_path / "sentinel.conf"
+        config.write_text(f"sentinel monitor cache 127.0.0.1 {primary} 1\n")
+        with tls_redis(tmp_path, "--sentinel", config=[config]) as (_, port, _):
+            url = f"rediss+sentinel://localhost:{port}/cache?{PATIENT}&ssl_ca_certs={certificate}"
+            assert two_hosts(url) == [200, 429]
 
 
 def test_a_cluster_limits_through_any_node_and_follows_a_moved_slot(two_hosts, host):

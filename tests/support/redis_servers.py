@@ -96,14 +96,16 @@ def _has_joined(node):
 
 
 @contextmanager
-def tls_redis(folder):
-    """Yields the server, its TLS port and its self-signed certificate."""
+def tls_redis(folder, *options, valid_for="IP:127.0.0.1", config=()):
+    """Yields the server, its TLS port and its self-signed certificate, which a folder has once."""
     key, certificate, port = folder / "key.pem", folder / "certificate.pem", free_port()
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1"
-    subject = "-subj /CN=localhost -addext subjectAltName=IP:127.0.0.1"
+    subject = f"-subj /CN={uuid4().hex} -addext subjectAltName={valid_for}"
     files = "-keyout", key, "-out", certificate
     command = [require_tool("openssl"), *request.split(), *subject.split(), *files]
-    subprocess.run(command, check=True, capture_output=True)
-    options = "--tls-port", str(port), "--tls-auth-clients", "no"
-    with RedisServer(*options, "--tls-cert-file", certificate, "--tls-key-file", key) as server:
+    if not certificate.exists():
+        subprocess.run(command, check=True, capture_output=True)
+    options += "--tls-port", str(port), "--tls-auth-clients", "no", "--tls-key-file", key
+    options += "--tls-cert-file", certificate, "--tls-ca-cert-file", certificate
+    with RedisServer(*options, config=config) as server:
         yield server, port, certificate
