@@ -149,6 +149,13 @@ def test_a_worker_that_stands_still_loses_its_turn_and_takes_no_slot_on_old_news
     eventually(lambda: not store._last_sent or store._last_sent.is_set())
     running.finish()
     eventually(lambda: behind.entered)
+    own = fleet[2].guard._runtime.redis_store.leases._worker.encode()
+    eventually(  # until it has claimed the slot
+        lambda: any(
+            lease.startswith(own) and expiry > time.time() + 3600
+            for (_, lease), expiry in leases(redis_server, fleet[0]).items()
+        )
+    )
 
     del store.leases.hear
     for message in unread:
@@ -227,7 +234,7 @@ def test_a_dependencys_cap_rate_and_retry_after_hold_on_all_hosts(hosts):
     assert reason(here) == "rate_limit"
 
     here, there = map(on, hosts()[:2])
-    here._binding.hold_off(600)
+    here._binding.hold_off(0, 600)
     eventually(lambda: reason(there) == "rate_limit")
 
 
@@ -315,7 +322,7 @@ with gpu.guarded():
         print(job(int))  # the child has left the block, and the slot is still its parent's
 if not child:
     os._exit(0)
-print([job(int), job(int), job(lambda: gpu._binding.hold_off(600)), job(int)])
+print([job(int), job(int), job(lambda: gpu._binding.hold_off(0, 600)), job(int)])
 """
 
 

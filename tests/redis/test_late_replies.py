@@ -58,12 +58,12 @@ def test_a_spend_that_redis_runs_late_is_refunded(server, host, left, adapter):
 
 def test_a_refund_that_could_not_be_sent_goes_later(server, host, left):
     service = host(redis=server.url, **OPTIONS)
-    request, refunds = service.start("/login"), note_operations(service, "refund")
+    request, store = service.start("/login"), service.guard._runtime.redis_store
     assert left() == 4
     server.client.config_set("requirepass", "locked")
-    service.guard._runtime.redis_store.connection._batcher().disconnect()
+    store.connection._batcher().disconnect()
     assert request.finish().status == 200
-    assert refunds[0].error
+    assert store._settled_at  # something has failed
     server.client.config_set("requirepass", "")
     eventually(lambda: left() == 5)
 
