@@ -53,7 +53,7 @@ class RedisRateGate(RateGate):
         return permit.tokens.get(Cause) or super().cause(permit)
 
     def undo(self, permit: Passage, now: float) -> None:
-        if refund := self.refund(permit, None):
+        if not permit.keeps_spent and (refund := self.refund(permit, None)):
             if permit.is_released or not self._redis.is_usable():
                 self._redis.later(refund)
             else:  # it is being refused, and the permit waits for this first

@@ -120,5 +120,5 @@ def _as_written(breaker: Breaker) -> dict[str, Any]:
     return {
         "error_rate": breaker.error_rate or False,
         "slow_call_rate": breaker.slow_call_duration and (breaker.slow_call_rate or False),
-        "window": None if breaker.window_calls else breaker.window,
+        "window": None if breaker.window_calls or breaker.reaches_back else breaker.window,
     }

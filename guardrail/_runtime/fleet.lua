@@ -34,6 +34,7 @@ end
 function functions.holdoffs(keys, dependency, seconds)
   if dependency and redis_now + seconds > tonumber(redis.call("ZSCORE", keys[1], dependency) or 0) then
     redis.call("ZADD", keys[1], exact(redis_now + seconds), dependency)
+    redis.call("ZREMRANGEBYRANK", keys[1], 0, -1025) -- there is one for each account
     redis.call("PEXPIRE", keys[1], DAY)
     announce(keys[1])
   end
@@ -42,28 +43,36 @@ function functions.holdoffs(keys, dependency, seconds)
   return found
 end
 
--- Keys of the next two: the servers, by when each was last heard of; and their summaries.
+-- Keys of the next two: the servers, by when each was last heard of; and their summaries, with
+-- the channel of the worker that sent each.
 
 -- Returns how many servers have been heard of within `alive_for` seconds.
-function functions.publish(keys, server, summary, alive_for, kept_for)
+function functions.publish(keys, server, summary, alive_for, kept_for, channel)
   for _, old in ipairs(redis.call("ZRANGEBYSCORE", keys[1], "-inf", exact(redis_now - kept_for))) do
     redis.call("ZREM", keys[1], old)
-    redis.call("HDEL", keys[2], old)
+    redis.call("HDEL", keys[2], old, old .. " channel")
   end
   if redis_now - (redis.call("ZSCORE", keys[1], server) or 0) > alive_for then announce(keys[1]) end
   redis.call("ZADD", keys[1], exact(redis_now), server)
+  redis.call("HSET", keys[2], server .. " channel", channel)
   if summary then redis.call("HSET", keys[2], server, summary) end
   redis.call("PEXPIRE", keys[1], kept_for * 1000)
   redis.call("PEXPIRE", keys[2], kept_for * 1000)
   return #redis.call("ZRANGEBYSCORE", keys[1], exact(redis_now - alive_for), "+inf")
 end
 
--- Returns for each server its id, the seconds since it was heard of, and its summary.
-function functions.servers(keys)
+-- Returns for each server its id, the seconds since it was heard of, and its summary. An idle
+-- one calls seldom, so its subscription counts as a word.
+function functions.servers(keys, alive_for)
   local found, servers = redis.call("ZRANGE", keys[1], 0, -1, "WITHSCORES"), {}
   for at = 1, #found, 2 do
     local summary = redis.call("HGET", keys[2], found[at]) or ""
-    table.insert(servers, { found[at], redis_now - found[at + 1], summary })
+    local silent_for, channel = redis_now - found[at + 1], redis.call("HGET", keys[2], found[at] .. " channel")
+    -- An ACL may forbid the question, and then the answer has no count.
+    if channel and silent_for < alive_for and redis.pcall("PUBSUB", "NUMSUB", channel)[2] ~= 0 then
+      silent_for = 0
+    end
+    table.insert(servers, { found[at], silent_for, summary })
   end
   return servers
 end

@@ -116,7 +116,8 @@ class RedisClient:
         store, now = self.store, time.monotonic()
         is_settled, has_news, self._has_news = store.is_settled(), self._has_news, False
         silence = HEARTBEAT_EVERY if store.leases.is_listening else _POLL_WITHOUT_CHANNELS_EVERY
-        others = self._publisher.due(is_settled, silence if is_settled and not has_news else 0.0)
+        silence = silence if is_settled and not has_news else 0.0
+        others = self._publisher.due(is_settled, silence, store.leases.channel)
         if not others:
             return
         if self._description and now >= self._describe_at and store.is_usable():

@@ -22,7 +22,8 @@ from guardrail._shared.status import FleetRecord
 from guardrail.snapshot import RouteSnapshot, Snapshot
 
 HEARTBEAT_EVERY = 10.0  # while nothing changes
-GONE_AFTER = 25.0  # seconds without a word
+GONE_AFTER = 5.0  # seconds without a word, and without a subscription
+_ALIVE_FOR = 25.0  # with one, which a host that has lost its power keeps
 KEPT_FOR = 600
 _EVERY = 1.0
 _MOST_TIME = 0.02  # of one worker's, that summaries may take
@@ -61,7 +62,7 @@ class Publisher:
     def __init__(self, rules: LiveRules) -> None:
         self._rules = rules
 
-    def due(self, is_settled: bool, longest_silence: float) -> list[Operation[Any]]:
+    def due(self, is_settled: bool, longest_silence: float, channel: str) -> list[Operation[Any]]:
         """Returns nothing if the summary is unchanged, and the server was heard of lately."""
         store, now = self._rules.store, time.monotonic()
         record = store.record(FleetRecord, "")
@@ -88,7 +89,7 @@ class Publisher:
             # After an outage, the others may not be back yet.
             record.servers = alive if is_settled else max(alive, record.servers)
 
-        call = ["fleet.publish", record.id.decode(), text, GONE_AFTER, KEPT_FOR]
+        call = ["fleet.publish", record.id.decode(), text, _ALIVE_FOR, KEPT_FOR, channel]
         return [Operation(call, _KEYS, count_servers)]
 
     def _summary(self) -> Summary:
@@ -102,7 +103,7 @@ def read_servers() -> Operation[list[Published]]:
     def read(reply: Any) -> list[Published]:
         return [Published(id, silent_for, _decoded(text)) for id, silent_for, text in reply]
 
-    return Operation(["fleet.servers"], _KEYS, read)
+    return Operation(["fleet.servers", _ALIVE_FOR], _KEYS, read)
 
 
 def _checksum(summary: Summary) -> int:

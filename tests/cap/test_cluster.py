@@ -263,7 +263,7 @@ def test_an_override_of_the_number_keeps_the_scope_and_the_other_caps(hosts):
 
 def test_without_redis_each_server_takes_its_share_and_it_counts_afterwards(hosts, monkeypatch):
     monkeypatch.setattr(_store, "_SETTLES_IN", 0.3)
-    monkeypatch.setattr("guardrail._runtime.summaries.GONE_AFTER", 600)
+    monkeypatch.setattr("guardrail._runtime.summaries._ALIVE_FOR", 600)
     with RedisServer() as server:
         rules = {"/patient": Rule(max_queueing_time=60)}
         fleet = hosts(server.url, max_concurrency=cluster(7), rules=rules)

@@ -45,7 +45,7 @@ def test_a_route_that_only_passes_on_refusals_has_served_nothing(guarded, capsys
 )
 def test_what_explain_prints_can_be_set(setting):
     given = parse_settings([f"it={toml(_plain(setting))}"])["it"]
-    assert dict(setting.read(given)) == dict(setting)
+    assert setting.read(given) == setting
 
 
 def test_one_call_is_singular():
