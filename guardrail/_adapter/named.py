@@ -125,6 +125,9 @@ class Use(Request):
     def watch_transfer(self) -> Transfer | None:
         return self._origin.watch_transfer()
 
+    def earlier_permits(self) -> Sequence[Permit]:
+        return (self._exchange.permit, *self._exchange.inner) if self._exchange else ()
+
     def run(self) -> Permit:
         """Returns its permit, or raises `Refused`."""
         self.blocks_a_thread, permit = True, Permit(self._bound.route, self)
@@ -171,7 +174,7 @@ class Use(Request):
         )
 
     def _keep_spent(self, claims: Sequence[Claim]) -> None:
-        for permit in (self._exchange.permit, *self._exchange.inner) if self._exchange else ():
+        for permit in self.earlier_permits():
             if spending := permit.tokens.get(Spending):
                 spending.keep_spent(claims)
 

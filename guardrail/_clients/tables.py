@@ -1,10 +1,13 @@
 """The tables of one guard's limits in one worker, and the news of counts that were dropped."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import Structure, c_double, c_int64
 from functools import partial
 
 from guardrail._config.values import Clock
 from guardrail._reporter import Reporter
+from guardrail._shared.parts import HEADER_SIZE
 from guardrail._shared.store import Store
 from guardrail._shared.table import FIRST_SIZE, BucketTable
 from guardrail.events import CountsDropped
@@ -41,6 +44,13 @@ class ClientTables:
             table = BucketTable(parts, store.lock, self._most_entries, on_dropped)
             table = self._tables.setdefault(limit, table)
         return table
+
+    @contextmanager
+    def memory(self, name: str, size: int, is_lasting: bool) -> Iterator[memoryview]:
+        """Yields, under the store's lock, a header and so many bytes that last as a table would."""
+        parts = self._store.parts(name, size, is_lasting)
+        with self._store.lock:
+            yield parts.find(0, HEADER_SIZE + size)
 
     def note_dropped(self, rule: str | None, store: str) -> None:
         """Records that a store has forgotten a client. Call it under the store's lock."""

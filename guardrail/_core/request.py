@@ -96,6 +96,10 @@ class Request:
         """Returns the address that `per="client"` counts, behind trusted proxies too."""
         return None
 
+    def earlier_permits(self) -> Sequence[Any]:
+        """For a use of a named limit, returns the permits that its request has already."""
+        return ()
+
     def note_work(self, dependency: str | None = None) -> None:
         """Records that its handler works: it calls that dependency, or the fallback for it."""
 

@@ -19,6 +19,10 @@ from guardrail._shared.bucket import (
 )
 
 _INTERVAL = SLICE_ENDS  # a token bucket keeps there the one that it was last used with
+# And there, since when it has not been full. Or else, if it paces, the turns that were given up:
+# a negative number, with a bit for each turn from the last one backwards.
+_BEGAN = _VACATED = NEWEST
+_MOST_TURNS = 52  # the bits that a float holds
 UNLIMITED = 10**15  # the capacity of a rate that only counts
 _ROUNDING = 5e-10  # or a wait of 60.00000000000001 s would be announced as 61
 
@@ -45,6 +49,10 @@ class Algorithm(ABC):
 
     @abstractmethod
     def refund(self, entry: Entry, spent_at: float, cost: float) -> None: ...
+
+    def give_up_turn(self, entry: Entry, now: float, turn: float, cost: float, wait: float) -> bool:
+        """Takes the place of `refund` where later requests have their turns, and then says so."""
+        return False
 
 
 class SlidingWindow(Algorithm):
@@ -143,6 +151,7 @@ class TokenBucket(Algorithm):
             "interval": self._interval,
             "never": self._never,
             "slack": self._slack,
+            "paces": bool(self.max_wait),
         }
 
     def wait(self, entry: Entry, now: float, cost: float) -> float:
@@ -159,6 +168,10 @@ class TokenBucket(Algorithm):
 
     def spend(self, entry: Entry, now: float, cost: float) -> Spent:
         bucket, refill = entry.bucket, cost * self._interval
+        if bucket[CLEAR_AT] <= now:
+            bucket[_BEGAN] = now
+        elif bucket[_VACATED] < 0:
+            bucket[_VACATED] = -(-bucket[_VACATED] * 2 ** min(cost, _MOST_TURNS) % 2**_MOST_TURNS)
         bucket[CLEAR_AT], bucket[NEXT_EXPIRY] = max(bucket[CLEAR_AT], now) + refill, now + refill
         left, full_in = self.left(entry, now)
         bucket[USED] = self.capacity - left
@@ -172,6 +185,30 @@ class TokenBucket(Algorithm):
 
     def refund(self, entry: Entry, spent_at: float, cost: float) -> None:
         bucket, refill = entry.bucket, cost * self._interval
+        if spent_at < bucket[_BEGAN]:
+            return
         # A token that has long since grown back must not be paid for with a later request's.
-        least = 0.0 if bucket[NEXT_EXPIRY] == spent_at + refill else bucket[NEXT_EXPIRY]
-        bucket[CLEAR_AT] = max(bucket[CLEAR_AT] - refill, min(least, bucket[CLEAR_AT]))
+        if bucket[NEXT_EXPIRY] == spent_at + refill:
+            bucket[NEXT_EXPIRY] = 0.0
+        bucket[CLEAR_AT] = max(
+            bucket[CLEAR_AT] - refill, min(bucket[NEXT_EXPIRY], bucket[CLEAR_AT])
+        )
+
+    def give_up_turn(self, entry: Entry, now: float, turn: float, cost: float, wait: float) -> bool:
+        """Hands a turn out again only once all later ones are free too, or two would share one."""
+        bucket, interval, burst = entry.bucket, self._interval, self._burst
+        if not self.max_wait or (
+            burst and bucket[CLEAR_AT] <= now + burst * interval + self._slack
+        ):
+            return False
+        later = round((bucket[CLEAR_AT] - turn) / interval - (burst or cost))
+        if later >= 0 and (wait or not burst):
+            free, vacated = 0, int(max(0.0, -bucket[_VACATED]))
+            if not later:
+                free, vacated = int(cost), vacated >> int(cost)
+            elif later + cost <= _MOST_TURNS:
+                vacated |= (2 ** int(cost) - 1) << later
+            while vacated % 2:
+                free, vacated = free + 1, vacated // 2
+            bucket[CLEAR_AT], bucket[_VACATED] = bucket[CLEAR_AT] - free * interval, -vacated
+        return True

@@ -21,7 +21,9 @@ class BoundLimit:
         self.fixed_cost = config.cost if isinstance(config.cost, int) else 1
         has_own_functions = bool(self._plan_function or self._cost_function)
         self.has_functions = has_own_functions or resolver.has_functions
-        self.is_same_for_all = resolver.is_same_for_all and not has_own_functions
+        self.is_same_for_all = resolver.is_same_for_all and not (
+            has_own_functions or config.max_wait
+        )
 
     def functions(self, request: Request) -> list[Function | None]:
         """Returns the functions whose results `add_claims` needs."""

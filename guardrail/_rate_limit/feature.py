@@ -19,6 +19,7 @@ from guardrail._rate_limit.rates import bind_rates
 from guardrail._rate_limit.redis_gate import RedisRateGate
 from guardrail._rate_limit.settings import RateLimit
 from guardrail._rate_limit.sightings import Sightings
+from guardrail._rate_limit.undecided import Undecided
 
 OwnedLimits = tuple[Owner, tuple[RateLimit, ...]]
 
@@ -55,17 +56,22 @@ class RateLimits(Feature):
     ) -> RateGate | None:
         """Returns the gate of those limits that are in that mode, if there are any."""
         limits = [each for owner, own in owned if own for each in self._bind(owner, own, mode)]
-        arguments, redis = (self._context, limits, refusals, named_by, use), self._context.redis
         if not limits:
             return None
         rates = [rate for each in limits for rate in each.first_plan]  # all plans have these names
+        by_status = [rate for rate in rates if rate.config.count_statuses]
+        undecided = None
+        if by_status and (use == "rule" or (use == "spend" and mode == "enforce")):
+            undecided = Undecided(self._tables, by_status, self._context.store.deferred.append)
+        arguments = self._context, limits, refusals, named_by, use, undecided
+        redis = self._context.redis
         seen = Sightings(self._tables, rates) if redis else None
         if use in ("usage", "reset"):
             return LookupGate(
                 *arguments, rates=self._in_redis, sightings=seen, resets=use == "reset"
             )
         if redis and self._in_redis and seen:
-            if any(each.config.max_wait for each in limits):  # a cap may be free by its turn
+            if undecided or any(x.config.max_wait for x in limits):  # a cap may be free by its turn
                 look_ahead = ()
             return RedisRateGate(
                 *arguments, redis=redis, rates=self._in_redis, sightings=seen, look_ahead=look_ahead

@@ -19,6 +19,7 @@ from guardrail._rate_limit.algorithms import UNLIMITED
 from guardrail._rate_limit.claims import BoundLimit
 from guardrail._rate_limit.headers import SHOWN
 from guardrail._rate_limit.spending import Claim, Decision, Spending
+from guardrail._rate_limit.undecided import Undecided, seconds_to_wait
 from guardrail._redis.script import Operation
 from guardrail._shared.table import TableFull
 
@@ -40,7 +41,9 @@ class RateGate(Gate):
         refusals: Refusals,
         named_by: Mapping[str, str],
         use: Use = "rule",
+        undecided: Undecided | None = None,
     ) -> None:
+        self._undecided = undecided
         self._context, self._limits, self._named_by = context, limits, named_by
         self._refusals = {id(x.config): refusals.with_fallback(x.config.fallback) for x in limits}
         self._is_charge = use == "charge"
@@ -90,7 +93,10 @@ class RateGate(Gate):
         if decision is not None:
             spent = spending.adopt(decision)
         if spent is None:
-            return self._refusal(spending)
+            return self._wait_for_undecided(permit, now, decision) or self._refusal(spending)
+        if self._undecided and self._will_be_decided(permit):
+            self._undecided.add(spending.claims, now)
+            tokens[Undecided] = spending.claims
         left, resets_in = spent
         if (limit := spending.deciding.rate.algorithm.capacity) != UNLIMITED:
             tokens[SHOWN] = limit, int(left), ceil(time() + resets_in - _READING_TIME)
@@ -112,16 +118,35 @@ class RateGate(Gate):
         has_spent = spending and (spending.spent_at is not None or self in permit.tokens)
         if not (spending and has_spent) or self._is_charge:
             return None
-        free = spending.refund(status)
+        free, decided = spending.refund(status, permit.clock()), permit.tokens.pop(Undecided, ())
+        if self._undecided:
+            self._undecided.decide(decided)
         if status is None:
             permit.tokens.pop(SHOWN, None)
         elif SHOWN in permit.tokens and spending.deciding in free:
             limit, left, reset = permit.tokens[SHOWN]
             permit.tokens[SHOWN] = limit, left + int(spending.deciding.cost), reset
-        return self._refund_in_redis(permit, free)
+        return self._refund_in_redis(permit, free, decided)
 
-    def _refund_in_redis(self, permit: Passage, claims: list[Claim]) -> Operation[None] | None:
+    def _refund_in_redis(
+        self, permit: Passage, free: Sequence[Claim], decided: Sequence[Claim]
+    ) -> Operation[None] | None:
         return None
+
+    def _will_be_decided(self, permit: Passage) -> bool:
+        return self._undecided is not None and permit.request.raw is not None
+
+    def _wait_for_undecided(
+        self, permit: Passage, now: float, decision: Decision | None
+    ) -> Pause | None:
+        if not self._undecided:
+            return None
+        spending = permit.tokens[Spending]
+        count = decision.undecided if decision else self._undecided.count(spending.deciding, now)
+        if not (seconds := seconds_to_wait(permit, spending, count)):
+            return None
+        permit.tokens.pop(self, None)  # so that Redis is asked again
+        return Pause(self._context.store, seconds, is_queued=True)
 
     def _refusal(self, spending: Spending) -> Refusal:
         rate, wait = spending.deciding.rate, spending.over_by

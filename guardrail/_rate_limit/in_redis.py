@@ -1,13 +1,13 @@
 """Rate-limit buckets in Redis: the operations of rates.lua."""
 
 from collections.abc import Callable, Sequence
-from itertools import repeat
 from time import monotonic
 from typing import Any, NamedTuple
 
 from guardrail._config.values import Clock
 from guardrail._rate_limit.sightings import Seen, Sighting
 from guardrail._rate_limit.spending import Claim, Decision, Left
+from guardrail._rate_limit.undecided import DECIDED_WITHIN
 from guardrail._redis.script import Operation
 
 # Another host may reset a key or refund to it, so a refusal is repeated for no longer than this.
@@ -21,6 +21,7 @@ class Spent(NamedTuple):
     decision: Decision
     at: float  # by Redis's clock, which a refund needs
     sightings: list[Sighting]  # one for each claim
+    waits: dict[Claim, float]
 
 
 class _Refused(NamedTuple):
@@ -39,17 +40,33 @@ class RedisRates:
         self._refused: dict[object, _Refused] = {}
 
     def spend(
-        self, claims: Sequence[Claim], seen: Sequence[Seen], may_wait: bool, is_charge: bool
+        self,
+        claims: Sequence[Claim],
+        seen: Sequence[Seen],
+        may_wait: bool,
+        is_charge: bool,
+        will_be_decided: bool = False,
     ) -> Operation[Spent]:
         def read(reply: Any) -> Spent:
-            is_allowed, delay, number, remaining, resets_in, now, *buckets = reply
-            left = max(0, int(remaining))
-            decision = Decision(is_allowed, number - 1, left, float(resets_in), float(delay))
+            is_allowed, delay, number, count, resets_in, now, *buckets = reply
+            left, undecided = (max(0, int(count)), 0) if is_allowed else (0, int(count))
+            times = float(resets_in), float(delay)
+            decision = Decision(is_allowed, number - 1, left, *times, undecided)
             if not is_allowed:
                 self._remember(claims, decision)
-            return Spent(decision, float(now), [*map(Sighting._make, buckets)])
+            waits = {claim: float(each[0]) for claim, each in zip(claims, buckets, strict=True)}
+            return Spent(decision, float(now), [Sighting(*each[1:]) for each in buckets], waits)
 
-        return self._operation("charge" if is_charge else "spend", claims, read, seen, may_wait)
+        given = [
+            (
+                x.cost,
+                x.rate.algorithm.max_wait if may_wait else 0.0,
+                last_seen,
+                _undecided_for(x, will_be_decided),
+            )
+            for x, last_seen in zip(claims, seen, strict=True)
+        ]
+        return self._operation("charge" if is_charge else "spend", claims, given, read)
 
     def known_refusal(self, claims: Sequence[Claim]) -> Decision | None:
         """Returns the refusal that Redis has just made twice, so that a flood costs it little."""
@@ -59,33 +76,38 @@ class RedisRates:
         left = known.decision.resets_in - ((self._clock or monotonic)() - known.at)
         return known.decision._replace(resets_in=left) if left > 0 else None
 
-    def refund(self, claims: Sequence[Claim], spent_at: float) -> Operation[None]:
-        return self._operation("refund", claims, self._forget, spent_at=spent_at)
+    def refund(
+        self, free: Sequence[Claim], decided: Sequence[Claim], spent: Spent
+    ) -> Operation[None]:
+        """Gives back the `free` claims. Those that are `decided` may be among them."""
+        claims = [*dict.fromkeys((*free, *decided))]
+        given = [
+            (x.cost if x in free else 0, spent.waits[x], False, _undecided_for(x, x in decided))
+            for x in claims
+        ]
+        return self._operation("refund", claims, given, self._forget, spent.at)
 
     def reset(self, claims: Sequence[Claim]) -> Operation[None]:
-        return self._operation("reset", claims, self._forget)
+        return self._operation("reset", claims, [(0,)] * len(claims), self._forget)
 
     def left(self, claims: Sequence[Claim], seen: Sequence[Seen] = ()) -> Operation[list[Left]]:
         def read(reply: Any) -> list[Left]:
             return [(int(float(left)), float(resets_in)) for left, resets_in in reply]
 
-        return self._operation("left", claims, read, seen)
+        given = [(0, 0, each) for each in seen or [False] * len(claims)]
+        return self._operation("left", claims, given, read)
 
     def _operation(
         self,
         action: str,
         claims: Sequence[Claim],
+        given: Sequence[tuple[object, ...]],
         read: Callable[[Any], Any],
-        seen: Sequence[Seen] = (),
-        may_wait: bool = False,
         spent_at: float = 0.0,
     ) -> Operation[Any]:
-        terms, keys = [], []
-        for claim, last_seen in zip(claims, seen or repeat(False), strict=False):
-            algorithm = claim.rate.algorithm
-            max_wait = algorithm.max_wait if may_wait else 0.0
-            terms.append((algorithm.terms, claim.cost, max_wait, last_seen))
-            keys.append(("rate", f"{claim.rate.name}\0".encode() + claim.client))
+        """`given` is what the script takes of each claim, after its limit's terms."""
+        terms = [(x.rate.algorithm.terms, *each) for x, each in zip(claims, given, strict=True)]
+        keys = [("rate", f"{x.rate.name_in_redis}\0".encode() + x.client) for x in claims]
         now = self._clock() if self._clock else False
         return Operation(
             ["rates.apply", action, terms, now, spent_at], keys, read, action != "left"
@@ -105,6 +127,10 @@ class RedisRates:
 
     def _forget(self, reply: object) -> None:
         self._refused.clear()
+
+
+def _undecided_for(claim: Claim, is_decided_later: bool) -> float:
+    return DECIDED_WITHIN if is_decided_later and claim.rate.config.count_statuses else False
 
 
 def _identity(claims: Sequence[Claim]) -> object:

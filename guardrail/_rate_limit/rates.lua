@@ -3,8 +3,9 @@
 --
 -- Redis may evict a key, or lose it in a restart. So a server sends along what it has last seen of a
 -- bucket (sightings.py), and that is restored if the key is not the one that it saw. To tell, a key
--- holds after its bucket when it was `born`, and how much has been `restored` to it. Version 0.1.0
--- reads past both, and drops them. A key that is born at 0 takes nothing back, as after a reset.
+-- holds after its bucket when it was `born`, and how much has been `restored` to it. Then come its
+-- undecided requests (undecided.py). Earlier versions read past all of those, and drop them.
+-- A key that is born at 0 takes nothing back, as after a reset.
 
 local functions = {}
 local LINGERING = 5 -- seconds, as a busy worker sees a bucket late
@@ -85,6 +86,7 @@ end
 -- A token bucket is full again `debt` seconds after its latest request, `at`. A Unix time alone has too
 -- few digits left to add up short intervals.
 local tokens = {}
+local MOST_TURNS = 52 -- that `vacated` has a bit for
 
 local function full_in(bucket)
   return math.max(0, bucket.debt - (now - bucket.at))
@@ -113,14 +115,39 @@ function tokens.left(bucket, terms)
 end
 
 function tokens.spend(bucket, terms, cost)
+  if full_in(bucket) == 0 then
+    bucket.began, bucket.vacated = now, nil
+  elseif bucket.vacated then
+    bucket.vacated = bucket.vacated * 2 ^ math.min(cost, MOST_TURNS) % 2 ^ MOST_TURNS
+  end
   bucket.refill = cost * terms.interval
   bucket.debt, bucket.at = full_in(bucket) + bucket.refill, now
   return tokens.left(bucket, terms)
 end
 
-function tokens.refund(bucket, terms, cost)
-  local least = bucket.at == refunded and 0 or bucket.refill
-  bucket.debt = math.max(bucket.debt - cost * terms.interval, math.min(least, bucket.debt))
+local function give_up_turn(bucket, terms, cost, wait)
+  local room = terms.burst > 0 and terms.burst or cost
+  local later = math.floor((bucket.at - refunded + bucket.debt - wait) / terms.interval - room + 0.5)
+  if later < 0 or (wait == 0 and terms.burst > 0) then return end
+  local free, vacated = 0, bucket.vacated or 0
+  if later == 0 then
+    free, vacated = cost, math.floor(vacated / 2 ^ math.min(cost, MOST_TURNS))
+  elseif later + cost <= MOST_TURNS then
+    for turn = later, later + cost - 1 do
+      if math.floor(vacated / 2 ^ turn) % 2 == 0 then vacated = vacated + 2 ^ turn end
+    end
+  end
+  while vacated % 2 == 1 do free, vacated = free + 1, math.floor(vacated / 2) end
+  bucket.debt, bucket.vacated = bucket.debt - free * terms.interval, vacated
+end
+
+function tokens.refund(bucket, terms, cost, wait)
+  if terms.paces and (terms.burst == 0 or full_in(bucket) > terms.burst * terms.interval + terms.slack) then
+    return give_up_turn(bucket, terms, cost, wait)
+  end
+  if refunded < (bucket.began or 0) then return end
+  if bucket.at == refunded and bucket.refill == cost * terms.interval then bucket.refill = 0 end
+  bucket.debt = math.max(bucket.debt - cost * terms.interval, math.min(bucket.refill, bucket.debt))
 end
 
 function tokens.stored(bucket)
@@ -193,15 +220,16 @@ local function save(claim, at_least)
   seconds = math.max(seconds, at_least or 0)
   local lifetime = math.ceil((seconds + math.min(seconds, LINGERING)) * 1000) + claim.lingering
   lifetime = math.min(math.max(lifetime, redis.call("PTTL", claim.key)), 1e13)
-  local packed = cmsgpack.pack(value, claim.born, claim.restored)
+  local packed = cmsgpack.pack(value, claim.born, claim.restored, claim.undecided, claim.decided_by)
   redis.call("SET", claim.key, packed, "PX", string.format("%d", lifetime))
   longest_lifetime = math.max(longest_lifetime, lifetime)
 end
 
-local function read_claim(key, terms, cost, max_wait, seen)
-  local claim = { key = key, terms = terms, cost = cost, max_wait = max_wait }
-  local packed, stored, born, restored = redis.call("GET", key)
-  if packed then stored, born, restored = cmsgpack.unpack(packed) end
+local function read_claim(key, terms, cost, max_wait, seen, decided_in)
+  local claim = { key = key, terms = terms, cost = cost, max_wait = max_wait, decided_in = decided_in }
+  local packed, stored, born, restored, undecided, decided_by = redis.call("GET", key)
+  if packed then stored, born, restored, undecided, decided_by = cmsgpack.unpack(packed) end
+  claim.undecided, claim.decided_by = (decided_by or 0) > now and undecided or 0, decided_by or 0
   claim.born = packed and (born or 0) or math.floor(redis_now * 1e6) % 1e13 + 1
   claim.algorithm = terms.interval and tokens or terms.period_ends and calendar or window
   claim.bucket, claim.restored = claim.algorithm.read(stored, terms), restored or 0
@@ -220,22 +248,26 @@ local function left_of(claim)
 end
 
 -- Returns whether it was allowed; the delay; the number of the deciding claim; what that has left,
--- and in how long it has more; and the time.
+-- or after a refusal how many of its requests are undecided; in how long it has more; and the time.
 local function spend(claims, is_charge)
   local delay, furthest_over, longest = 0, nil, 0
   for number, claim in ipairs(claims) do
     local wait = claim.algorithm.wait(claim.bucket, claim.terms, claim.cost)
+    claim.wait = wait
     if wait <= claim.max_wait then
       delay = math.max(delay, wait)
     elseif wait - claim.max_wait > longest then
       furthest_over, longest = number, wait - claim.max_wait
     end
   end
-  if furthest_over and not is_charge then return { false, 0, furthest_over, 0, longest, 0 } end
+  if furthest_over and not is_charge then
+    return { false, 0, furthest_over, claims[furthest_over].undecided, longest, 0 }
+  end
 
   local tightest, least, soonest
   for number, claim in ipairs(claims) do
     local remaining, resets_in = claim.algorithm.spend(claim.bucket, claim.terms, claim.cost)
+    if claim.decided_in then claim.undecided, claim.decided_by = claim.undecided + 1, now + claim.decided_in end
     save(claim)
     if not tightest or remaining < least then tightest, least, soonest = number, remaining, resets_in end
   end
@@ -243,9 +275,11 @@ local function spend(claims, is_charge)
   return { true, delay, tightest, least, soonest, exact(now) }
 end
 
--- Keys: a bucket for each claim. A claim has its limit's terms, its cost, its longest wait, and what
--- was last seen of it. `action` is "spend", "charge", "refund", "left" or "reset". After what `spend`
--- returns comes, for each claim, whether it was dropped, when it was born, and what there is to see.
+-- Keys: a bucket for each claim. A claim has its limit's terms, its cost, its longest wait, what was
+-- last seen of it, and for how long it counts as undecided. In a refund the wait is the one that it had,
+-- and a cost of 0 only decides it.
+-- `action` is "spend", "charge", "refund", "left" or "reset". After what `spend`
+-- returns comes, for each claim, its wait, whether it was dropped, when it was born, and what there is to see.
 function functions.apply(keys, action, claims, own_time, spent_at)
   now, refunded = own_time or redis_now, spent_at
   for number, given in ipairs(claims) do
@@ -258,9 +292,10 @@ function functions.apply(keys, action, claims, own_time, spent_at)
     local algorithm, terms = claim.algorithm, claim.terms
     if is_spending then
       if claim.was_dropped and not reply[1] then save(claim) end
-      table.insert(reply, { claim.was_dropped or false, claim.born, algorithm.seen(claim.bucket, terms) })
+      table.insert(reply, { exact(claim.wait), claim.was_dropped or false, claim.born, algorithm.seen(claim.bucket, terms) })
     elseif action == "refund" then
-      algorithm.refund(claim.bucket, terms, claim.cost)
+      if claim.cost > 0 then algorithm.refund(claim.bucket, terms, claim.cost, claim.max_wait) end
+      if claim.decided_in then claim.undecided = math.max(0, claim.undecided - 1) end
       save(claim)
     elseif action == "reset" then
       claim.bucket, claim.born = algorithm.read(nil, terms), 0
@@ -270,6 +305,15 @@ function functions.apply(keys, action, claims, own_time, spent_at)
     end
   end
   return reply
+end
+
+-- Returns what the counts of one name are counts of (meanings.py). The given text is stored if there is
+-- none, or if it `replaces` it.
+function functions.meanings(keys, text, seconds, replaces)
+  text = not replaces and redis.call("GET", keys[1]) or text
+  redis.call("SET", keys[1], text, "PX", string.format("%d", seconds * 1000))
+  longest_lifetime = math.max(longest_lifetime, seconds * 1000)
+  return text
 end
 
 return functions

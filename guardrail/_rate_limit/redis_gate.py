@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from math import inf
 from typing import Any
 
 from guardrail._core.context import Redis
@@ -10,6 +11,7 @@ from guardrail._core.refusal import Cause
 from guardrail._core.waits import AskRedis, RunBlocking
 from guardrail._rate_limit.gate import RateGate
 from guardrail._rate_limit.in_redis import RedisRates, Spent
+from guardrail._rate_limit.meanings import AGREE_EVERY, SameName
 from guardrail._rate_limit.sightings import Sightings
 from guardrail._rate_limit.spending import Claim, Decision, Spending
 from guardrail._redis.script import Operation
@@ -30,7 +32,7 @@ class RedisRateGate(RateGate):
         """`look_ahead` are the later gates whose refusal would waste a round trip."""
         super().__init__(*arguments)
         self._redis, self._rates, self._look_ahead = redis, rates, look_ahead
-        self._sightings = sightings
+        self._sightings, self._ask_for_names_at = sightings, -inf
 
     def enter(self, permit: Passage, now: float, decision: Decision | None = None) -> Verdict:
         spending, was_asked = permit.tokens.get(Spending), self in permit.tokens
@@ -64,36 +66,57 @@ class RedisRateGate(RateGate):
             if refusal := gate.peek(permit, now):
                 permit.tokens[Cause] = gate.cause(permit)
                 return refusal
+        if now >= self._ask_for_names_at and SameName not in permit.tokens:
+            permit.tokens[SameName] = True
+            if wait := self._agree_on_names(now):
+                return wait
         may_wait, seen = permit.request.may_wait(), [self._sightings.of(x, now) for x in claims]
-        permit.tokens[self] = asked = self._rates.spend(claims, seen, may_wait, self._is_charge)
+        how = may_wait, self._is_charge, self._will_be_decided(permit)
+        permit.tokens[self] = asked = self._rates.spend(claims, seen, *how)
         caps = self._look_ahead[0].ask_ahead(permit, now) if self._look_ahead else ()
         return AskRedis(self._redis.connection, asked, *caps)
 
-    def _refund_in_redis(self, permit: Passage, claims: list[Claim]) -> Operation[None] | None:
+    def _agree_on_names(self, now: float) -> AskRedis | None:
+        """Asks which counts are whose: before the first request, and later to keep that stored."""
+        groups = {x.same_name for limit in self._limits for x in limit.first_plan if x.same_name}
+        if unknown := [each.agree(self._redis.later) for each in groups if not each.is_agreed]:
+            return AskRedis(self._redis.connection, *unknown)
+        if self._ask_for_names_at > -inf:
+            self._redis.later(*(each.agree(self._redis.later) for each in groups))
+        self._ask_for_names_at = now + AGREE_EVERY if groups else inf
+        return None
+
+    def _refund_in_redis(
+        self, permit: Passage, free: Sequence[Claim], decided: Sequence[Claim]
+    ) -> Operation[None] | None:
         asked: Operation[Spent] | None = permit.tokens.get(self)
-        if not (asked and claims):
+        if not (asked and (free or decided)):
             return None
         if (spent := asked.result) is None:  # it was cancelled, or went on without the reply
-            asked.when_settled(partial(self._refund_later, claims))
+            asked.when_settled(partial(self._refund_later, free, decided))
             return None
         if not spent.decision.is_allowed:
             return None
-        for claim in claims if not spent.sightings else ():
+        for claim in free if not spent.sightings else ():
             self._sightings.refund(claim)
-        return self._refund_of(claims, spent)
+        if not free:  # no client need wait for this
+            self._refund_later(free, decided, spent)
+        return self._refund_of(free, decided, spent) if free else None
 
-    def _refund_of(self, claims: list[Claim], spent: Spent) -> Operation[None]:
+    def _refund_of(
+        self, free: Sequence[Claim], decided: Sequence[Claim], spent: Spent
+    ) -> Operation[None]:
         def retry_unless_sent() -> None:
             if not refund.may_have_run:
-                self._refund_later(claims, spent)
+                self._refund_later(free, decided, spent)
 
-        refund = self._rates.refund(claims, spent.at)
+        refund = self._rates.refund(free, decided, spent)
         refund.on_done.append(retry_unless_sent)
         return refund
 
-    def _refund_later(self, claims: list[Claim], spent: Spent) -> None:
+    def _refund_later(self, free: Sequence[Claim], decided: Sequence[Claim], spent: Spent) -> None:
         if spent.decision.is_allowed:
-            self._redis.later(self._refund_of(claims, spent))
+            self._redis.later(self._refund_of(free, decided, spent))
 
     def _spent_in_redis(self, permit: Passage) -> Spent | None:
         asked: Operation[Spent] | None = permit.tokens.get(self)

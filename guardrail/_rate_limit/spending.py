@@ -54,11 +54,13 @@ class Claim(Entry):
         self.look_up()
         self.bucket[:] = blank()
 
-    def refund(self, spent_at: float) -> None:
+    def refund(self, spent_at: float, now: float, wait: float) -> None:
         if self.client:
             self.look_up()  # it may have lost its entry since
-        if self.stored:
-            self.rate.algorithm.refund(self, spent_at + self.rate.clock_offset, self.cost)
+        algorithm, offset = self.rate.algorithm, self.rate.clock_offset
+        turn = spent_at + offset + wait
+        if self.stored and not algorithm.give_up_turn(self, now + offset, turn, self.cost, wait):
+            algorithm.refund(self, spent_at + offset, self.cost)
 
 
 class Decision(NamedTuple):
@@ -69,6 +71,7 @@ class Decision(NamedTuple):
     remaining: float
     resets_in: float  # until more is free; after a refusal, until this request would be allowed
     delay: float
+    undecided: int = 0  # after a refusal, that claim's requests that may yet be given back
 
 
 class Spending:
@@ -77,6 +80,7 @@ class Spending:
     deciding: Claim  # the one that has least left or, after a refusal, is furthest over
     over_by: float  # after a refusal, the seconds until this request would be allowed
     spent_at: float | None = None
+    waited = 0.0  # for undecided requests
 
     def __init__(self, claims: Sequence[Claim]) -> None:
         self.claims = claims
@@ -109,7 +113,8 @@ class Spending:
         for claim in claims:
             rate = claim.rate
             spent = rate.algorithm.spend(claim, now + rate.clock_offset, claim.cost)
-            rate.table.header[EXPIRES] = max(rate.table.header[EXPIRES], claim.bucket[CLEAR_AT])
+            for header in rate.headers:
+                header[EXPIRES] = max(header[EXPIRES], claim.bucket[CLEAR_AT])
             self.delay = max(self.delay, claim.wait)
             if spent[0] < least[0]:
                 self.deciding, least = claim, spent
@@ -121,13 +126,13 @@ class Spending:
         self.over_by = decision.resets_in
         return (max(0.0, decision.remaining), decision.resets_in) if decision.is_allowed else None
 
-    def refund(self, status: int | None) -> list[Claim]:
+    def refund(self, status: int | None, now: float) -> list[Claim]:
         """Gives back all, or what that status does not count. Returns those claims."""
         free = [c for c in self.claims if status is None or not c.rate.config.counts(status)]
         self.claims = [each for each in self.claims if each not in free]
         if self.spent_at is not None:
             for claim in free:
-                claim.refund(self.spent_at)
+                claim.refund(self.spent_at, now, claim.wait)
         return free
 
     def keep_spent(self, others: Sequence[Claim]) -> None:

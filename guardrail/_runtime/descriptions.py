@@ -6,12 +6,13 @@ from itertools import accumulate
 from typing import Any
 
 from guardrail._config.owner import NAMED
+from guardrail._rate_limit.meanings import meaning_of
 from guardrail._routing.modes import BoundRule
 from guardrail._rules.rule import Rule
 from guardrail._shared.shared_json import SharedJson
 from guardrail._shared.store import Store
 
-_ROOM = 65_536  # bytes: some 500 limits
+_ROOM = 65_536  # bytes: some 400 limits
 
 
 def in_store(store: Store) -> SharedJson:
@@ -31,6 +32,7 @@ def describe(
             "key": budget.key,
             "mode": budget.mode,
             "rate_limit": limits,
+            "meanings": [meaning_of(x, x.mode or budget.mode) for x in budget.limits.rate_limit],
         }
         entry |= {"redis": uses_redis, "secret": has_secret}
         if (size := size + len(json.dumps(entry))) > _ROOM:

@@ -34,7 +34,8 @@ end
 function functions.holdoffs(keys, dependency, seconds)
   if dependency and redis_now + seconds > tonumber(redis.call("ZSCORE", keys[1], dependency) or 0) then
     redis.call("ZADD", keys[1], exact(redis_now + seconds), dependency)
-    redis.call("ZREMRANGEBYRANK", keys[1], 0, -1025) -- there is one for each account
+    -- There is one for each account, so only those that end last are kept.
+    for _, old in ipairs(redis.call("ZRANGE", keys[1], 0, -1025)) do redis.call("ZREM", keys[1], old) end
     redis.call("PEXPIRE", keys[1], DAY)
     announce(keys[1])
   end

@@ -5,6 +5,7 @@
     from byte 64 on   the parts, each at its offset; see `parts.py`, and the rate limit's `table.py`
 
 Its times are Unix times. Its users hold a shared lock on it, so that it is removed only when idle.
+A `meanings-v1-*` file has the same form, and holds the list of the rate limit's `meanings.py`.
 """
 
 import fcntl
@@ -19,9 +20,9 @@ from guardrail._shared.file import reserve
 from guardrail._shared.folder import OPEN_FLAGS, close, open_root
 from guardrail._shared.lock import FileMutex, nap
 from guardrail._shared.mapping import FileMapping
-from guardrail._shared.parts import HEADER_SIZE, Parts
+from guardrail._shared.parts import HEADER_SIZE, MEANINGS, Parts
 
-_PREFIX = "counts-v1-"
+_PREFIXES = _OF_COUNTS, _OF_MEANINGS = "counts-v1-", "meanings-v1-"
 _MAGIC = b"guardrail counts 1".ljust(32, b"\0")
 _START = struct.Struct("32s32sd")  # the magic, the secret and `EXPIRES`
 _PARTS_BEGIN = 64
@@ -73,7 +74,7 @@ def link_counts(server: str, tasks: str, limit: str) -> None:
 def remove_expired() -> None:
     """Removes the files that no server has open, and whose counts have all expired."""
     with suppress(OSError), open_root() as root:
-        for name in (each for each in os.listdir(root) if each.startswith(_PREFIX)):
+        for name in (each for each in os.listdir(root) if each.startswith(_PREFIXES)):
             with suppress(OSError), ExitStack() as resources:
                 descriptor = os.open(name, os.O_RDONLY | OPEN_FLAGS, dir_fd=root)
                 resources.callback(close, descriptor)
@@ -83,7 +84,8 @@ def remove_expired() -> None:
 
 
 def _name(server: str, limit: str) -> str:
-    return _PREFIX + blake2b(ascii((server, limit)).encode(), digest_size=16).hexdigest()
+    prefix = _OF_MEANINGS if limit.startswith(MEANINGS) else _OF_COUNTS
+    return prefix + blake2b(ascii((server, limit)).encode(), digest_size=16).hexdigest()
 
 
 def _open(name: str) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 # The header's floats: when the last count expires, and how many parts follow the first.
 EXPIRES, MORE_PARTS = range(2)
 HEADER_SIZE = 16
+MEANINGS = "Meanings "  # in front of the name of parts that say whose counts are whose
 
 
 class Parts:

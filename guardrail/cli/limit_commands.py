@@ -16,12 +16,12 @@ from guardrail._config.owner import NAMED
 from guardrail._durations import format_duration
 from guardrail._rate_limit.algorithms import UNLIMITED
 from guardrail._rate_limit.in_redis import RedisRates
+from guardrail._rate_limit.meanings import SameName
 from guardrail._rate_limit.rates import bind_rates
 from guardrail._rate_limit.spending import Claim, Left
 from guardrail._redis.connection import RedisConnection
 from guardrail._redis.script import Operation
 from guardrail._reporter import Reporter
-from guardrail._routing.modes import BoundRule
 from guardrail._routing.pattern import parse_pattern
 from guardrail._rules.settings import Settings
 from guardrail._runtime.descriptions import in_store, rule_from
@@ -44,19 +44,23 @@ from guardrail.cli.terminal import (
 class _Counts:
     """One limit or rule, and the way to its counts."""
 
-    budget: BoundRule
+    entry: dict[str, Any]  # its description
     tables: ClientTables
     left: Callable[[list[Claim]], list[Left]]
     reset: Callable[[list[Claim]], None]
+    agree: Callable[[SameName], object] = lambda group: None  # with Redis, on the counts' names
 
     def checks(self, key: str) -> Iterator[tuple[str, list[Claim]]]:
         """Yields the claims of a key on each rate of each plan."""
-        owner, limits = self.budget.owner, self.budget.limits.rate_limit
+        rule, meanings = rule_from(self.entry), [*map(tuple, self.entry.get("meanings", ()))]
+        owner, limits = rule.owner, rule.limits.rate_limit
         for mode in "enforce", "shadow":
-            for config, plans in bind_rates(owner, limits, mode, self.tables, clock=None):
+            for config, plans in bind_rates(owner, limits, mode, self.tables, None, meanings):
                 keys = keys_to_look_up(config.per, key)
                 for plan, rates in plans.items():
                     for rate in rates:
+                        if rate.same_name and meanings:
+                            self.agree(rate.same_name)
                         yield plan, [Claim(rate, each, 0) for each in keys]
 
 
@@ -144,10 +148,11 @@ def _in_redis(limit_name: str, connection: RedisConnection, secret: str | None) 
         connection.script.use_secret(secret, is_own=True)
     rates = RedisRates()
     return _Counts(
-        rule_from(entry),
+        entry,
         _tables(Store()),
         lambda check: connection.call(rates.left(check)),
         lambda check: connection.call(rates.reset(check)),
+        lambda group: connection.call(group.agree(lambda change: None)),
     )
 
 
@@ -169,7 +174,7 @@ def _on_a_host(limit_name: str, store: Store) -> _Counts:
             for claim in check:
                 claim.reset()
 
-    return _Counts(rule_from(entry), _tables(store), left, reset)
+    return _Counts(entry, _tables(store), left, reset)
 
 
 def _tables(store: Store) -> ClientTables:
