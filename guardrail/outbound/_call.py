@@ -3,19 +3,29 @@
 import time
 from math import ceil
 from random import random
-from typing import Any
+from types import TracebackType
+from typing import Any, NamedTuple
 
-from guardrail._adapter.exchange import noted
+from guardrail._adapter.exchange import current, noted
 from guardrail._breaker.gate import after_cool_down
 from guardrail._core.context import GuardContext
 from guardrail._core.counters import FAILURE, REASONS, SUCCESS
-from guardrail._core.refusal import Refusal, Refused
+from guardrail._core.refusal import LimitRefused, Refusal, Refused
 from guardrail._core.route import Route
 from guardrail._core.waits import Pause
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import Binding, checking
 from guardrail.outbound._judge import Judge
 from guardrail.outbound._retry_budget import backoff
+
+
+class Result(NamedTuple):
+    """How a call has ended, for the equal calls that waited for it."""
+
+    value: Any
+    error: Exception | None
+    traceback: TracebackType | None
+    failed: bool
 
 
 class Call:
@@ -29,9 +39,12 @@ class Call:
     def __init__(self, binding: Binding, timeout: float | None, judge: Judge | None = None) -> None:
         self._judge = judge or binding.judge
         self.binding, self.settings, self.timeout = binding, binding.settings, timeout
-        self._deadline = time.monotonic() + timeout if timeout else None
         self._is_health_check = bool(self.settings.health_check) and checking.get() is binding
         self._attempts = 0
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        self._deadline = time.monotonic() + self.timeout if self.timeout else None
 
     def time_left(self) -> float | None:
         return None if self._deadline is None else max(0.0, self._deadline - time.monotonic())
@@ -116,6 +129,25 @@ class Call:
             raise self._error
         finally:
             self._error = None  # its traceback points back here, which would wait for the collector
+
+    def to_share(self, error: Exception | None) -> Result | None:
+        """Returns its result, unless that holds only for its own caller."""
+        if isinstance(error, Refused) and (
+            isinstance(error, LimitRefused) or error.reason == "circuit_open"
+        ):
+            return None
+        return Result(self._value, error, error.__traceback__ if error else None, self.failed)
+
+    def follow(self, result: Result | None) -> Any:
+        """Returns or raises an equal call's result. None means that it has not come in time."""
+        value, error, traceback, failed = result or (None, self.timeout_error(), None, True)
+        if isinstance(error, Refused):
+            noted(error)
+        elif exchange := current.get():
+            exchange.note_work(self.settings.name)
+        self._note(value, None if error is None else error.with_traceback(traceback), failed)
+        del result, error, traceback  # see `result`
+        return self.result()
 
     def timeout_error(self) -> Exception:
         return TimeoutError(f"{self.settings.name} did not answer within {self.timeout:g} s")

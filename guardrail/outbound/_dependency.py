@@ -2,7 +2,17 @@
 
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Literal,
+    ParamSpec,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from guardrail._config.errors import ConfigError
 from guardrail._config.signatures import takes
@@ -21,6 +31,16 @@ T = TypeVar("T")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 Async = Coroutine[Any, Any, T]
+
+
+class Options(TypedDict, total=False):
+    """What `protect` takes beside a fallback, for type checkers."""
+
+    last_good: DurationLike | None
+    last_good_size: int
+    coalesce: bool
+    key: Callable[..., object] | None
+    timeout: DurationLike | None
 
 
 class WithFallback(Protocol[R_co]):
@@ -60,7 +80,7 @@ class Dependency:
 
     @overload
     def protect(
-        self, function: F, /, *, fallback: None = None, **options: DurationLike | None
+        self, function: F, /, *, fallback: None = None, **options: Unpack[Options]
     ) -> F: ...
     @overload
     def protect(
@@ -69,7 +89,7 @@ class Dependency:
         /,
         *,
         fallback: Callable[..., Awaitable[R]],
-        **options: DurationLike | None,
+        **options: Unpack[Options],
     ) -> Callable[P, Async[T | R]]: ...
     @overload
     def protect(
@@ -78,7 +98,7 @@ class Dependency:
         /,
         *,
         fallback: Callable[..., R],
-        **options: DurationLike | None,
+        **options: Unpack[Options],
     ) -> Callable[P, Async[T | R]]: ...
     @overload
     def protect(
@@ -87,19 +107,19 @@ class Dependency:
         /,
         *,
         fallback: Callable[..., R],
-        **options: DurationLike | None,
+        **options: Unpack[Options],
     ) -> Callable[P, T | R]: ...
     @overload
     def protect(
-        self, /, *, fallback: None = None, **options: DurationLike | None
+        self, /, *, fallback: None = None, **options: Unpack[Options]
     ) -> Callable[[F], F]: ...
     @overload
     def protect(
-        self, /, *, fallback: Callable[..., Awaitable[R]], **options: DurationLike | None
+        self, /, *, fallback: Callable[..., Awaitable[R]], **options: Unpack[Options]
     ) -> WithFallback[R]: ...
     @overload
     def protect(
-        self, /, *, fallback: Callable[..., R], **options: DurationLike | None
+        self, /, *, fallback: Callable[..., R], **options: Unpack[Options]
     ) -> WithFallback[R]: ...
     def protect(self, function: Any = None, /, **options: Any) -> Any:
         """Decorates a function, a method or a generator, plain or async.
@@ -107,6 +127,9 @@ class Dependency:
         When a call fails or is refused, `last_good="5m"` returns what the same arguments last
         gave, if it is no older than that. Otherwise `fallback` is called with them. `timeout`
         replaces the dependency's own.
+
+        With `coalesce=True`, equal calls in flight share one result. `key` gets the arguments, and
+        returns what makes calls equal, for `last_good` too.
         """
         if options.get("timeout") is None:
             options["timeout"] = self._binding.settings.timeout

@@ -1,12 +1,13 @@
 """What stands in for a call that failed or was refused: its last good value, or a function."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from guardrail._adapter.exchange import current
 from guardrail.outbound._binding import Binding
+from guardrail.outbound._keys import Key
 from guardrail.outbound._settings import Protection
 
 
@@ -15,24 +16,11 @@ class Fallbacks:
 
     def __init__(self, binding: Binding, protection: Protection) -> None:
         self._binding, self._protection = binding, protection
-        # Oldest first. There is no lock, since hashing a key runs the user's code.
-        self._last_good: dict[Hashable, tuple[float, Any]] = {}
+        # Oldest first. There is no lock, since comparing keys runs the user's code.
+        self._last_good: dict[Key | None, tuple[float, Any]] = {}
 
-    def key(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Hashable | None:
-        """The key for `last_good`. Take it before the call, which may change its arguments."""
-        if not self._protection.last_good:
-            return None
-        try:
-            hash(key := (_frozen(args), _frozen(dict(sorted(kwargs.items())))))
-        except (TypeError, RecursionError):
-            self._binding.runtime().reporter.once(
-                f"last_good of {self._binding.key!r} skips calls whose arguments are not hashable"
-            )
-            return None
-        return key
-
-    def remember(self, key: Hashable | None, value: Any) -> None:
-        if key is None:
+    def remember(self, key: Key | None, value: Any) -> None:
+        if key is None or not self._protection.last_good:
             return
         known = self._last_good
         known.pop(key, None)
@@ -42,7 +30,7 @@ class Fallbacks:
                 known.pop(next(iter(known)), None)
 
     def find(
-        self, key: Hashable | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+        self, key: Key | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> Callable[[], Any] | None:
         given = self._protection.fallback
         fallback: Callable[[], Any] | None = partial(given, *args, **kwargs) if given else None
@@ -56,15 +44,3 @@ class Fallbacks:
 
     def clear(self) -> None:
         self._last_good.clear()
-
-
-def _frozen(value: Any) -> Hashable:
-    """A hashable form. It has the type, since 1, 1.0 and True are equal and yet may differ."""
-    kind: Any = type(value)
-    if kind in (list, tuple):
-        return kind, tuple(map(_frozen, value))
-    if kind in (set, frozenset):
-        return kind, frozenset(map(_frozen, value))
-    if kind is dict:
-        return kind, tuple(map(_frozen, value.items()))
-    return kind, value

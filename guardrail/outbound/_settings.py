@@ -10,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     PlainValidator,
+    StrictBool,
     WrapValidator,
     model_validator,
 )
@@ -122,4 +123,12 @@ class Protection(Model):
     fallback: OrOff[Callable[..., Any]] = None
     last_good: OptionalDuration = default(None)
     last_good_size: Count = 1000
+    coalesce: StrictBool = False
+    key: OrOff[Annotated[Callable[..., object], AfterValidator(_not_async)]] = None
     timeout: OptionalDuration = default(None)
+
+    @model_validator(mode="after")
+    def _key_has_a_use(self) -> Self:
+        if self.key and not (self.coalesce or self.last_good):
+            raise ValueError("key tells which calls are equal; add coalesce=True or last_good")
+        return self

@@ -10,7 +10,9 @@ from guardrail._introspection import is_async
 from guardrail.outbound._binding import Binding
 from guardrail.outbound._block import guard_async_generator, guard_generator
 from guardrail.outbound._call import Call
+from guardrail.outbound._coalescing import Coalescer
 from guardrail.outbound._fallbacks import Fallbacks
+from guardrail.outbound._keys import key_of
 from guardrail.outbound._running import check_blocking_use, run, run_async
 from guardrail.outbound._settings import Protection
 
@@ -31,13 +33,13 @@ def wrap(function: Any, binding: Binding, protection: Protection, fallbacks: Fal
         _check_generator(protection)
         wrapper = guard_async_generator(binding, function)
     elif is_async(function):
-        wrapper = _async(function, binding, protection.timeout, fallbacks)
+        wrapper = _async(function, binding, protection, fallbacks)
     else:
         check_blocking_use(binding.settings, protection.timeout)
         if is_async(protection.fallback):
             message = "a blocking call cannot await it; pass a plain function"
             raise ConfigError(Problem(("fallback",), message))
-        wrapper = _plain(function, binding, protection.timeout, fallbacks)
+        wrapper = _plain(function, binding, protection, fallbacks)
     return wraps(function)(wrapper)
 
 
@@ -47,15 +49,20 @@ def _check_generator(protection: Protection) -> None:
         raise ConfigError(Problem(("timeout",), message))
     if protection.fallback or protection.last_good:
         raise ConfigError("a generator can have no fallback, as it may have yielded; catch Refused")
+    if protection.coalesce:
+        raise ConfigError(Problem(("coalesce",), "a generator has only one reader; return a list"))
 
 
 def _plain(
-    function: Function, binding: Binding, timeout: float | None, fallbacks: Fallbacks
+    function: Function, binding: Binding, protection: Protection, fallbacks: Fallbacks
 ) -> Function:
+    coalescer = Coalescer() if protection.coalesce else None
+
     def protected(*args: Any, **kwargs: Any) -> Any:
-        call, key = Call(binding, timeout), fallbacks.key(args, kwargs)
+        key, call = key_of(binding, protection, args, kwargs), Call(binding, protection.timeout)
+        runner = partial(coalescer.run, key) if coalescer and key else run
         try:
-            value = run(call, partial(function, *args, **kwargs))
+            value = runner(call, partial(function, *args, **kwargs))
         except Exception:
             if call.failed and (fallback := fallbacks.find(key, args, kwargs)):
                 return fallback()
@@ -70,12 +77,15 @@ def _plain(
 
 
 def _async(
-    function: Function, binding: Binding, timeout: float | None, fallbacks: Fallbacks
+    function: Function, binding: Binding, protection: Protection, fallbacks: Fallbacks
 ) -> Function:
+    coalescer = Coalescer() if protection.coalesce else None
+
     async def protected(*args: Any, **kwargs: Any) -> Any:
-        call, key = Call(binding, timeout), fallbacks.key(args, kwargs)
+        key, call = key_of(binding, protection, args, kwargs), Call(binding, protection.timeout)
+        runner = partial(coalescer.run_async, key) if coalescer and key else run_async
         try:
-            value = await run_async(call, partial(function, *args, **kwargs))
+            value = await runner(call, partial(function, *args, **kwargs))
         except Exception:
             if call.failed and (fallback := fallbacks.find(key, args, kwargs)):
                 return await _awaited(fallback())
