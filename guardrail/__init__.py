@@ -1,6 +1,6 @@
 """Middleware that lets a service refuse, at once and cheaply, what it cannot serve in time."""
 
-from guardrail._adapter.handlers import client_address, mark_failure, mark_ignored
+from guardrail._adapter.handlers import client_address, mark_failure, mark_ignored, time_left
 from guardrail._breaker.settings import Breaker
 from guardrail._cache.settings import ResponseCache
 from guardrail._cap.settings import Cap
@@ -32,4 +32,5 @@ __all__ = [
     "client_address",
     "mark_failure",
     "mark_ignored",
+    "time_left",
 ]

@@ -27,7 +27,10 @@ _PROBLEM = {
     "properties": {
         "title": {"type": "string"},
         "status": {"type": "integer"},
-        "reason": {"type": "string", "enum": [*counters.REASONS, "response_timeout"]},
+        "reason": {
+            "type": "string",
+            "enum": [*counters.REASONS, "response_timeout", "dependency_timeout"],
+        },
     },
 }
 _MEANINGS = {
@@ -91,6 +94,7 @@ def _for_lack_of_room(policy: ResolvedRules, method: str) -> Iterator[Response]:
     settings = policy.settings
     caps = any(each.has_cap("enforce") for each in policy.budgets)
     reasons = {
+        counters.DEADLINE: settings.deadline_header,
         counters.OVERLOAD: settings.adaptive,
         counters.ISOLATED: settings.adaptive,
         counters.CIRCUIT_OPEN: settings.breaker,

@@ -8,11 +8,12 @@ from typing import Any
 
 from guardrail._adapter.escaped import RefusedMiddleware, response_to
 from guardrail._adapter.exchange import current
-from guardrail._core.refusal import Refused
+from guardrail._core.refusal import Refused, refused_in
+from guardrail._deadline.timed_out import timed_out_in, timeout_classes
 
 
 def add_refusal_handlers(apps: Iterable[Any]) -> None:
-    """Makes them respond to `Refused` with a 503. An app's own handler comes first."""
+    """Makes them respond to `Refused` and a dependency's time-out. An app's own handler wins."""
     for app in apps:
         for name in "flask", "quart":
             framework = sys.modules.get(name)
@@ -30,7 +31,7 @@ def add_refusal_handlers(apps: Iterable[Any]) -> None:
 
 
 def django_response_to(request: Any, error: Exception) -> Any:
-    """None unless the error is a refusal."""
+    """None unless the error is a refusal, or a dependency's time-out."""
     if (refusal := response_to(error, request, request.method)) is None:
         return None
     response = import_module("django.http").HttpResponse(
@@ -47,24 +48,40 @@ def _note_error(sender: object, exception: Exception | None = None, **details: o
 
 
 def _add_error_handler(framework: Any, app: Any) -> None:
-    handlers = app.error_handler_spec[None][None]
+    of_the_app = app.error_handler_spec[None][None]
+    for by_status in list(app.error_handler_spec.values()):
+        handlers = by_status[None]
+        if handlers is of_the_app or Exception in handlers:  # a blueprint's catch-all comes first
+            own = _error_handler(framework, app, handlers)
+            for kind in ExceptionGroup, Refused, *timeout_classes():
+                handlers.setdefault(kind, own)
 
-    def refusal(error: Exception) -> Any:
-        response = response_to(error, framework.request, framework.request.method)
-        if not (response or handlers.get(Exception)):
+
+def _error_handler(framework: Any, app: Any, handlers: dict[type, Any]) -> Any:
+    """Returns a handler that takes only guardrail's errors, and passes others to the next."""
+
+    def next_for(error: Exception, among: dict[type, Any], but: object = None) -> Any:
+        found = (among.get(kind) for kind in type(error).__mro__ if kind is not but)
+        return next((x for x in found if x and getattr(x, "__module__", "") != __name__), None)
+
+    def choose(error: Exception) -> tuple[Any, Any]:
+        """Returns a response, or else the app's handler. Only a catch-all is passed over."""
+        of_the_app = app.error_handler_spec[None][None]
+        specific = next_for(error, handlers, Exception) or next_for(error, of_the_app, Exception)
+        request = framework.request
+        if not specific and (response := response_to(error, request, request.method)):
+            return (response.body, response.status, list(response.headers)), None
+        is_ours = timed_out_in(error) or refused_in(error)
+        if not (handler := specific if is_ours else next_for(error, handlers)):
             raise error
-        return response and (response.body, response.status, list(response.headers))
+        return None, handler
 
-    # A group with other errors in it goes where it would have gone.
     def handle(error: Exception) -> Any:
-        return refusal(error) or app.ensure_sync(handlers[Exception])(error)
+        response, handler = choose(error)
+        return response or app.ensure_sync(handler)(error)
 
     async def handle_async(error: Exception) -> Any:
-        return refusal(error) or await app.ensure_async(handlers[Exception])(error)
+        response, handler = choose(error)
+        return response or await app.ensure_async(handler)(error)
 
-    own = handle if framework.__name__ == "flask" else handle_async
-    handlers.setdefault(ExceptionGroup, own)
-    handlers.setdefault(Refused, own)
-    for by_status in app.error_handler_spec.values():  # a blueprint's catch-all would come first
-        if Exception in by_status[None]:
-            by_status[None].setdefault(Refused, handlers[Refused])
+    return handle if framework.__name__ == "flask" else handle_async

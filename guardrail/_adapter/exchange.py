@@ -7,9 +7,10 @@ from contextvars import ContextVar
 from http import HTTPStatus
 from typing import Any
 
+from guardrail._adapter.deadlines import deadline_of
 from guardrail._adapter.refunds import give_back, without_work
 from guardrail._adapter.waits import WaitReader
-from guardrail._core.counters import FAILURE, IGNORED, REFUSED_INSIDE
+from guardrail._core.counters import ABANDONED, FAILURE, IGNORED, REFUSED_INSIDE
 from guardrail._core.permit import Permit
 from guardrail._core.refusal import (
     ERROR,
@@ -27,6 +28,8 @@ from guardrail._core.request import QueueWait, Request, Transfer
 from guardrail._core.response import Headers, Recorder, Response
 from guardrail._core.route import Route
 from guardrail._core.waits import AskRedis
+from guardrail._deadline.deadline import Deadline
+from guardrail._deadline.timed_out import is_callers, refusal_for, timed_out_in
 from guardrail._rate_limit.free_responses import Url, is_free
 from guardrail._rate_limit.headers import SHOWN, rate_values
 from guardrail._reporter import log
@@ -82,6 +85,15 @@ class BaseExchange(Request, Transfer):
 
     def client_address(self) -> str | None:
         return self.waits.runtime.clients.address_as_text(self)
+
+    def deadline(self) -> Deadline | None:
+        """Returns its deadline: the earliest, under several guards."""
+        found = (deadline_of(x.permit, x._queue_wait, x.waits.runtime) for x in self._and_outer())
+        return min(filter(None, found), key=Deadline.time_left, default=None)
+
+    def deadline_header(self) -> str | None:
+        names = (each.permit.route.options.deadline_header for each in self._and_outer())
+        return next(filter(None, names), None)
 
     def watch_transfer(self) -> Transfer:
         self.is_watched = True
@@ -207,7 +219,7 @@ class BaseExchange(Request, Transfer):
         The error is the one being handled. If none is, the app has swallowed it.
         """
         error = error or sys.exception()
-        if refused := refused_behind(error) if error else self.refused:
+        if refused := (timed_out_in(error) or refused_behind(error)) if error else self.refused:
             if not (self.is_passed_on or self.permit.marked == FAILURE):
                 self.escaped, self.is_special = refused, True
         elif self.refused:  # the handler has dealt with that, and then failed
@@ -216,9 +228,12 @@ class BaseExchange(Request, Transfer):
     def pass_on(self, error: BaseException) -> Refusal | None:
         """Returns the response to a refusal that has escaped the handler, which is no failure.
 
-        Returns None for any other error, and once the response has started.
+        A dependency's time-out gets one too. Any other error gets None, as do all once the
+        response has started.
         """
         permit = self.permit
+        if timed_out := timed_out_in(error):
+            return None if permit.status or permit.is_complete else self._time_out(timed_out)
         if (refused := refused_behind(error)) is None:
             return None
         if permit.status or permit.is_complete:
@@ -239,7 +254,8 @@ class BaseExchange(Request, Transfer):
         has_run = self.permit.started is not None
         for outer in self.outer._and_outer() if self.outer else ():
             whole = self._without_work if has_run else (outer.permit, *outer.inner)
-            outer._was_not_served(refusal.response.status, whole)
+            outcome = FAILURE if self.permit.marked == FAILURE else IGNORED
+            outer._was_not_served(refusal.response.status, whole, outcome)
 
     def report_named_refusal(self, refused: LimitRefused, is_shadow: bool = False) -> None:
         route, cause = self.permit.route, Cause(limit=refused.limit, key=refused.key)
@@ -277,6 +293,14 @@ class BaseExchange(Request, Transfer):
         if self.outer:
             yield from self.outer._and_outer()
 
+    def _time_out(self, error: BaseException) -> Refusal:
+        """Records that a dependency's time-out has escaped, and returns the response."""
+        permit = self.permit
+        refusal = refusal_for(error, self.method.upper(), permit.route.options.fallback)
+        outcome = ABANDONED if is_callers(error) or permit.client_left else FAILURE
+        self._was_not_served(refusal.response.status, (), permit.marked or outcome)
+        return refusal
+
     def _was_not_served(self, status: int, whole: Sequence[Permit], outcome: int = IGNORED) -> None:
         """Records that its response is a refusal from further in."""
         self.permit.marked, self.is_passed_on, self.is_special = outcome, True, True
@@ -289,6 +313,9 @@ class BaseExchange(Request, Transfer):
     def _refund(
         self, status: int, whole: Sequence[Permit] = (), may_wait: bool = False
     ) -> AskRedis | None:
+        deadline = self.permit.tokens.get(Deadline)
+        if deadline and deadline.is_to_blame() and (status >= SERVER_ERROR or self.is_passed_on):
+            return None  # or a client could choose a status that `count_statuses` leaves out
         refunds = give_back((self.permit, *self.inner), status, whole)
         if refunds and (redis := self.permit.route.context.redis):
             if may_wait and redis.is_usable():

@@ -1,6 +1,6 @@
 """What a handler can tell its guard about a request, and ask of it."""
 
-from guardrail._adapter.exchange import exchanges_of, raw_request
+from guardrail._adapter.exchange import current, exchanges_of, raw_request
 from guardrail._core.counters import FAILURE, IGNORED
 
 
@@ -17,6 +17,19 @@ def mark_ignored(request: object) -> None:
     """Keeps this request out of the breaker's window, as for a business error sent as a 500."""
     for exchange in exchanges_of(request):
         exchange.permit.mark(IGNORED)
+
+
+def time_left() -> float | None:
+    """Returns the seconds until this request's client stops waiting, and at least 0.0.
+
+    It goes by `client_timeout` and `deadline_header`, less all that has passed, the server's queue
+    included. It is None if neither says, outside a request, and once the response has been sent.
+    """
+    deadline = exchange.deadline() if (exchange := current.get()) else None
+    if deadline is None:
+        return None
+    deadline.was_read = True
+    return deadline.time_left()
 
 
 def client_address(request: object) -> str | None:

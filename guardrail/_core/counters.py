@@ -19,9 +19,10 @@ REASONS = (
     "rate_limit",
     "client_concurrency",
     "isolated",
+    "deadline",
 )
 CONCURRENCY, QUEUE_FULL, QUEUE_TIMEOUT, OVERLOAD = range(4)
-CIRCUIT_OPEN, RATE_LIMIT, CLIENT_CONCURRENCY, ISOLATED = range(4, len(REASONS))
+CIRCUIT_OPEN, RATE_LIMIT, CLIENT_CONCURRENCY, ISOLATED, DEADLINE = range(4, len(REASONS))
 CACHE_RESULTS = ("hit", "coalesced", "stale", "miss", "bypass")
 # Upper bounds in seconds; one more bucket takes the rest.
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)

@@ -41,6 +41,8 @@ class Passage:
     is_spared = False  # from shedding: in shadow mode, its wait would not have been
     is_shed = False  # it is refused for having waited too long
     keeps_spent = False  # it is refused, but a stand-in serves it
+    is_impatient = False  # its client has set a short deadline, so its leaving shows no harm
+    is_cut_short = False  # by that deadline, so its latency is not the route's
     level: int | None = None  # its priority, where a function has given it one
     started: float | None = None  # moved on by `paused_for`
     paused_for = 0.0  # the time spent waiting for the client's upload
@@ -79,7 +81,10 @@ class Gate:
         return []
 
     def waits(self, permit: Passage, now: float) -> None:
-        """Records that the request does not start yet, as some gate makes it wait."""
+        """Records that the request does not start yet, as some gate makes it wait.
+
+        If that is a pause, it is the permit's `pause`, and may be shortened.
+        """
 
     def recheck(self, permit: Passage, now: float) -> Refusal | None:
         """May yet refuse a request that has passed this gate, and then waited at a later one."""

@@ -173,7 +173,7 @@ class Permit(Passage):
             latency = self.latency if is_empty else self.clock() - self.started
             if not self.client_left and (latency or 0.0) + (self.waited or 0.0) > _MAY_HAVE_LEFT:
                 self._count_any_departure()
-            self._call(route.first_chunk, latency)
+            self._call(route.first_chunk, None if self.is_cut_short else latency)
             if route.deferred:
                 self._run_deferred()
 
@@ -267,9 +267,9 @@ class Permit(Passage):
         """Records a gate's verdict, under the lock. Returns a refusal's cause."""
         route, cause = self.route, _NO_CAUSE
         if not isinstance(verdict, Refusal):
-            self._call(route.waits, now)
             if isinstance(verdict, Pause):
                 self._set_pause(verdict)
+            self._call(route.waits, now)
             return cause
         try:
             cause = gate_of(hook).cause(self)

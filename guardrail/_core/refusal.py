@@ -10,7 +10,7 @@ from random import random
 from typing import NamedTuple
 
 from guardrail._config.fallback import Fallback
-from guardrail._core.counters import CLIENT_CONCURRENCY, OVERLOAD, RATE_LIMIT, REASONS
+from guardrail._core.counters import CLIENT_CONCURRENCY, DEADLINE, OVERLOAD, RATE_LIMIT, REASONS
 from guardrail._core.response import Headers, Page, Response, usual_page
 
 RATE_HEADERS = ("X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset")
@@ -30,7 +30,7 @@ RateValues = tuple[int, int, int]  # the values of RATE_HEADERS
 class Refused(Exception):
     """A dependency was not called, or a named limit was reached.
 
-    If it escapes a guarded handler, the client gets a 503 or the limit's 429.
+    If it escapes a guarded handler, the client gets a 503, the limit's 429 or a deadline's 504.
     """
 
     limit = ""  # the named limit's name
@@ -121,8 +121,9 @@ def responses_for(
     method: str, fallback: Fallback | None = None, blames_client: bool = True
 ) -> tuple[Response, ...]:
     """The response to each reason for a refusal, in the order of `REASONS`."""
+    statuses = {DEADLINE: 504} | dict.fromkeys(_OWN_FAULT if blames_client else (), 429)
     return tuple(
-        _response(reason, 429 if blames_client and reason in _OWN_FAULT else 503, method, fallback)
+        _response(reason, statuses.get(reason, 503), method, fallback)
         for reason in range(len(REASONS))
     )
 
@@ -153,9 +154,11 @@ def error_response() -> Response:
     return _render(ERROR, 503, None).plus([("Retry-After", str(soon()))])
 
 
-TIMED_OUT = Response(
-    504, *_problem(504, "response_timeout"), [(REASON_HEADER, "response_timeout")], usual_page
-)
+def gateway_timeout(reason: str) -> Response:
+    return _render(reason, 504, None)
+
+
+TIMED_OUT = gateway_timeout("response_timeout")
 
 
 def refused_in(error: BaseException) -> Refused | None:

@@ -28,6 +28,10 @@ class RouteOptions:
     failure_statuses: frozenset[int] = SERVER_ERRORS
     times_first_chunk: bool = False  # a success is decided only by its first chunk
     response_timeout: float | None = None
+    cancel_on_disconnect: bool = False
+    may_cancel: bool = False  # by either of those
+    client_timeout: float | None = None
+    deadline_header: str | None = None
     stall_timeout: float | None = None
     fallback: Fallback | None = None
     cors: Cors | None = None

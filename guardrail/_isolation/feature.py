@@ -98,7 +98,7 @@ class RouteIsolation(Feature):
                 > max(CLIENT_TIMEOUT / 2, usage.due())
             }
         for usage, oldest in silent.items():
-            left = sum(permit.request.has_left() for permit in oldest)
+            left = sum(not each.is_impatient and each.request.has_left() for each in oldest)
             if left >= max(_LEAST_HUNG, len(oldest) / 2):
                 with lock:
                     isolator.isolate_hung(now, usage)

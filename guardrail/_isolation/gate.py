@@ -96,7 +96,7 @@ class UsageGate(Gate):
         isolator, queued = self._isolator, permit.queued
         if isolator.own.size or isolator.of_server.size:
             isolator.note_wait(now, usage, permit.arrived - queued, queued, inside)
-        if (waited := queued + inside) < LONG:
+        if (waited := queued + inside) < LONG or permit.is_impatient:
             return
         usage.is_held = permit.held > 0
         is_inside, is_too_long = inside > queued, waited > self._use.timeout
@@ -179,7 +179,7 @@ class IsolationGate(UsageGate):
             is_harmful |= waited > timeout / 4 and stuck_for > timeout / 2
         elif now - wait.since > _FITS_AFTER and not is_harmful:
             return None
-        if permit.client_left and not wait.has_left:
+        if permit.client_left and not (wait.has_left or permit.is_impatient):
             wait.has_left = True
             is_harmful |= isolator.waiters_who_left.left(now, waited)
         if not is_harmful:

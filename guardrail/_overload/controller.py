@@ -39,6 +39,7 @@ class Arrival:
     queued: float = 0.0  # its wait before the guard, and for a thread
     held: float = 0.0  # and under the adaptive limit
     has_left: bool = False
+    is_impatient: bool = False  # see `Passage`
 
     def timeout(self) -> float:
         own = max(CLIENT_TIMEOUT, _TIMEOUT_IN_LATENCIES * self.load.baseline)
@@ -168,6 +169,8 @@ class Overload:
         self, now: float, arrival: Arrival, after: float, inside: float = 0
     ) -> None:
         """Records that a client left `after` so many seconds, some spent `inside` the app."""
+        if arrival.is_impatient:
+            return
         limiter = self.limiter
         held = arrival.held if limiter.limit else 0.0  # a limit that was lifted was wrong
         queued = max(arrival.queued + held + inside, self._waited(arrival))

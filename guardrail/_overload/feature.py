@@ -70,7 +70,7 @@ class OverloadControl(Feature):
             takes_turns = blocks_a_thread and not self._context.pool.has_a_loop
             thread = get_native_id() if takes_turns else 0
             facts = is_write, blocks_a_thread, client_timeout, thread
-            return Arrival(load, own_level, client, *facts)
+            return Arrival(load, own_level, client, *facts, is_impatient=permit.is_impatient)
 
         arguments, is_enforced = (self._context, self.controllers[mode], refusals), mode != "shadow"
         shed, hold = ShedGate(*arguments), HoldGate(*arguments)

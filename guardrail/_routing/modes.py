@@ -16,6 +16,7 @@ from guardrail._rules.rule import BUDGETS, Limits, Rule
 
 WHOLE_APP = "*"
 _PROTECTING = "breaker", "response_timeout", "cache"
+_ONLY_IF_ENFORCED = "response_timeout", "cancel_on_disconnect", "deadline_header"
 _Given = dict[str, Any]
 
 
@@ -80,9 +81,12 @@ def shadow_settings(budgets: Sequence[BoundRule], is_health_check: bool) -> Rule
     )
     adaptive = whole.adaptive and defining_rule(budgets, "adaptive").mode == "shadow"
     has_budgets = any(each.limits_in("shadow") for each in budgets)
-    if not (breaker or adaptive or has_budgets):
+    is_on_trial = defining_rule(budgets, "deadline_header").mode == "shadow"
+    header = whole.deadline_header if is_on_trial else None
+    if not (breaker or adaptive or has_budgets or header):
         return None
-    return whole.model_copy(update={"breaker": breaker, "adaptive": adaptive, "mode": "shadow"})
+    on_trial = {"breaker": breaker, "adaptive": adaptive, "deadline_header": header}
+    return whole.model_copy(update=on_trial | {"mode": "shadow"})
 
 
 def is_guarded(settings: Rule) -> bool:
@@ -97,7 +101,7 @@ def _as_enforced(budgets: Sequence[BoundRule]) -> Iterator[tuple[_Given, bool]]:
         if given.get("mode") == "shadow":
             given = given | {"mode": "enforce"} if is_outermost else {}
         if budget.mode != "enforce":
-            given.pop("response_timeout", None)
+            given = {k: v for k, v in given.items() if k not in _ONLY_IF_ENFORCED}
             if limits.adaptive and (is_outermost or "adaptive" in limits.model_fields_set):
                 given["adaptive"] = False
         if limits.breaker and budget.breaker_mode() == "shadow":

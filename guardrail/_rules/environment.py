@@ -17,7 +17,7 @@ _NOT_SETTINGS = RULES_FILE, f"{PREFIX}STATE_DIR"
 _ONLY_IN_CODE = "functions", "on_event", "route_name", "clock"
 _TEXTS = "name", "secret", "mode", "body", "html"  # even if they look like a number or a switch
 _LISTS = "trusted_proxies", "cors_origins", "exempt", "failure_statuses", "count_statuses"
-_SWITCHES = "adaptive", "breaker"
+_SWITCHES = "adaptive", "breaker", "cancel_on_disconnect"
 _WORDS = "true", "false", "yes", "no", "on", "off"
 _SERVICE_LINK = re.compile(r"(.*?)_(?:SERVICE_HOST|SERVICE_PORT(?:_\w+)?|PORT(?:_\d+_\w+)?)")
 _CREDENTIALS = re.compile(r"(?<=://)(?!\[user:)\S*@")

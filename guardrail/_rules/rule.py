@@ -17,6 +17,7 @@ from guardrail._config.values import (
     Choice,
     Count,
     DurationLike,
+    HeaderName,
     Mode,
     Name,
     OptionalDuration,
@@ -94,6 +95,8 @@ class Limits(CallLimits):
     release: Choice[Release] = "end"
     response_timeout: OptionalDuration = default(None)
     client_timeout: OptionalDuration = default(None)
+    deadline_header: Converted[str | Literal[False] | None, OrOff[HeaderName]] = default(None)
+    cancel_on_disconnect: StrictBool = False
     stall_timeout: OptionalDuration = default(10.0)
     timed_until: Choice[TimedUntil] = "response"
 

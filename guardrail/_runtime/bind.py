@@ -22,6 +22,7 @@ from guardrail._core.gate import Gate
 from guardrail._core.queue import LEVELS
 from guardrail._core.refusal import Cors, Refusals
 from guardrail._core.route import Route, RouteOptions
+from guardrail._deadline.gate import HeaderGate, QueueWaitGate
 from guardrail._fallback.gate import ErrorFallbackGate
 from guardrail._isolation.feature import RouteIsolation
 from guardrail._overload.feature import OverloadControl
@@ -210,6 +211,7 @@ class Binder:
             else [override, *extra, *circuits, rate]
         )
         row = [
+            self._deadline_gate(rules, refusals) if own else None,
             cache.first,
             PriorityGate(priority, self.context.reporter) if priority else None,
             self.isolation.first_gate(mode) if shed else None,
@@ -294,6 +296,14 @@ class Binder:
         counters = self.context.counters(route)
         return ErrorFallbackGate(fallback, method, counters, is_shadow=rule.mode == "shadow")
 
+    def _deadline_gate(self, rules: ResolvedRules, refusals: Refusals) -> Gate | None:
+        settings, read_wait = rules.settings, self.overload.read_wait
+        if header := settings.deadline_header:
+            rule = defining_rule(rules.budgets, "deadline_header").name
+            return HeaderGate(refusals, header, rule, settings.client_timeout, read_wait)
+        is_unread = not (settings.adaptive or (rules.shadow and rules.shadow.settings.adaptive))
+        return QueueWaitGate(read_wait) if settings.client_timeout and is_unread else None
+
     def _is_in_a_guarded_pool(self, rules: ResolvedRules, method: str) -> bool:
         """Returns whether a route that is never isolated itself counts in others' isolation."""
         outermost = self.rules[WHOLE_APP]
@@ -311,6 +321,11 @@ class Binder:
             else SERVER_ERRORS,
             times_first_chunk=settings.timed_until == "first_chunk",
             response_timeout=settings.response_timeout if rules.is_guarded else None,
+            cancel_on_disconnect=settings.cancel_on_disconnect and rules.is_guarded,
+            may_cancel=rules.is_guarded
+            and bool(settings.response_timeout or settings.cancel_on_disconnect),
+            client_timeout=settings.client_timeout,
+            deadline_header=settings.deadline_header,
             stall_timeout=settings.stall_timeout,
             fallback=settings.fallback,
             cors=self._cors,

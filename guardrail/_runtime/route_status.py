@@ -11,7 +11,7 @@ from guardrail._routing.overrides import Override
 from guardrail._routing.rulebook import ResolvedRules
 from guardrail._shared.store import Store
 
-POLICIES = ("overload", "breaker", "cap", "rate_limit", "cache", "fallback")
+POLICIES = ("overload", "breaker", "cap", "rate_limit", "cache", "fallback", "deadline")
 _MOST_CAPS = 8  # of one route, that snapshots name
 
 

@@ -29,7 +29,9 @@ class ShadowGate(Gate):
     def enter(self, permit: Passage, now: float) -> Wait | None:
         if self in permit.tokens:
             return None
-        permit.tokens[self] = prediction = _Prediction(Permit(self.route, permit.request))
+        second = Permit(self.route, permit.request)
+        second.is_impatient = permit.is_impatient
+        permit.tokens[self] = prediction = _Prediction(second)
         return prediction
 
     def undo(self, permit: Passage, now: float) -> None:

@@ -79,7 +79,7 @@ class Guardrail(Middleware):
         permit, token = exchange.permit, set_current(exchange)
         try:
             step = permit.admit()
-            if step is None and is_http and not permit.route.options.response_timeout:
+            if step is None and is_http and not permit.route.options.may_cancel:
                 await self.app(scope, exchange.receive, exchange.send)
             elif isinstance(step, Refusal):
                 await exchange.refuse(step)

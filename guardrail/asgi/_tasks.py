@@ -1,13 +1,17 @@
-"""The longer way for an ASGI request. A pause and a deadline each need a second task."""
+"""The longer way for an ASGI request. A pause, a time limit and a watch each need a task."""
+
+from contextlib import nullcontext
+from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
 
-from guardrail._adapter.asgi import App
+from guardrail._adapter.asgi import App, Receive, Send
 from guardrail._core.drivers import drive_async
 from guardrail._core.refusal import Refusal
 from guardrail._core.waits import Pause, Wait
 from guardrail.asgi._deadline import Deadline
+from guardrail.asgi._disconnect import DisconnectWatch
 from guardrail.asgi._exchange import Exchange
 from guardrail.asgi._read_ahead import ReadAhead
 
@@ -17,7 +21,7 @@ async def run_after_waits(app: App, exchange: Exchange, first: Wait | None) -> N
     step = await drive_async(exchange.permit, first, _take_if_brief)
     if isinstance(step, Refusal):
         await exchange.refuse(step)
-    elif step or exchange.permit.route.options.response_timeout:
+    elif step or exchange.permit.route.options.may_cancel:
         await _run_with_tasks(app, exchange, step)
     else:
         await exchange.run(app)
@@ -64,11 +68,20 @@ async def _wait_for_turn(exchange: Exchange, first: Pause, tasks: TaskGroup) -> 
 
 
 async def _run(app: App, exchange: Exchange, tasks: TaskGroup) -> None:
-    seconds = exchange.permit.route.options.response_timeout
-    if not seconds or exchange.answer or exchange.raw["type"] != "http":
+    options = exchange.permit.route.options
+    if not options.may_cancel or exchange.answer or exchange.raw["type"] != "http":
         await exchange.run(app)
         return
-    deadline = Deadline(exchange, seconds)
-    tasks.start_soon(deadline.watch)
-    with deadline.handler:
-        await app(exchange.raw, deadline.receive, deadline.send)
+    receive: Receive = exchange.receive
+    send: Send = exchange.send
+    deadline = watch = None
+    if options.response_timeout:
+        deadline = Deadline(exchange, options.response_timeout)
+        receive, send = deadline.receive, deadline.send
+        tasks.start_soon(deadline.watch)
+    if options.cancel_on_disconnect:
+        watch = DisconnectWatch(exchange)
+        send = partial(watch.send, send)
+        tasks.start_soon(watch.watch)
+    with deadline.handler if deadline else nullcontext(), watch.handler if watch else nullcontext():
+        await app(exchange.raw, receive, send)

@@ -2,11 +2,12 @@
 
 from typing import Any, Self
 
-from guardrail._adapter.exchange import current
-from guardrail._core.counters import FAILURE
+from guardrail._adapter.exchange import BaseExchange, current
+from guardrail._core.counters import ABANDONED, FAILURE
 from guardrail._core.permit import Permit
 from guardrail._core.request import Request
 from guardrail._core.route import Route
+from guardrail._deadline.deadline import Deadline
 from guardrail.outbound._judge import Judge
 
 
@@ -15,6 +16,10 @@ class Attempt(Request):
 
     As a context manager it releases the permit, unless something that outlasts it has `kept` it.
     """
+
+    made_for: BaseExchange | None
+    deadline: Deadline | None = None  # its request's, if that comes before the call's time-out
+    is_cut_short = False  # by a deadline, so its end says nothing of the dependency
 
     def __init__(self, route: Route, judge: Judge, blocks_a_thread: bool) -> None:
         self.permit, self._judge = Permit(route, self), judge
@@ -33,8 +38,17 @@ class Attempt(Request):
         if not isinstance(error, Exception):
             return False
         outcome = self._judge.outcome_of(error, self.permit.route.context.reporter)
-        self.permit.record(outcome)
+        self.record(outcome)
         return outcome == FAILURE
+
+    def record(self, outcome: int) -> None:
+        """Counts an outcome. A failure once the deadline is over counts like a cancellation."""
+        if outcome == FAILURE and not self.is_cut_short:
+            if self.deadline and self.deadline.was_read:
+                self.is_cut_short = self.deadline.is_over()
+            elif self.made_for and (deadline := self.made_for.deadline()):
+                self.is_cut_short = deadline.is_to_blame()  # the code may use `time_left` itself
+        self.permit.record(ABANDONED if self.is_cut_short and outcome == FAILURE else outcome)
 
     def release(self) -> None:
         """Releases the permit. The collector may be the caller, and so the store's lock be held."""

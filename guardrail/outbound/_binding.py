@@ -23,6 +23,7 @@ from guardrail._runtime.route_status import RouteStatus
 from guardrail._runtime.runtime import Runtime
 from guardrail._runtime.serving import serving
 from guardrail._shared.status import Holdoff, hold_off, holdoff_name
+from guardrail.outbound._deadline import CallDeadlineGate
 from guardrail.outbound._holdoff import HoldoffGate
 from guardrail.outbound._judge import Judge
 from guardrail.outbound._pool import ThreadPool
@@ -40,6 +41,7 @@ class Bound(NamedTuple):
     unguarded: Route
     breaker: BreakerGate | None
     retries: RetryBudget | None
+    mode: Mode
 
 
 class Binding:
@@ -136,10 +138,9 @@ class Binding:
         context, key, rule = binder.context, self.key, self._overridden(binder)
         bound = BoundRule(key, key, rule, rule.mode)
         binder.caps.resize(key, next(iter(bound.caps()), None))  # an override's cap goes with it
-        holdoff: dict[Mode, list[Gate]] = {
-            rule.mode: [HoldoffGate(context.store.record(Holdoff, key))]
-        }
-        route = binder.route(ResolvedRules.of(key, (bound,)), "GET", holdoff)
+        own: list[Gate] = [CallDeadlineGate()] if self.settings.use_deadline else []
+        own.append(HoldoffGate(context.store.record(Holdoff, key)))
+        route = binder.route(ResolvedRules.of(key, (bound,)), "GET", {rule.mode: own})
         if not route.is_counted:
             RouteStatus().publish(context.store, key)
         if rule.total_cap and rule.total_cap.scope == "cluster" and not context.redis:
@@ -147,7 +148,7 @@ class Binding:
         breaker = next((each for each in route.gates if isinstance(each, BreakerGate)), None)
         retry = self.settings.retry
         retries = RetryBudget(retry, context.store.record(RetryRecord, key)) if retry else None
-        return Bound(route, Route(context, key, is_counted=True), breaker, retries)
+        return Bound(route, Route(context, key, is_counted=True), breaker, retries, rule.mode)
 
     def _overridden(self, binder: Binder) -> Rule:
         rule = self._rule

@@ -16,8 +16,9 @@ from guardrail.outbound._running import admit, admit_async, check_blocking_use
 class GuardedBlock:
     """What `Dependency.guarded()` returns. It serves one `with` or `async with`."""
 
-    def __init__(self, binding: Binding, timeout: float | None) -> None:
-        self._binding, self._timeout = binding, timeout
+    def __init__(self, binding: Binding, timeout: float | None, may_cancel: bool = False) -> None:
+        """`may_cancel` is false where no time-out is wanted, not even a deadline's."""
+        self._binding, self._timeout, self._may_cancel = binding, timeout, may_cancel
         self._attempt: Attempt | None = None
         self._scope: anyio.CancelScope | None = None
 
@@ -40,8 +41,8 @@ class GuardedBlock:
         with self._begin(blocks_a_thread=False) as attempt:
             await admit_async(self._call, attempt)
             attempt.kept = True
-        if self._timeout:
-            self._scope = anyio.move_on_after(self._call.time_left()).__enter__()
+        if self._may_cancel and (left := self._call.time_left()) is not None:
+            self._scope = anyio.move_on_after(left).__enter__()
 
     async def __aexit__(
         self, kind: Any, error: BaseException | None, traceback: Any
@@ -49,7 +50,7 @@ class GuardedBlock:
         assert self._attempt
         try:
             if self._scope and self._scope.__exit__(kind, error, traceback):
-                self._call.timed_out(self._attempt)
+                self._call.record_lateness(self._attempt)
                 raise self._call.timeout_error() from None
             return self.__exit__(kind, error, traceback)
         finally:

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from guardrail._adapter.exchange import current, noted
 from guardrail._breaker.gate import after_cool_down
 from guardrail._core.context import GuardContext
-from guardrail._core.counters import FAILURE, REASONS, SUCCESS
-from guardrail._core.refusal import LimitRefused, Refusal, Refused
+from guardrail._core.counters import ABANDONED, DEADLINE, FAILURE, REASONS, SUCCESS
+from guardrail._core.refusal import LimitRefused, Refusal, Refused, soon
 from guardrail._core.route import Route
 from guardrail._core.waits import Pause
+from guardrail._deadline.deadline import Deadline
+from guardrail._deadline.timed_out import CallerTimedOut, TimedOut, is_callers, timed_out_in
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import Binding, checking
 from guardrail.outbound._judge import Judge
@@ -35,6 +37,10 @@ class Call:
     _value: Any = None
     _error: Exception | None = None
     _has_result = False
+    has_deadline = False  # its request has one, and it keeps to that
+    deadline: Deadline | None = None  # that one, if it comes before the time-out
+    _first_due: Deadline | None = None  # the same, but also in shadow mode
+    _is_cut_short = False
 
     def __init__(self, binding: Binding, timeout: float | None, judge: Judge | None = None) -> None:
         self._judge = judge or binding.judge
@@ -44,19 +50,31 @@ class Call:
         self.start_clock()
 
     def start_clock(self) -> None:
-        self._deadline = time.monotonic() + self.timeout if self.timeout else None
+        """Gives it its time-out from now on, or less if its request's deadline comes first."""
+        seconds = self.timeout
+        exchange = current.get() if self.settings.use_deadline else None
+        if exchange and (deadline := exchange.deadline()):
+            left = deadline.time_left()
+            self._first_due = deadline if seconds is None or left < seconds else None
+            self.has_deadline = self.binding.bound().mode == "enforce"
+            if self.has_deadline and self._first_due:
+                self.deadline, seconds, deadline.was_read = deadline, left, True
+        self._due = None if seconds is None else time.monotonic() + seconds
 
     def time_left(self) -> float | None:
-        return None if self._deadline is None else max(0.0, self._deadline - time.monotonic())
+        return None if self._due is None else max(0.0, self._due - time.monotonic())
 
     def attempt(self, blocks_a_thread: bool) -> Attempt:
         self._bound = bound = self.binding.bound()
         route = bound.unguarded if self._is_health_check else bound.route
-        return self.new_attempt(route, blocks_a_thread)
+        attempt = self.new_attempt(route, blocks_a_thread)
+        attempt.deadline = self._first_due
+        return attempt
 
     def shorten(self, pause: Pause) -> Pause:
         """Fits a pause into the time that is left. Raises `Refused` if that would break a rate."""
-        if (left := self.time_left()) is not None and pause.seconds >= left:
+        left = None if self.deadline else self.time_left()  # a gate keeps to a deadline
+        if left is not None and pause.seconds >= left:
             if pause.waiter is None:
                 raise noted(Refused("rate_limit", ceil(pause.seconds), self.settings.name))
             pause.seconds = left
@@ -65,6 +83,8 @@ class Call:
     def admitted(self, attempt: Attempt, step: Refusal | Pause | None) -> bool:
         """Raises `Refused` for a refusal. Returns whether a health check must come first."""
         if isinstance(step, Refusal):
+            if step.reason == DEADLINE:
+                self.miss_deadline()
             raise noted(Refused(REASONS[step.reason], step.retry_after, self.settings.name))
         self._attempts += 1
         if attempt.made_for:
@@ -76,10 +96,13 @@ class Call:
             return False
         return self.binding.healthy_in != probe_round
 
-    def health_checked(self, attempt: Attempt, result: object) -> None:
+    def health_checked(self, attempt: Attempt, result: object, is_late: bool) -> None:
         """Raises `Refused` unless the check passed. `result` is what it returned or raised."""
         route, breaker = attempt.permit.route, self._bound.breaker
-        if result is None or (result and not isinstance(result, Exception)):
+        if self.deadline and (is_late or self.deadline.is_over()):  # it has had no fair chance
+            self.miss_deadline()
+            raise noted(Refused("deadline", soon(), self.settings.name))
+        if not is_late and (result is None or (result and not isinstance(result, Exception))):
             self.binding.healthy_in = self._probe_round(attempt)
             return
         if isinstance(result, Exception):
@@ -95,7 +118,7 @@ class Call:
 
     def returned(self, attempt: Attempt, value: Any) -> float | None:
         failed = self.is_bad(attempt, value)
-        attempt.permit.record(FAILURE if failed else SUCCESS)
+        attempt.record(FAILURE if failed else SUCCESS)
         self._note(value, None, failed)
         asked_for = self.asks_to_wait(value)
         if failed or asked_for is not None:
@@ -103,13 +126,15 @@ class Call:
         return None
 
     def raised(self, attempt: Attempt, error: Exception) -> float | None:
+        if self.deadline and self.deadline.is_over() and self.is_a_timeout(error):
+            return self.timed_out(attempt)
         failed = attempt.raised(error)
         rejected = attempt.permit.outcome == SUCCESS and self._judge.excuses_as_rejected(error)
         self._note(None, error, failed or rejected or isinstance(error, Refused))
         return self._retry(attempt, 0.0, error) if failed else None
 
     def timed_out(self, attempt: Attempt) -> float | None:
-        attempt.permit.record(FAILURE)
+        self.record_lateness(attempt)
         self._note(None, self.timeout_error(), True)
         return None
 
@@ -118,6 +143,16 @@ class Call:
         if not self._has_result:
             self._note(None, refused, True)
         return None
+
+    def record_lateness(self, attempt: Attempt) -> None:
+        """Counts an attempt whose time is up: a failure, unless a deadline has left it less."""
+        attempt.permit.record(ABANDONED if self.deadline else FAILURE)
+
+    def miss_deadline(self) -> None:
+        """Records that it ends because of its request's deadline."""
+        self._is_cut_short = True
+        if (exchange := current.get()) and (deadline := exchange.deadline()):
+            deadline.was_read = deadline.was_missed = True
 
     def forget_result(self) -> None:
         self._value, self._has_result = None, False
@@ -132,9 +167,11 @@ class Call:
 
     def to_share(self, error: Exception | None) -> Result | None:
         """Returns its result, unless that holds only for its own caller."""
-        if isinstance(error, Refused) and (
-            isinstance(error, LimitRefused) or error.reason == "circuit_open"
-        ):
+        # A breaker may be open for one client only, and another may have more time.
+        reason = error.reason if isinstance(error, Refused) else None
+        if self._is_cut_short or reason in ("circuit_open", "deadline"):
+            return None
+        if isinstance(error, LimitRefused) or is_callers(error):
             return None
         return Result(self._value, error, error.__traceback__ if error else None, self.failed)
 
@@ -145,12 +182,19 @@ class Call:
             noted(error)
         elif exchange := current.get():
             exchange.note_work(self.settings.name)
+            exchange.is_special |= timed_out_in(error) is not None
         self._note(value, None if error is None else error.with_traceback(traceback), failed)
         del result, error, traceback  # see `result`
         return self.result()
 
     def timeout_error(self) -> Exception:
-        return TimeoutError(f"{self.settings.name} did not answer within {self.timeout:g} s")
+        if exchange := current.get():
+            exchange.is_special = True  # so that it looks behind a 500
+        if self.deadline:
+            self.miss_deadline()
+        when = "before the request's deadline" if self.deadline else f"within {self.timeout:g} s"
+        kind = CallerTimedOut if self.deadline and self.deadline.is_callers else TimedOut
+        return self.new_timeout(kind(f"{self.settings.name} did not answer {when}"))
 
     def _probe_round(self, attempt: Attempt) -> tuple[GuardContext, int] | None:
         breaker = self._bound.breaker
@@ -162,6 +206,9 @@ class Call:
 
     def _retry(self, attempt: Attempt, asked_for: float, error: Exception | None) -> float | None:
         retry, route, retries = self.settings.retry, self._bound.route, self._bound.retries
+        if attempt.is_cut_short:
+            self.miss_deadline()
+            return None
         if not (retry and retries and self.may_repeat(error)):
             return None
         delay, left = backoff(retry, self._attempts, asked_for, random()), self.time_left()
@@ -174,6 +221,13 @@ class Call:
 
     def new_attempt(self, route: Route, blocks_a_thread: bool) -> Attempt:
         return Attempt(route, self._judge, blocks_a_thread)
+
+    def new_timeout(self, message: str) -> Exception:
+        return TimeoutError(message)
+
+    def is_a_timeout(self, error: Exception) -> bool:
+        """Returns whether it is a time-out of the client library, which a deadline shortens."""
+        return False
 
     def is_bad(self, attempt: Attempt, value: Any) -> bool:
         try:

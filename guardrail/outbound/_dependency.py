@@ -144,8 +144,9 @@ class Dependency:
     def guarded(self, *, timeout: DurationLike | Literal[False] | None = None) -> GuardedBlock:
         """Counts a `with` or `async with` block as one call. A block is never retried."""
         if timeout is None:
-            return GuardedBlock(self._binding, self._binding.settings.timeout)
-        return GuardedBlock(self._binding, Protection.read({"timeout": timeout}).timeout)
+            return GuardedBlock(self._binding, self._binding.settings.timeout, may_cancel=True)
+        seconds = Protection.read({"timeout": timeout}).timeout
+        return GuardedBlock(self._binding, seconds, may_cancel=bool(seconds))
 
     def snapshot(self) -> RouteSnapshot:
         """Returns its live figures, which stand under "dependency:NAME" in a guard's snapshot."""

@@ -5,8 +5,10 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+from guardrail._adapter.exchange import current
 from guardrail._core.counters import REASONS
 from guardrail._core.route import Route
+from guardrail._deadline.deadline import read_header, write_header
 from guardrail.outbound._account import account_of
 from guardrail.outbound._attempt import Attempt
 from guardrail.outbound._binding import Binding
@@ -16,6 +18,7 @@ from guardrail.outbound._settings import Exceptions
 
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 _COME_BACK_LATER = (429, 503)
+_SHORTEST = 0.001  # a socket takes a time-out of 0 to mean that it must not block
 # A guarded service that refuses one request for these reasons is still serving others.
 _FOR_ONE_REQUEST = frozenset(REASONS) - {"rate_limit", "circuit_open"}
 
@@ -43,9 +46,29 @@ class HttpCall(Call):
 
     def returned(self, attempt: Attempt, value: Any) -> float | None:
         seconds = min(self.asks_to_wait(value) or 0.0, self.settings.max_retry_after or 0.0)
-        if seconds and value.headers.get("Guardrail-Reason") not in _FOR_ONE_REQUEST:
+        reason = value.headers.get("Guardrail-Reason")
+        if seconds and reason not in _FOR_ONE_REQUEST:
             self.binding.hold_off(attempt.account(), seconds)
+        # If the header held the call's own time-out, it is the dependency that was too slow.
+        if reason == "deadline" and (self.deadline or not self.has_deadline):
+            attempt.is_cut_short = True
+            self.miss_deadline()
         return super().returned(attempt, value)
+
+    def deadline_headers(self) -> dict[str, str]:
+        """Returns the header that tells the dependency how long this call will wait, if any."""
+        exchange, left = current.get(), self.time_left()
+        if left is None or not (name := exchange and exchange.deadline_header()):
+            return {}
+        own = read_header(self.request.headers.get(name))
+        return {name: write_header(left if own is None else min(left, own))}
+
+    def shortened(self, seconds: float | None) -> float | None:
+        """Returns one of the client library's time-outs, so that it ends by the deadline."""
+        if not self.deadline:
+            return seconds
+        left = max(_SHORTEST, self.time_left() or 0.0)
+        return left if seconds is None else min(seconds, left)
 
     def is_bad(self, attempt: Attempt, value: Any) -> bool:
         return value.status_code in attempt.permit.route.options.failure_statuses or super().is_bad(

@@ -10,7 +10,6 @@ from typing import Any
 import anyio
 
 from guardrail._config.errors import ConfigError, Problem
-from guardrail._core.counters import FAILURE
 from guardrail._core.drivers import drive, drive_async
 from guardrail._core.refusal import Refused
 from guardrail._core.waits import Pause
@@ -59,7 +58,7 @@ def admit(call: Call, attempt: Attempt) -> None:
     ended = drive(attempt.permit, step, partial(_take_pause, call)) if step else None
     if call.admitted(attempt, ended):
         result = _invoke(call, attempt, partial(_check_health, call), lambda late: None)
-        call.health_checked(attempt, result is not _LATE and result)
+        call.health_checked(attempt, result, is_late=result is _LATE)
 
 
 async def admit_async(call: Call, attempt: Attempt) -> None:
@@ -69,7 +68,7 @@ async def admit_async(call: Call, attempt: Attempt) -> None:
     )
     if call.admitted(attempt, ended):
         result = await _invoke_async(call, partial(_check_health_async, call))
-        call.health_checked(attempt, result is not _LATE and result)
+        call.health_checked(attempt, result, is_late=result is _LATE)
 
 
 def _take_pause(call: Call, pause: Pause) -> bool:
@@ -145,7 +144,7 @@ def _invoke(
         if wait([future], call.time_left()).done:
             attempt.kept = False
             return future.result()
-        attempt.permit.record(FAILURE)  # now, or an end just after this would count as abandoned
+        call.record_lateness(attempt)  # now, or an end just after this would count as abandoned
         return _LATE
     finally:
         if attempt.kept:

@@ -73,6 +73,7 @@ class DependencySettings(CallLimits):
     name: Name = Field(kw_only=False)
     isolation: Choice[Literal["semaphore", "thread"]] = "semaphore"
     timeout: OptionalDuration = default(None)
+    use_deadline: StrictBool = False
     retry: Converted[Retry | bool | None, OrOff[_Retry]] = default(None)
     rate_limit: Converted[str | RateLimit | Sequence[RateLimit] | None, _RateLimits] = default(())
     max_retry_after: OptionalDuration = default(60.0)

@@ -8,7 +8,7 @@ import copy
 import ssl
 import sys
 import weakref
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     import httpx
 else:
     httpx = import_module("httpx2" if find_spec("httpx2") and not find_spec("httpx") else "httpx")
+
+_PHASES = "connect", "read", "write", "pool"
 
 
 class _Inner:
@@ -71,7 +73,7 @@ class GuardedTransport(_Guarded, httpx.BaseTransport):
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         call = _Call(self._binding, request)
-        send = partial(self._inner.of(call.library).handle_request, request)
+        send = partial(call.send_with, self._inner.of(call.library).handle_request)
         response: httpx.Response = run(call, send)
         return response
 
@@ -88,7 +90,7 @@ class AsyncGuardedTransport(_Guarded, httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         call = _Call(self._binding, request)
-        send = partial(self._inner.of(call.library).handle_async_request, request)
+        send = partial(call.send_with, self._inner.of(call.library).handle_async_request)
         response: httpx.Response = await run_async(call, send)
         return response
 
@@ -113,10 +115,24 @@ class _Call(HttpCall):
     def never_connected(self, error: Exception | None) -> bool:
         return isinstance(error, self.library.ConnectError | self.library.ConnectTimeout)
 
-    def timeout_error(self) -> Exception:
-        message = str(super().timeout_error())
+    def send_with(self, handle: Callable[[Any], Any]) -> Any:
+        """Sends the request. Under a deadline it is a copy, as the caller may send it again."""
+        if not self.has_deadline:
+            return handle(self.request)
+        request = object.__new__(type(self.request))  # `copy` would drop its stream
+        vars(request).update(vars(self.request), headers=self.request.headers.copy())
+        request.headers.update(self.deadline_headers())
+        given = request.extensions.get("timeout", {})
+        timeouts = {phase: self.shortened(given.get(phase)) for phase in _PHASES}
+        request.extensions = {**request.extensions, "timeout": timeouts}
+        return handle(request)
+
+    def new_timeout(self, message: str) -> Exception:
         error: Exception = self.library.ReadTimeout(message, request=self.request)
         return error
+
+    def is_a_timeout(self, error: Exception) -> bool:
+        return isinstance(error, self.library.TimeoutException)
 
     def hand_over(self, attempt: Attempt, value: httpx.Response) -> None:
         if not value.is_closed:

@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import requests
@@ -29,10 +28,20 @@ class GuardedAdapter(HTTPAdapter):
         super().__init__(**options)
 
     def send(
-        self, request: requests.PreparedRequest, *args: Any, **kwargs: Any
+        self,
+        request: requests.PreparedRequest,
+        stream: bool = False,
+        timeout: Any = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> requests.Response:
         call = _Call(self._binding, request, isinstance(request.body, bytes | str | None))
-        response: requests.Response = run(call, partial(super().send, request, *args, **kwargs))
+        send = super().send
+
+        def attempt() -> requests.Response:
+            return send(call.to_send(), stream, call.timeouts(timeout), *args, **kwargs)
+
+        response: requests.Response = run(call, attempt)
         return response
 
 
@@ -57,8 +66,30 @@ class _Call(HttpCall):
         )
         return isinstance(getattr(cause, "reason", None), urllib3.exceptions.ConnectTimeoutError)
 
-    def timeout_error(self) -> Exception:
-        return requests.ReadTimeout(str(super().timeout_error()), request=self.request)
+    def to_send(self) -> Any:
+        """Returns the request. Under a deadline it is a copy, as the caller may send it again."""
+        if not self.has_deadline:
+            return self.request
+        request = self.request.copy()
+        request.headers.update(self.deadline_headers())
+        return request
+
+    def timeouts(self, given: Any) -> Any:
+        """Returns a time-out of any form that requests takes, so that it ends by the deadline."""
+        if not self.deadline:
+            return given
+        if not isinstance(given, urllib3.Timeout):
+            connect, read = given if isinstance(given, tuple) else (given, given)
+            given = urllib3.Timeout(connect=connect, read=read)
+        timeouts = given.clone()
+        timeouts.total = self.shortened(given.total)
+        return timeouts
+
+    def new_timeout(self, message: str) -> Exception:
+        return requests.ReadTimeout(message, request=self.request)
+
+    def is_a_timeout(self, error: Exception) -> bool:
+        return isinstance(error, requests.Timeout)
 
     def hand_over(self, attempt: Attempt, value: requests.Response) -> None:
         if type(value.raw) is urllib3.HTTPResponse and not value.raw.isclosed():

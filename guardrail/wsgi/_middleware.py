@@ -129,6 +129,12 @@ def _asgi_only(path: tuple[str, ...], limits: Limits) -> Iterable[Problem]:
             f"{limits.response_timeout:g}s cannot work, as a WSGI handler cannot be cancelled; use "
             "Breaker(slow_call_duration=...) with max_concurrency, and the server's own time-out",
         )
+    if limits.cancel_on_disconnect:
+        yield Problem(
+            (*path, "cancel_on_disconnect"),
+            "True cannot work, as a WSGI handler cannot be cancelled; "
+            "set client_timeout, and stop when guardrail.time_left() is 0",
+        )
     values = {
         "rate_limit": [value for each in limits.rate_limit for value in each.given().values()],
         "priority": [limits.priority],

@@ -11,6 +11,7 @@ const REASONS = {
   rate_limit: "rate limit",
   client_concurrency: "one client's cap",
   isolated: "isolated",
+  deadline: "out of time",
 };
 const BARS = ["served", ...Object.keys(REASONS), "failed", "ignored", "abandoned"];
 
