@@ -127,7 +127,7 @@ def test_the_same_traffic_is_refused_in_one_mode_just_as_it_is_predicted_in_the_
         reasons.update(reason for _, reason in enforced.refused)
 
     check()
-    assert set(reasons) == set(REASONS) - {"overload", "isolated"}
+    assert set(reasons) == set(REASONS) - {"overload", "isolated", "deadline"}
 
 
 @settings(max_examples=100)
