@@ -12,6 +12,7 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 # Frameworks type these three in ways of their own, and all of them should fit.
 App = Callable[[Any, Any, Any], Awaitable[None]]
+BODIES = {"http.response.body", "http.response.zerocopysend", "http.response.pathsend"}
 
 
 def header(scope: Mapping[str, Any], name: str) -> str | None:

@@ -91,6 +91,9 @@ class BaseExchange(Request, Transfer):
         found = (deadline_of(x.permit, x._queue_wait, x.waits.runtime) for x in self._and_outer())
         return min(filter(None, found), key=Deadline.time_left, default=None)
 
+    def time_left(self) -> float | None:
+        return deadline.time_left() if (deadline := self.deadline()) else None
+
     def deadline_header(self) -> str | None:
         names = (each.permit.route.options.deadline_header for each in self._and_outer())
         return next(filter(None, names), None)

@@ -66,7 +66,9 @@ class CacheGate(Gate):
         return step
 
     def stand_in(self, permit: Passage, status: int, reason: str) -> Response | None:
-        lookup: Lookup | None = permit.tokens.get(Lookup)
+        # The two refer to each other, and would wait for the collector.
+        take = permit.tokens.pop if permit.is_released else permit.tokens.get
+        lookup: Lookup | None = take(Lookup, None)
         return lookup.stand_in(permit.clock(), reason) if lookup else None
 
     def undo(self, permit: Passage, now: float) -> None:
@@ -75,7 +77,7 @@ class CacheGate(Gate):
             lookup.leave()
 
     def left(self, permit: Passage, now: float) -> None:
-        if lookup := permit.tokens.get(Lookup):
+        if lookup := permit.tokens.pop(Lookup, None):
             lookup.leave()
         else:
             self._use.counters.cache[BYPASS] += 1

@@ -6,6 +6,7 @@ them leads next. Use it under the thread lock, but for the methods that take tha
 
 from collections.abc import Hashable
 from http import HTTPStatus
+from math import inf
 from typing import NamedTuple
 
 from guardrail._cache.keys import Asked
@@ -13,10 +14,19 @@ from guardrail._cache.settings import ResponseCache
 from guardrail._cache.sharing import Terms, terms_of
 from guardrail._cache.store import Flight, Known, ResponseStore, Stored, Unshared
 from guardrail._core.context import GuardContext
-from guardrail._core.counters import CACHE_RESULTS, FAILURE, IGNORED, Counters
+from guardrail._core.counters import (
+    ABANDONED,
+    CACHE_RESULTS,
+    DEADLINE,
+    FAILURE,
+    IGNORED,
+    REASONS,
+    REFUSED_INSIDE,
+    Counters,
+)
 from guardrail._core.gate import Passage
 from guardrail._core.queue import Waiter
-from guardrail._core.refusal import ERROR, REASON_HEADER, error_response
+from guardrail._core.refusal import ERROR, REASON_HEADER, error_response, gateway_timeout
 from guardrail._core.request import CLIENT_TIMEOUT
 from guardrail._core.response import Headers, Response
 from guardrail._core.waits import Pause
@@ -62,7 +72,7 @@ class Lookup:
 
     def stand_in(self, now: float, reason: str) -> Response | None:
         """Returns a stored response in place of an error or a refusal, if one may serve so."""
-        if self._led and self._permit.started is not None:
+        if self._led and self._permit.started is not None and not self._is_own_fault():
             self._end_flight(failure=reason)
         config, found = self._use.config, self._find(self._responses.known(self._asked))
         if found and self._is_fresh(found, now):
@@ -110,10 +120,16 @@ class Lookup:
                 step = self.step(context.clock())
             if not isinstance(step, Pause):
                 return step
+            if (left := self._permit.request.time_left()) == 0:
+                self._permit.marked = ABANDONED
+                return gateway_timeout(REASONS[DEADLINE])
+            step.seconds = min(step.seconds, left or inf)
             step.block()
 
     def start(self, status: int, headers: Headers) -> None:
         """Hears of its response's start. It takes the lock."""
+        if self._is_own_fault():  # it ends as if it had left
+            return
         is_good = self._permit.outcome != FAILURE and not self._has_begun_a_session()
         self._status, self._terms = status, terms_of(status, headers) if is_good else None
         lengths = [value for name, value in headers if name.lower() == "content-length"]
@@ -171,8 +187,12 @@ class Lookup:
                 self._keep(stored)
             elif is_current and self._speaks_for_its_key():
                 responses.mark_unshared(asked, self._key, now + _UNSHARED_FOR)
-            self._end_flight(stored, ERROR if is_failure or self._status == 429 else None)
+            self._end_flight(stored, ERROR if is_failure else None)
         context.store.run_deferred()
+
+    def _is_own_fault(self) -> bool:
+        """Returns whether its own deadline or limit has ended it, which says nothing to others."""
+        return self._permit.is_cut_short or self._permit.outcome == REFUSED_INSIDE
 
     def _speaks_for_its_key(self) -> bool:
         is_own_key = not self._needs_public or self._responses.known(self._asked).is_public

@@ -144,9 +144,15 @@ def _status_of(fallback: Fallback, method: str, usual: int) -> int | None:
 def fallback_for_error(
     fallback: Fallback, method: str, status: int, reason: str
 ) -> Response | None:
-    """Returns the fallback in place of an error with that status, if it can serve."""
-    own_status = _status_of(fallback, method, status)
-    return _render(reason, own_status, fallback) if own_status else None
+    """Returns the fallback in place of an error with that status, if it can serve.
+
+    A write that has failed may have taken effect, so it is never asked to try again.
+    """
+    is_a_read = method in ("GET", "HEAD")
+    if not (own_status := _status_of(fallback, method, fallback.status if is_a_read else status)):
+        return None
+    response = _render(reason, own_status, fallback)
+    return response.plus([("Retry-After", str(soon()))]) if is_a_read else response
 
 
 def error_response() -> Response:

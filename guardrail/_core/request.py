@@ -96,6 +96,10 @@ class Request:
         """Returns the address that `per="client"` counts, behind trusted proxies too."""
         return None
 
+    def time_left(self) -> float | None:
+        """Returns the seconds until its client stops waiting, if that is known."""
+        return None
+
     def earlier_permits(self) -> Sequence[Any]:
         """For a use of a named limit, returns the permits that its request has already."""
         return ()

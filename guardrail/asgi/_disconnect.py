@@ -5,19 +5,18 @@ from math import inf
 
 import anyio
 
-from guardrail._adapter.asgi import Message, Send
+from guardrail._adapter.asgi import BODIES, Message, Send
 from guardrail._introspection import is_waiting_in
 from guardrail.asgi._exchange import Exchange
 
 _MOST_BYTES, _MOST_MESSAGES = 65_536, 64  # of the body, read before the app asks for it
 _LOOK_EVERY = 0.02
-_BODIES = "http.response.body", "http.response.zerocopysend", "http.response.pathsend"
 
 
 class DisconnectWatch:
     """Reads a request's messages for the app, since a disconnect comes only behind the body.
 
-    An app that takes the disconnect is left to act on it, for the reason that `Deadline` gives.
+    An app that takes the disconnect is left to act on it: see `ResponseTimeout`.
     """
 
     def __init__(self, exchange: Exchange) -> None:
@@ -52,7 +51,7 @@ class DisconnectWatch:
                     self._left_to_send = int(value)
             if self._exchange.method == "HEAD" or message["status"] in (204, 304):
                 self._left_to_send = 0
-        elif message["type"] in _BODIES:
+        elif message["type"] in BODIES:
             is_last = not message.get("more_body")
             self._left_to_send = 0 if is_last else self._left_to_send - len(message.get("body", ""))
         await send(message)

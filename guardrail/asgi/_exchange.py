@@ -6,7 +6,16 @@ from contextlib import suppress
 import anyio
 
 from guardrail._adapter import discarding
-from guardrail._adapter.asgi import App, Message, Receive, Scope, Send, header, send_response
+from guardrail._adapter.asgi import (
+    BODIES,
+    App,
+    Message,
+    Receive,
+    Scope,
+    Send,
+    header,
+    send_response,
+)
 from guardrail._adapter.exchange import EXCHANGE, BaseExchange, reset_current, set_current
 from guardrail._cap.stalls import STALLED
 from guardrail._clients import descriptors
@@ -24,7 +33,6 @@ from guardrail.asgi._waits import AsgiWaitReader
 _LIMIT, _REMAINING, _RESET = (name.lower().encode() for name in RATE_HEADERS)
 _START, _BODY = "http.response.start", "http.response.body"
 _TARGET = "scheme", "root_path", "path", "raw_path", "query_string"
-_BODIES = {_BODY, "http.response.zerocopysend", "http.response.pathsend"}
 
 
 class Exchange(BaseExchange):
@@ -123,7 +131,7 @@ class Exchange(BaseExchange):
                     return
             elif permit.awaits_chunk:
                 self._note_chunk(message)
-            if message["type"] in _BODIES and not message.get("more_body"):
+            if message["type"] in BODIES and not message.get("more_body"):
                 # With the last message a server starts its keep-alive timer, which copies the
                 # context. That would keep the request in memory, and the collector busy.
                 token = set_current(None)
@@ -217,8 +225,8 @@ class Exchange(BaseExchange):
             if self.permit.route.stand_in and await self._is_replaced(message):
                 return {}
             return self._with_rate_headers(message)
-        is_last = message["type"] in _BODIES and not message.get("more_body")
-        if self.recorder and message["type"] in _BODIES:
+        is_last = message["type"] in BODIES and not message.get("more_body")
+        if self.recorder and message["type"] in BODIES:
             self.recorder.add(
                 message.get("body", b"") if message["type"] == _BODY else None, is_last
             )
@@ -241,7 +249,7 @@ class Exchange(BaseExchange):
 
     def _note_chunk(self, message: Message) -> None:
         kind, body = message["type"], message.get("body")
-        if kind in _BODIES and (body or not message.get("more_body")):
+        if kind in BODIES and (body or not message.get("more_body")):
             self.permit.first_chunk(is_empty=kind == _BODY and not body)
 
     async def _is_withheld(self, message: Message) -> bool:

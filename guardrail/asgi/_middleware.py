@@ -96,8 +96,9 @@ class Guardrail(Middleware):
                     await exchange.replace_error()
         except Exception as error:
             if refusal := exchange.pass_on(error):
+                sending = exchange.refuse(refusal)
                 exchange.close()  # discarding the request's body needs no slot
-                await exchange.refuse(refusal)
+                await sending
             elif exchange.is_cut:
                 await exchange.end_cut_stream()
             else:

@@ -10,10 +10,10 @@ from guardrail._adapter.asgi import App, Receive, Send
 from guardrail._core.drivers import drive_async
 from guardrail._core.refusal import Refusal
 from guardrail._core.waits import Pause, Wait
-from guardrail.asgi._deadline import Deadline
 from guardrail.asgi._disconnect import DisconnectWatch
 from guardrail.asgi._exchange import Exchange
 from guardrail.asgi._read_ahead import ReadAhead
+from guardrail.asgi._response_timeout import ResponseTimeout
 
 
 async def run_after_waits(app: App, exchange: Exchange, first: Wait | None) -> None:
@@ -74,14 +74,14 @@ async def _run(app: App, exchange: Exchange, tasks: TaskGroup) -> None:
         return
     receive: Receive = exchange.receive
     send: Send = exchange.send
-    deadline = watch = None
+    timeout = watch = None
     if options.response_timeout:
-        deadline = Deadline(exchange, options.response_timeout)
-        receive, send = deadline.receive, deadline.send
-        tasks.start_soon(deadline.watch)
+        timeout = ResponseTimeout(exchange, options.response_timeout)
+        receive, send = timeout.receive, timeout.send
+        tasks.start_soon(timeout.watch)
     if options.cancel_on_disconnect:
         watch = DisconnectWatch(exchange)
         send = partial(watch.send, send)
         tasks.start_soon(watch.watch)
-    with deadline.handler if deadline else nullcontext(), watch.handler if watch else nullcontext():
+    with timeout.handler if timeout else nullcontext(), watch.handler if watch else nullcontext():
         await app(exchange.raw, receive, send)

@@ -6,7 +6,17 @@ from ast import literal_eval
 
 import pytest
 
-from guardrail import Breaker, Cap, Fallback, RateLimit, Retry, Rule, events, snapshot
+from guardrail import (
+    Breaker,
+    Cap,
+    Fallback,
+    RateLimit,
+    ResponseCache,
+    Retry,
+    Rule,
+    events,
+    snapshot,
+)
 from guardrail._rules.rule import Limits
 from guardrail._rules.settings import Settings
 from guardrail.outbound._settings import DependencySettings, Protection
@@ -21,6 +31,7 @@ SECTIONS = {
     "RateLimit": (RateLimit, {"rate": "1/day", "window": "calendar"}, None),
     "Breaker": (Breaker, {"slow_call_duration": 1}, None),
     "Fallback": (Fallback, {}, None),
+    "ResponseCache": (ResponseCache, {"per": "all"}, None),
     "Dependency": (DependencySettings, {"name": "db"}, None),
     "Retry": (Retry, {}, None),
     "protect": (Protection, {}, None),

@@ -36,6 +36,7 @@ class Request:
     status: int | None = None
     headers: dict = field(default_factory=dict)
     body: bytes = b""
+    response: tuple = ((), b"from the app")  # what the app sends: further headers, and its body
     error: BaseException | None = None
 
     @property
@@ -124,8 +125,9 @@ class Service:
         request = environ["test.request"]
         request.entered = True
         request.may_answer.wait()
-        start_response(f"{request.resolve(environ)} Whatever", [("Content-Type", "text/plain")])
-        return iter([b"from the app"])
+        status, (headers, body) = request.resolve(environ), request.response
+        start_response(f"{status} Whatever", [("Content-Type", "text/plain"), *headers])
+        return iter([body])
 
     def _run_wsgi(self, request):
         environ = {
@@ -157,9 +159,12 @@ class Service:
         request.entered = True
         while not request.may_answer.is_set():
             await anyio.sleep(0.002)
-        start = {"status": request.resolve(scope), "headers": [(b"content-type", b"text/plain")]}
-        await send({"type": "http.response.start", **start})
-        await send({"type": "http.response.body", "body": b"from the app"})
+        status, (headers, body) = request.resolve(scope), request.response
+        raw = [
+            (k.lower().encode(), v.encode()) for k, v in [("Content-Type", "text/plain"), *headers]
+        ]
+        await send({"type": "http.response.start", "status": status, "headers": raw})
+        await send({"type": "http.response.body", "body": body})
 
     async def _run_asgi(self, request):
         scope = {

@@ -13,7 +13,7 @@ from guardrail.asgi._exchange import Exchange
 _LOOK_EVERY = 0.05
 
 
-class Deadline:
+class ResponseTimeout:
     """One request's time limit.
 
     The 504 comes from a task of its own, because a handler in a thread cannot be cancelled. That
