@@ -22,7 +22,7 @@ class BreakerChanged:
     def __str__(self) -> str:
         breaker = f"{'shadow ' if self.shadow else ''}breaker of {self.route!r}"
         text = f"{breaker} went from {self.old} to {self.new}: {self.cause}"
-        if self.old == "closed":
+        if self.old == "closed" and self.cause != "another_server":
             text += f" ({self.failures} failed and {self.slow_calls} slow of {self.calls} calls)"
         if self.new == "open":
             text += f"; it probes in {round(self.open_for, 3):g} s"

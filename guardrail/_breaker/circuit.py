@@ -15,7 +15,7 @@
 """
 
 from collections.abc import Callable, Set
-from ctypes import Structure, c_double, c_int64, c_uint8, c_uint32
+from ctypes import Structure, c_bool, c_double, c_int64, c_uint8, c_uint32
 from typing import Any, NamedTuple
 
 from guardrail._breaker.blame import Blame
@@ -31,6 +31,7 @@ NOT_A_PROBE, BYSTANDER = -1, -2
 _UPLOAD_GRACE = 0.1  # seconds, in all; a body that has already arrived takes far less
 _ROUNDS_TO_BLAME = 2
 _MOST_DOUBLINGS = 60
+_FLEET = "another_server"  # as a cause
 
 Ticket = tuple[int, int]  # the generation that admitted a call, and its number as a probe
 
@@ -48,6 +49,11 @@ class CircuitRecord(Structure):
         ("culprit", c_uint32),  # the one client that it is open for; 0: all
         ("bystanders_since", c_int64),  # the generation from which the window is theirs, or 0
         ("blame", Blame),
+        ("decisions", c_int64),  # how often it has opened or closed for all, of its own accord
+        ("decided_at", c_double),  # the latest of those, like the next
+        ("has_decided_to_open", c_bool),
+        ("has_recovered", c_bool),  # it has closed after being open for all
+        ("recovered_at", c_double),
         ("entered", c_int64 * len(STATE_NAMES)),
         ("probe_due", c_double * MOST_PROBES),  # 0: free. Below 0: paused, and free from -that on
         ("probe_owner", c_uint8 * MOST_PROBES),
@@ -88,6 +94,8 @@ class Circuit:
         """`cap` is the most calls that can run at once."""
         # Gives a number for the client of a `caller`, or 0. It is asked only when needed.
         self.client_of: Callable[[Any], int] = lambda caller: 0
+        # Whether this server may probe. It is told of each call while it is open for all.
+        self.has_turn: Callable[[float], bool] = lambda now: True
         self.config, self.record, self._window = config, record, window
         self._on_transition, self.slow_calls = on_transition, slow_calls
         self._workers, self._cap = workers, cap
@@ -106,7 +114,8 @@ class Circuit:
         if is_bystander and not record.bystanders_since:
             self._window.clear()  # not before, so that it shows why the breaker opened
             record.bystanders_since = record.generation
-        if record.state == HALF_OPEN and (probe := self._probe(now)):
+        may_probe = record.culprit or self.has_turn(now)
+        if record.state == HALF_OPEN and may_probe and (probe := self._probe(now)):
             return probe
         return (record.generation, BYSTANDER) if is_bystander else None
 
@@ -189,9 +198,32 @@ class Circuit:
             self._enter(now, HALF_OPEN, "cool_down_over")
 
     def close(self, now: float, cause: str) -> None:
-        self.record.failed_rounds = self.record.culprit = self.record.bystanders_since = 0
+        record = self.record
+        if self._is_open_for_all():
+            record.recovered_at, record.has_recovered = now, True
+            if cause != _FLEET:
+                self._decide(now, to_open=False)
+        record.failed_rounds = record.culprit = record.bystanders_since = 0
         self._window.clear()
         self._enter(now, CLOSED, cause)
+
+    def open_with_fleet(self, now: float, until: float, failed_rounds: int) -> None:
+        """Opens it for all, as another server has."""
+        record = self.record
+        is_news = record.state != OPEN or record.culprit
+        record.culprit = record.bystanders_since = 0
+        record.open_until, record.failed_rounds = until, failed_rounds
+        if is_news:
+            self._enter(now, OPEN, _FLEET)
+
+    def close_with_fleet(self, now: float) -> None:
+        """Closes it, as another server has. That says nothing of one client's calls here."""
+        if self._is_open_for_all():
+            self.close(now, _FLEET)
+
+    def recovered_at(self) -> float | None:
+        """Returns when it last closed after being open for all."""
+        return self.record.recovered_at if self.record.has_recovered else None
 
     def cool_down_left(self, now: float) -> float:
         return max(0.0, self.record.open_until - now) if self.record.state == OPEN else 0.0
@@ -280,7 +312,16 @@ class Circuit:
         record.failed_rounds = record.failed_rounds + 1 if record.state == HALF_OPEN else 0
         grown = config.open_for * 2 ** min(record.failed_rounds, _MOST_DOUBLINGS)
         record.open_until = _after(now, min(grown, config.max_open_for or config.open_for))
+        if not culprit:
+            self._decide(now, to_open=True)
         self._enter(now, OPEN, cause)
+
+    def _is_open_for_all(self) -> bool:
+        return self.record.state != CLOSED and not self.record.culprit
+
+    def _decide(self, now: float, to_open: bool) -> None:
+        self.record.decided_at, self.record.has_decided_to_open = now, to_open
+        self.record.decisions += 1
 
     def _enter(self, now: float, state: int, cause: str) -> None:
         record, old = self.record, self.record.state

@@ -34,6 +34,8 @@ class BreakerSnapshot:
     shadow: bool = False  # it is in shadow mode, and refuses nothing
     one_client: bool = False  # it refuses only the one client whose calls failed
     incident: Incident | None = None
+    scope: str = "server"  # or "cluster", if all servers open and close together
+    recovered_at: float | None = None  # on the guard's clock: when it last closed for all
 
 
 def read_breaker(
@@ -49,5 +51,7 @@ def read_breaker(
     if record and record.began_at:
         first = record.cause.decode(), record.calls, record.failures, record.slow_calls
         incident = Incident(record.began_at, record.closed_at or None, record.openings, *first)
-    details = transitions, shape.is_shadow, bool(circuit.record.culprit), incident
+    scope = "cluster" if shape.is_for_all_servers else "server"
+    one_client = bool(circuit.record.culprit)
+    details = transitions, shape.is_shadow, one_client, incident, scope, circuit.recovered_at()
     return BreakerSnapshot(STATE_NAMES[state], retry_in, calls, failures, slow, *details)

@@ -29,15 +29,15 @@ class BreakerShape(Structure):
         ("reaches_for", c_int64),  # the calls that its window reaches back for, if it does
         ("tracks_slow_calls", c_bool),
         ("is_shadow", c_bool),
+        ("is_for_all_servers", c_bool),
     ]
 
     @classmethod
     def of(cls, config: Breaker, is_shadow: bool) -> "BreakerShape":
         reaches_for = config.min_calls if config.reaches_back else 0
         tracks_slow_calls = bool(config.slow_call_duration)
-        return cls(
-            config.window, config.window_calls or 0, reaches_for, tracks_slow_calls, is_shadow
-        )
+        flags = tracks_slow_calls, is_shadow, config.scope == "cluster"
+        return cls(config.window, config.window_calls or 0, reaches_for, *flags)
 
 
 class IncidentRecord(Structure):
@@ -52,6 +52,10 @@ class IncidentRecord(Structure):
         ("failures", c_int64),
         ("slow_calls", c_int64),
     ]
+
+
+def breaker_name(route: str, is_shadow: bool) -> str:
+    return f"shadow {route}" if is_shadow else route
 
 
 def transition_log(store: Store) -> SharedJson:
@@ -75,7 +79,7 @@ def open_circuit(
         with store.lock:
             return kind.from_buffer_copy(live) if as_a_copy else live
 
-    route = f"shadow {route}" if shape.is_shadow else route
+    route = breaker_name(route, shape.is_shadow)
     # A window of another shape is another record, so a reload never misreads the old one.
     window: Window
     if calls := shape.window_calls:

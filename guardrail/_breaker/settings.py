@@ -1,7 +1,7 @@
 """When a circuit breaker opens, and how it closes again."""
 
 from collections.abc import Iterable
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
@@ -28,7 +28,7 @@ class Breaker(Model):
 
     `Breaker()` opens when half of the calls of the last 10 s have failed. Where those are fewer
     than 20, it goes by the last 20 within ten minutes. Add `slow_call_duration` to count slow and
-    hung calls as well.
+    hung calls as well. With `scope="cluster"`, all servers open and close together.
     """
 
     error_rate: OrOff[Ratio] = 0.5
@@ -43,6 +43,7 @@ class Breaker(Model):
     probes: Annotated[int, between(1, MOST_PROBES)] = 3
     probe_timeout: PositiveDuration = default(30.0)
     failure_statuses: Converted[Iterable[int], Statuses] = default(SERVER_ERRORS)
+    scope: Choice[Literal["server", "cluster"]] = "server"
     mode: Choice[Mode] | None = None  # or else its rule's
 
     @property

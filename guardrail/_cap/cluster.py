@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from guardrail._cap.gate import CapGate, TotalGate
 from guardrail._cap.keyed import KeyedLimiter
 from guardrail._cap.leases import Lease, Leases
-from guardrail._cap.limiter import CapLimiter
+from guardrail._cap.limiter import NO_CAP, CapLimiter
 from guardrail._cap.settings import Cap
 from guardrail._cap.stalls import StalledClients
 from guardrail._core.context import GuardContext, Redis
@@ -26,7 +26,6 @@ from guardrail._shared.status import FleetRecord
 # So a request that may not queue still waits this long, and a round trip for the news.
 _HANDOVER = 0.05
 _TRIES = 3  # of a Redis that seems well, but cannot be asked
-_NO_CAP = 2**30
 
 
 class FleetShare:
@@ -50,7 +49,7 @@ class FleetShare:
 
     def set_limit(self, limiter: CapLimiter | KeyedLimiter, config: Cap | None) -> bool:
         """Returns whether all servers share the cap. With no `config`, it limits nothing."""
-        limiter.limit = config.limit if config else _NO_CAP
+        limiter.limit = config.limit if config else NO_CAP
         if not (config and config.scope == "cluster" and self._redis):
             self._cluster_caps.pop(limiter, None)
             return False
@@ -58,7 +57,7 @@ class FleetShare:
         if self._servers:
             limiter.limit = max(1, config.limit // self._servers)
         elif isinstance(limiter, CapLimiter) and not limiter.record.has_unleased:
-            limiter.limit = _NO_CAP  # the queue is in Redis
+            limiter.limit = NO_CAP  # the queue is in Redis
         return True
 
 
@@ -125,7 +124,7 @@ class ClusterGate(CapGate):
     def ask_ahead(self, permit: Passage, now: float) -> list[Operation[Any]]:
         if self.in_redis.is_removed or self.peek(permit, now) or self._share.follow():
             return []
-        if self._total and self._total.limit != _NO_CAP:  # it may wait for its own slot first
+        if self._total and self._total.limit != NO_CAP:  # it may wait for its own slot first
             return []
         return self._ask(permit, now, follows=True)
 

@@ -1,6 +1,6 @@
 """One worker's caps, and the gates that take their slots."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from guardrail._cap.cluster import ClusterGate, FleetShare
@@ -8,14 +8,16 @@ from guardrail._cap.gate import CapGate, CapUse, KeyedGate, TotalGate
 from guardrail._cap.keyed import KeyedLimiter
 from guardrail._cap.leases import Leases
 from guardrail._cap.limiter import CapLimiter, CapRecord
+from guardrail._cap.rising import RISING, Rise, RisingKeyedGate, RisingTotalGate
 from guardrail._cap.settings import OwnedCap
 from guardrail._cap.stalls import StalledClients
 from guardrail._cap.usage import UsageGate
-from guardrail._clients.figures import open_status, retire_statuses, status_name
+from guardrail._clients.figures import LimitStatus, open_status, retire_statuses, status_name
 from guardrail._clients.keys import KeyResolver, KeySources
 from guardrail._clients.tables import ClientTables
 from guardrail._config.owner import DEPENDENCY
 from guardrail._core.context import Feature, GuardContext
+from guardrail._shared.status import FleetRecord
 from guardrail._shared.table import TableFull
 
 _UNSHARED = "there is no memory to share more keys of the cap of {!r}, so each worker counts those"
@@ -32,6 +34,7 @@ class Caps(Feature):
         self._keyed_limiters: dict[str, tuple[KeyedLimiter, OwnedCap]] = {}
         self._with_waiters: set[CapLimiter] = set()
         self._with_unleased: set[str] = set()
+        self._rises: dict[CapLimiter, Rise] = {}
 
     def move_to(self, context: GuardContext, tables: ClientTables) -> None:
         """Starts to use a store. Call `configure` next."""
@@ -63,7 +66,7 @@ class Caps(Feature):
             if not key.startswith(DEPENDENCY):
                 record.limit = self._totals[key].config.limit if key in self._totals else 0
         for key in list(self._limiters):
-            if not key.startswith(DEPENDENCY):
+            if not key.startswith((DEPENDENCY, RISING)):
                 self.resize(key, self._totals.get(key))
 
     def resize(self, key: str, cap: OwnedCap | None) -> None:
@@ -94,6 +97,28 @@ class Caps(Feature):
             return ClusterGate(context, self._stalls, own, redis, self._leases, self._share)
         return own
 
+    def rising_gate(
+        self, cap: OwnedCap, use: CapUse, ramp: str, share: Callable[[float], float]
+    ) -> CapGate:
+        """Returns the gate of a share of the cap, for the routes that have the ramp of that name."""
+        context, store, config = self._context, self._context.store, cap.config
+        is_divided = config.scope == "cluster" and context.redis
+        rise = Rise(config.limit, share, store.record(FleetRecord, "") if is_divided else None)
+        name = f"{RISING}{ramp} {cap.name}"
+        if config.per != "all":
+            keyed = self._keyed_limiter(cap._replace(name=name))
+            resolver = KeyResolver(config.per, config.exempt, self._sources)
+            arguments = context, cap, use._replace(queueing_time=0.0), self._stalls
+            return RisingKeyedGate(*arguments, limiter=keyed, resolver=resolver, rise=rise)
+        limiter = self._limiter(name)
+        with store.lock:
+            self._rises[limiter], limiter.queue_size = rise, cap.queue_size
+            limiter.record.rule = cap.owner.name.encode()[:255]
+        waiters = self._with_waiters
+        return RisingTotalGate(
+            context, cap, use, self._stalls, limiter=limiter, with_waiters=waiters, rise=rise
+        )
+
     def usage_gate(self, cap: OwnedCap, use: CapUse) -> UsageGate:
         gate, redis = self.gate(cap, use), self._context.redis
         if isinstance(gate, ClusterGate) and redis and self._leases:
@@ -106,6 +131,7 @@ class Caps(Feature):
         if context.redis:
             with store.lock:
                 self._share.follow()
+        self._follow_rises()
         for limiter in list(self._with_waiters):
             with store.lock:
                 limiter.refresh(context.clock())
@@ -118,6 +144,16 @@ class Caps(Feature):
             self._stalls.put_off_review(now)
             self._stalls.review()
 
+    def before_snapshot(self) -> None:
+        self._follow_rises()
+        self._context.store.run_deferred()
+
+    def _follow_rises(self) -> None:
+        for limiter in list(self._with_waiters):
+            if rise := self._rises.get(limiter):
+                with self._context.store.lock:
+                    rise.resize(limiter, self._context.clock())
+
     def _follow_unleased(self, key: str) -> None:
         """Leaves a new cluster cap's queue to Redis, once all that Redis never saw have ended."""
         limiter = self._limiters[key]
@@ -127,26 +163,34 @@ class Caps(Feature):
             self._with_unleased.discard(key)
         self.resize(key, self._sized[key])
 
-    def _total(self, cap: OwnedCap, use: CapUse) -> TotalGate:
-        store, key = self._context.store, cap.owner.key
+    def _limiter(self, key: str) -> CapLimiter:
+        store = self._context.store
         if key not in self._limiters:
             record = store.record(CapRecord, key)
             with store.lock:
                 if key not in self._limiters:
                     self._limiters[key] = CapLimiter(record, store.workers, store.deferred.append)
+        return self._limiters[key]
+
+    def _total(self, cap: OwnedCap, use: CapUse) -> TotalGate:
+        limiter = self._limiter(key := cap.owner.key)
         # A request may be binding its route from the rules before the last change.
         self.resize(key, cap if key.startswith(DEPENDENCY) else self._totals.get(key))
         arguments = self._context, cap, use, self._stalls
-        return TotalGate(*arguments, limiter=self._limiters[key], with_waiters=self._with_waiters)
+        return TotalGate(*arguments, limiter=limiter, with_waiters=self._with_waiters)
 
-    def _keyed(self, cap: OwnedCap, use: CapUse) -> KeyedGate:
-        store, config, reporter = self._context.store, cap.config, self._context.reporter
+    def _keyed_limiter(self, cap: OwnedCap) -> KeyedLimiter:
+        store, reporter = self._context.store, self._context.reporter
         warn = partial(reporter.once, _UNSHARED.format(cap.owner.name))
         new = KeyedLimiter(partial(store.deferred.append, warn))
         limiter, _ = self._keyed_limiters.setdefault(cap.name, (new, cap))
         self._keyed_limiters[cap.name] = limiter, cap
         self._give_table(limiter, cap)
-        with store.lock:
+        return limiter
+
+    def _keyed(self, cap: OwnedCap, use: CapUse) -> KeyedGate:
+        limiter, config = self._keyed_limiter(cap), cap.config
+        with self._context.store.lock:
             self._share.set_limit(limiter, self._configs.get(cap.name, config))  # as for a total
         arguments = self._context, cap, use._replace(queueing_time=0.0), self._stalls
         resolver = KeyResolver(config.per, config.exempt, self._sources)
@@ -154,7 +198,10 @@ class Caps(Feature):
 
     def _give_table(self, limiter: KeyedLimiter, cap: OwnedCap) -> None:
         store = self._context.store
-        status = open_status(store, _status_name(cap), cap.mode == "shadow", is_a_cap=True)
+        if cap.name.startswith(RISING):  # the whole cap shows its slots
+            status = LimitStatus()
+        else:
+            status = open_status(store, _status_name(cap), cap.mode == "shadow", is_a_cap=True)
         table = self._tables.get(f"Cap {cap.name}", cap.owner.name)
         while True:
             try:

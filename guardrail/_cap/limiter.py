@@ -18,6 +18,7 @@ from guardrail._core.queue import LEVELS, Defer, Waiter, WaitQueue
 from guardrail._shared.store import view_of
 from guardrail._shared.workers import MOST_WORKERS, Workers
 
+NO_CAP = 2**30
 _LEVEL_STEP = 1e15  # above any turn, so that priority comes first
 _CLIENTS = 64  # whose turns are kept. One that is forgotten had the earliest, and gains little
 _REACTS_WITHIN = 0.05  # a worker that was notified this long ago is stopped, and loses its turn

@@ -45,6 +45,10 @@ def caps_that_need_redis(
         if isinstance(limit, Cap) and limit.scope == "cluster":
             remedy = '"cluster" is counted in Redis; give the guard redis= and name='
             yield Problem((*path, "scope"), remedy)
+    for path, owner in _owners(outermost, rules):
+        if owner.breaker and owner.breaker.scope == "cluster":
+            remedy = '"cluster" is shared through Redis; give the guard redis= and name='
+            yield Problem((*path, "breaker", "scope"), remedy)
 
 
 def _owners(outermost: Limits, rules: Mapping[str, Rule]) -> list[tuple[tuple[str, ...], Limits]]:

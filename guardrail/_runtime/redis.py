@@ -93,6 +93,7 @@ class RedisClient:
             self.store.send_what_is_due()
             if self._under_way and self._under_way[1].is_done:
                 self._follow(*self._under_way)
+            self.store.breakers.follow()
             if (now := time.monotonic()) >= self._poll_at:
                 self._poll_at = now + _POLL_EVERY
                 self._follow_sentinels(now)
@@ -125,7 +126,7 @@ class RedisClient:
             others.append(Operation(["fleet.descriptions", self._description], ["limits"]))
         holdoffs = Operation[list[str]](["fleet.holdoffs"], ["holdoffs"])
         self._under_way = read_log(self._follower.applied()), holdoffs
-        store.connection.submit([*others, *self._under_way], self._signal.set)
+        store.connection.submit([*others, store.breakers.read(), *self._under_way], self._signal.set)
 
     def _follow(self, log: Operation[Log], holdoffs: Operation[list[str]]) -> None:
         rules, self._under_way = self._rules, None
@@ -134,6 +135,7 @@ class RedisClient:
         found = [*(holdoffs.result or ())]
         for dependency, seconds in zip(found[::2], found[1::2], strict=True):
             hold_off(rules.store, dependency, rules.clock() + float(seconds))
+        self.store.breakers.follow()
         self._has_polled |= not log.error
 
     def _hear(self, message: list[Any] | None) -> None:

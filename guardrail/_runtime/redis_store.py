@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any
 
 from guardrail._breaker.circuit import CLOSED, Circuit, CircuitRecord, Transition
+from guardrail._breaker.cluster import ClusterBreakers
 from guardrail._breaker.settings import Breaker
 from guardrail._breaker.window import FAILED, SLOW, CountWindow, WindowRecord
 from guardrail._cap.leases import Leases
@@ -34,6 +35,7 @@ class RedisStore:
         )
         self.rates = RedisRates(settings.clock)
         self.leases = Leases(self.connection.script.prefix, wake)
+        self.breakers = ClusterBreakers(settings.clock or monotonic, self.is_usable, wake)
         self._emit, self._wake = emit, wake
         self._left_over = deque[Operation[Any]](maxlen=_MOST_LEFT_OVER)
         self._transitions = deque[Transition]()
@@ -81,7 +83,7 @@ class RedisStore:
     def send_what_is_due(self) -> None:
         """Returns at once, so that no release waits for the reply to an earlier one."""
         with self._in_order:
-            operations = self.leases.due()
+            operations = self.leases.due() + self.breakers.due()
             while self._left_over and self.is_usable():
                 operations.append(self._left_over.popleft())
             if operations:

@@ -1,0 +1,1 @@
+"""Warm-up: a cold route gets a third of its caps and total rates at first, and then more."""
