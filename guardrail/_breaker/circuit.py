@@ -31,7 +31,7 @@ NOT_A_PROBE, BYSTANDER = -1, -2
 _UPLOAD_GRACE = 0.1  # seconds, in all; a body that has already arrived takes far less
 _ROUNDS_TO_BLAME = 2
 _MOST_DOUBLINGS = 60
-_FLEET = "another_server"  # as a cause
+FLEET = "another_server"  # as a cause
 
 Ticket = tuple[int, int]  # the generation that admitted a call, and its number as a probe
 
@@ -201,7 +201,7 @@ class Circuit:
         record = self.record
         if self._is_open_for_all():
             record.recovered_at, record.has_recovered = now, True
-            if cause != _FLEET:
+            if cause != FLEET:
                 self._decide(now, to_open=False)
         record.failed_rounds = record.culprit = record.bystanders_since = 0
         self._window.clear()
@@ -214,12 +214,12 @@ class Circuit:
         record.culprit = record.bystanders_since = 0
         record.open_until, record.failed_rounds = until, failed_rounds
         if is_news:
-            self._enter(now, OPEN, _FLEET)
+            self._enter(now, OPEN, FLEET)
 
     def close_with_fleet(self, now: float) -> None:
         """Closes it, as another server has. That says nothing of one client's calls here."""
         if self._is_open_for_all():
-            self.close(now, _FLEET)
+            self.close(now, FLEET)
 
     def recovered_at(self) -> float | None:
         """Returns when it last closed after being open for all."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from guardrail._breaker.circuit import Circuit
+from guardrail._breaker.circuit import HALF_OPEN, Circuit
 from guardrail._breaker.member import Entry, Member, MemberRecord
 from guardrail._core.context import GuardContext
 from guardrail._redis.script import Operation
@@ -67,7 +67,8 @@ class ClusterBreakers:
             store.run_deferred()
 
     def _has_turn(self, member: Member, circuit: Circuit, now: float) -> bool:
-        if (has_turn := member.has_turn(now)) and not any(circuit.record.probe_due[:]):
+        has_turn, record = member.has_turn(now), circuit.record
+        if has_turn and record.state == HALF_OPEN and not any(record.probe_due[:]):
             self.wake()  # the turn may be still to be claimed
         return has_turn
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from guardrail._breaker.circuit import Circuit, Transition
+from guardrail._breaker.circuit import FLEET, Circuit, Transition
 from guardrail._breaker.cluster import ClusterBreakers
 from guardrail._breaker.gate import BreakerGate
 from guardrail._breaker.records import BreakerShape, breaker_name, log_transition, open_circuit
@@ -71,10 +71,13 @@ class Breakers(Feature):
     def _client_behind(self, call: Request) -> int:
         return self._client_number(call.made_for or call)
 
-    def _announce(self, route: str, is_shadow: bool, is_shared: bool, transition: Transition) -> None:
+    def _announce(
+        self, route: str, is_shadow: bool, is_shared: bool, transition: Transition
+    ) -> None:
         """Reports a transition, once the caller's lock is released."""
         store, emit = self._context.store, self._context.reporter.emit
         store.deferred.append(lambda: emit(log_transition(store, route, is_shadow, transition)))
-        if is_shared and self._cluster:
+        is_a_decision = transition.new != "half_open" and transition.cause != FLEET
+        if is_shared and is_a_decision and self._cluster:
             self._cluster.wake()
             self._context.flush_redis_unless_serving()

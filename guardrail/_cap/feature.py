@@ -100,7 +100,7 @@ class Caps(Feature):
     def rising_gate(
         self, cap: OwnedCap, use: CapUse, ramp: str, share: Callable[[float], float]
     ) -> CapGate:
-        """Returns the gate of a share of the cap, for the routes that have the ramp of that name."""
+        """Returns the gate of a share of the cap, for the routes with the ramp of that name."""
         context, store, config = self._context, self._context.store, cap.config
         is_divided = config.scope == "cluster" and context.redis
         rise = Rise(config.limit, share, store.record(FleetRecord, "") if is_divided else None)
@@ -116,7 +116,13 @@ class Caps(Feature):
             limiter.record.rule = cap.owner.name.encode()[:255]
         waiters = self._with_waiters
         return RisingTotalGate(
-            context, cap, use, self._stalls, limiter=limiter, with_waiters=waiters, rise=rise
+            context,
+            cap,
+            use,
+            self._stalls,
+            limiter=limiter,
+            with_waiters=waiters,
+            rises=self._rises,
         )
 
     def usage_gate(self, cap: OwnedCap, use: CapUse) -> UsageGate:

@@ -3,7 +3,7 @@
 So the whole keeps its size and its counts, for the routes and the servers that are warm.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from guardrail._cap.gate import KeyedGate, TotalGate
@@ -38,17 +38,18 @@ class RisingTotalGate(TotalGate):
 
     policy = ""
 
-    def __init__(self, *arguments: Any, rise: Rise, **keywords: Any) -> None:
+    def __init__(self, *arguments: Any, rises: Mapping[CapLimiter, Rise], **keywords: Any) -> None:
+        """`rises` are those of the latest rules, also for a request from before a reload."""
         super().__init__(*arguments, **keywords)
-        self._rise = rise
+        self._rises = rises
 
     def enter(self, permit: Passage, now: float) -> Verdict:
-        self._rise.resize(self.limiter, now)
+        self._rises[self.limiter].resize(self.limiter, now)
         return super().enter(permit, now)
 
     def left(self, permit: Passage, now: float) -> None:
         if self.limiter.record.contended:
-            self._rise.resize(self.limiter, now)
+            self._rises[self.limiter].resize(self.limiter, now)
         super().left(permit, now)
 
 

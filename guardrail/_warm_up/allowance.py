@@ -11,6 +11,8 @@ _SLICES = 16
 class Allowance(Structure):
     """The part of one rate that one ramp allows: as a sliding window, or as a token bucket."""
 
+    debt: float
+    refilled_at: float
     _fields_ = [
         ("expiries", c_double * (_SLICES + 1)),
         ("counts", c_double * (_SLICES + 1)),

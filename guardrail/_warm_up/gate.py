@@ -44,7 +44,7 @@ def rates_that_rise(limit: Limit) -> list[Any]:
 
 
 class WarmUpGate(Gate):
-    """It stands before the rates, so a refusal spends nothing. Its token is a list of `_Spent`."""
+    """It asks nothing of Redis. Its token is a list of `_Spent`."""
 
     policy, is_shared = "warm_up", True
     seconds, number = 0.0, 0  # of its warm-up, by which a snapshot finds the share
