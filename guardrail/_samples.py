@@ -31,6 +31,7 @@ FAMILIES = {
     "isolated": ("gauge", "1 while a route is isolated, because it took what others need."),
     "cache": ("counter", "Requests to a route that has a response cache, by result."),
     "error_fallbacks": ("counter", "Errors that a route's fallback has replaced."),
+    "warm_up_share": ("gauge", "The part of its limits that a route with a warm-up may use."),
     **{f"dependency_{name}": family for name, family in _BY_ROUTE.items()},
     "cap_limit": ("gauge", "A rule's max_concurrency."),
     "cap_in_flight": ("gauge", "Slots of a rule's cap that are taken, by all its routes."),
@@ -129,6 +130,8 @@ def _route_samples(route: RouteSnapshot) -> Iterator[_Sample]:
             yield "cache", {"mode": mode, "result": result}, route.cache.get(result, 0)
     if mode := _mode_of("fallback", route):
         yield "error_fallbacks", {"mode": mode}, route.error_fallbacks
+    if route.warm_up_share and (mode := _mode_of("warm_up", route)):
+        yield "warm_up_share", {"mode": mode}, route.warm_up_share
     if route.forced:
         yield "forced", {"action": route.forced}, 1
     yield "latency_seconds", {}, route.latency

@@ -65,6 +65,7 @@ class RouteSnapshot:
     client_timeout: float | None = None
     cache: Mapping[str, int] = field(default_factory=dict)  # requests by result, if it has one
     error_fallbacks: int = 0  # errors that its fallback has replaced
+    warm_up_share: float | None = None  # of its limits that it may use now, if it has a warm-up
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,7 @@ from guardrail._rules.rule import BUDGETS, Limits, Rule
 
 WHOLE_APP = "*"
 _PROTECTING = "breaker", "response_timeout", "cache"
-_ONLY_IF_ENFORCED = "response_timeout", "cancel_on_disconnect", "deadline_header"
+_ONLY_IF_ENFORCED = "response_timeout", "cancel_on_disconnect", "deadline_header", "warm_up"
 _Given = dict[str, Any]
 
 
@@ -81,6 +81,8 @@ def shadow_settings(budgets: Sequence[BoundRule], is_health_check: bool) -> Rule
     )
     adaptive = whole.adaptive and defining_rule(budgets, "adaptive").mode == "shadow"
     has_budgets = any(each.limits_in("shadow") for each in budgets)
+    if whole.warm_up and defining_rule(budgets, "warm_up").mode == "shadow":
+        has_budgets |= any(each.limits_in("enforce") for each in budgets)
     is_on_trial = defining_rule(budgets, "deadline_header").mode == "shadow"
     header = whole.deadline_header if is_on_trial else None
     if not (breaker or adaptive or has_budgets or header):

@@ -99,6 +99,7 @@ class Limits(CallLimits):
     cancel_on_disconnect: StrictBool = False
     stall_timeout: OptionalDuration = default(10.0)
     timed_until: Choice[TimedUntil] = "response"
+    warm_up: OptionalDuration = default(None)
 
     @model_validator(mode="before")
     @classmethod
@@ -131,6 +132,12 @@ class Limits(CallLimits):
 
     def has_budgets(self) -> bool:
         return bool(self.max_concurrency or self.rate_limit or self.limit_names)
+
+    def has_something_to_warm(self) -> bool:
+        totals = (x for x in self.rate_limit if x.per == "all")
+        rates = (rate for x in totals for own in (x.rate, *x.plans.values()) for rate in own)
+        is_timed = self.breaker and self.breaker.slow_call_duration
+        return bool(self.caps or is_timed or any(rate.period < 3600 for rate in rates))
 
     def protects(self) -> bool:
         """Whether these settings hold a cap, a rate limit, a breaker or a timeout."""

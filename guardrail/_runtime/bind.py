@@ -46,6 +46,7 @@ from guardrail._rules.settings import Settings
 from guardrail._runtime.redis_store import RedisStore
 from guardrail._runtime.route_status import status_of
 from guardrail._shadow.gate import ShadowGate
+from guardrail._warm_up.route import WarmUp
 
 Method = Literal["spend", "charge", "usage", "reset", "hold"]  # of a named limit
 _MODES: tuple[Mode, ...] = "enforce", "shadow"
@@ -66,7 +67,7 @@ class Binder:
         tables = ClientTables(self.store, context.clock, context.reporter, settings.rate_table_size)
         self.overload = OverloadControl(context)
         self.isolation = RouteIsolation(context, self.overload.read_wait)
-        self.breakers = Breakers(context)
+        self.breakers = Breakers(context, redis.breakers if redis else None)
         self.rates = RateLimits(context, tables, redis.rates if redis else None, settings.clock)
         self.caps: Caps = earlier.caps if earlier else Caps(redis.leases if redis else None)
         self.caps.move_to(context, tables)
@@ -142,9 +143,7 @@ class Binder:
         )
         # A client's own caps come first, so that its excess never waits for a common one.
         caps = sorted(_caps(own, mode), key=lambda cap: cap.config.is_total)
-        cap_gates = [self.caps.gate(cap, use) for cap in caps]
-        for gate, next_cap in pairwise(cap_gates):
-            gate.next_cap = next_cap
+        warm_up, modes_to_warm = self._warm_up(rules, own, mode)
         rates = [(rule.owner, rule.limits.rate_limit) for rule in own]
         shed = isolate = threads = hold = None
         circuits: list[Gate | None] = []
@@ -175,10 +174,11 @@ class Binder:
             totals = [*_caps(own, "enforce"), *caps]
             tightest = min((x.config.limit for x in totals if x.config.is_total), default=None)
             rule = defining_rule(own, "breaker").name
+            warm_at = warm_up.warm_at if warm_up else None
 
             def breaker_of(route: str) -> BreakerGate:
                 return self.breakers.gate(
-                    route, breaker, rule, tightest, refusals, mode == "shadow"
+                    route, breaker, rule, tightest, refusals, mode == "shadow", warm_at
                 )
 
             unknown = self.unknown_routes, breaker_of, breaker.slow_call_duration
@@ -186,9 +186,25 @@ class Binder:
                 circuits = [FirstTroubleGate(*unknown)]
             else:
                 circuits = [
-                    breaker_of(name),
+                    own_breaker := breaker_of(name),
                     HiddenFrameworkGate(*unknown) if rules.is_mixed else None,
                 ]
+                if warm_up:
+                    warm_up.follow_breaker(own_breaker.circuit.recovered_at)
+        cap_gates = [self.caps.gate(cap, use) for cap in caps]
+        warming = None
+        if warm_up:
+            limits = [x for each in modes_to_warm for x in self.rates.bound(rates, each)]
+            warming = warm_up.gate(limits, refusals)
+            parts = [
+                self.caps.rising_gate(cap, use, ramp.name, ramp.share)
+                for ramp in warm_up.ramps
+                for each in modes_to_warm
+                for cap in _caps(own, each)
+            ]
+            cap_gates = sorted(parts + cap_gates, key=lambda gate: gate.cap.config.is_total)
+        for gate, next_cap in pairwise(cap_gates):
+            gate.next_cap = next_cap
         opening = forced if forced and forced.action == "open" and mode == "enforce" else None
         override = OverrideGate(
             opening, partial(self._opened_since, self.overrides, name), refusals
@@ -206,9 +222,9 @@ class Binder:
         rate = self.rates.gate(rates, mode, refusals, named_by, look_ahead=look_ahead)
         # A cache's response is paid for, but says nothing to a breaker.
         middle = (
-            [rate, override, cache.after_rates, *circuits]
+            [rate, override, cache.after_rates, *circuits, warming]
             if cache.after_rates
-            else [override, *extra, *circuits, rate]
+            else [override, *extra, *circuits, warming, rate]
         )
         row = [
             self._deadline_gate(rules, refusals) if own else None,
@@ -304,6 +320,22 @@ class Binder:
         is_unread = not (settings.adaptive or (rules.shadow and rules.shadow.settings.adaptive))
         return QueueWaitGate(read_wait) if settings.client_timeout and is_unread else None
 
+    def _warm_up(
+        self, rules: ResolvedRules, own: Sequence[BoundRule], mode: Mode
+    ) -> tuple[WarmUp | None, Sequence[Mode]]:
+        """Returns a route's warm-up, if it has one, and the modes of the limits that rise."""
+        if not (own and (seconds := rules.settings.warm_up)) or rules.is_health_check:
+            return None, ()
+        rule = next(each for each in own if each.limits.warm_up == seconds)
+        reached = self.rules.values() if rule.key == WHOLE_APP else own
+        if not any(each.limits.has_something_to_warm() for each in reached):
+            self.context.reporter.once(
+                f"the warm_up of {rule.name!r} has nothing to act on; add max_concurrency, "
+                'a rate for per="all" of under an hour, or a slow_call_duration'
+            )
+        modes = _MODES if mode == rule.mode == "shadow" else (mode,)
+        return WarmUp(self.context, rules.route, rule.key, seconds, mode), modes
+
     def _is_in_a_guarded_pool(self, rules: ResolvedRules, method: str) -> bool:
         """Returns whether a route that is never isolated itself counts in others' isolation."""
         outermost = self.rules[WHOLE_APP]
@@ -350,6 +382,7 @@ class Binder:
         totals = [cap for cap in _caps(own, "enforce") if cap.config.is_total]
         status = status_of(rules, totals, forced, gates, shadow_gates)
         status.cap_is_for_all_servers &= self.context.redis is not None
+        status.breaker.is_for_all_servers &= self.context.redis is not None
         # Requests under one name can match different rules. One with no breaker must not hide it.
         if status.breaker.window:
             self._with_a_breaker.add(rules.route)

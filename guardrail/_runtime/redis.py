@@ -126,7 +126,9 @@ class RedisClient:
             others.append(Operation(["fleet.descriptions", self._description], ["limits"]))
         holdoffs = Operation[list[str]](["fleet.holdoffs"], ["holdoffs"])
         self._under_way = read_log(self._follower.applied()), holdoffs
-        store.connection.submit([*others, store.breakers.read(), *self._under_way], self._signal.set)
+        store.connection.submit(
+            [*others, store.breakers.read(), *self._under_way], self._signal.set
+        )
 
     def _follow(self, log: Operation[Log], holdoffs: Operation[list[str]]) -> None:
         rules, self._under_way = self._rules, None

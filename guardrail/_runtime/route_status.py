@@ -10,8 +10,9 @@ from guardrail._core.gate import Gate
 from guardrail._routing.overrides import Override
 from guardrail._routing.rulebook import ResolvedRules
 from guardrail._shared.store import Store
+from guardrail._warm_up.gate import WarmUpGate
 
-POLICIES = ("overload", "breaker", "cap", "rate_limit", "cache", "fallback", "deadline")
+POLICIES = ("overload", "breaker", "cap", "rate_limit", "cache", "fallback", "deadline", "warm_up")
 _MOST_CAPS = 8  # of one route, that snapshots name
 
 
@@ -23,6 +24,8 @@ class RouteStatus(Structure):
         ("cap_is_for_all_servers", c_bool),
         ("caps", c_uint32 * _MOST_CAPS),  # the `cap_number` of each that applies, and then zeros
         ("client_timeout", c_double),  # or 0
+        ("warm_up", c_double),  # or 0
+        ("warm_up_number", c_uint32),
         ("breaker", BreakerShape),
         ("forced", c_char * 8),  # "open" or "close", by an override
         ("enforced", c_bool * len(POLICIES)),
@@ -53,6 +56,9 @@ def status_of(
         (rules, gates, status.enforced),
     ):
         names = {gate.policy for gate in own_gates}
+        for gate in own_gates:
+            if isinstance(gate, WarmUpGate):
+                status.warm_up, status.warm_up_number = gate.seconds, gate.number
         if own and own.settings.breaker:  # an override takes its gate away, but not its figures
             status.breaker = BreakerShape.of(own.settings.breaker, is_shadow=own is not rules)
             names.add("breaker")

@@ -1,6 +1,7 @@
 """Reads a store into a `Snapshot`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import compress
 
 from guardrail._breaker.figures import BreakerSnapshot, read_breaker
@@ -24,6 +25,7 @@ from guardrail._runtime.overrides import Overrides
 from guardrail._runtime.route_status import POLICIES, RouteStatus, cap_number
 from guardrail._shared.status import WorkerStatus, server_info
 from guardrail._shared.store import Store
+from guardrail._warm_up.route import read_share
 from guardrail.events import BreakerChanged
 from guardrail.snapshot import Histogram, RouteSnapshot, Snapshot, WorkerSnapshot
 
@@ -43,6 +45,10 @@ def take_snapshot(store: Store, now: float) -> Snapshot:
         own = counters[name] or [Counters()]
         lately = isolations.get(name), recent.get(name, ())
         routes[name] = _route(status, own, breaker, cap_rules, order, *lately)
+        if status.warm_up:
+            recovered_at = breaker.recovered_at if breaker else None
+            share = read_share(store, now, status.warm_up_number, status.warm_up, recovered_at)
+            routes[name] = replace(routes[name], warm_up_share=share)
     served = [route for name, route in routes.items() if not name.startswith(DEPENDENCY)]
     guard_name, address = server_info(store).read()[1] or (None, None)
     return Snapshot(

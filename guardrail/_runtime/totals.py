@@ -76,6 +76,7 @@ def total_of_routes(routes: Sequence[RouteSnapshot]) -> RouteSnapshot:
         max_concurrency=_total_limit([(r.max_concurrency or 0, r.cap_scope) for r in routes])
         or None,
         adaptive_limit=None,
+        warm_up_share=min(filter(None, (each.warm_up_share for each in routes)), default=None),
         isolation=total_of_isolations(each.isolation for each in routes),
         awaiting_response=sum(each.awaiting_response for each in routes),
         forced=next((each.forced for each in routes if each.forced), None),

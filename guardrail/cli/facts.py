@@ -132,6 +132,10 @@ class Facts:
         counts = {**found.cache, "replaced by the fallback": found.error_fallbacks}
         return ", ".join(f"{count:,} {result}" for result, count in counts.items() if count)
 
+    def warm_up(self, route: str) -> str | None:
+        share = self.snapshot.routes[route].warm_up_share or 1.0
+        return f"at {int(share * 100)}% of its caps and total rates" if share < 1 else None
+
     def by_route(self, fact: Callable[[str], str | None]) -> list[Row]:
         """Returns a row for each route of which there is something to say."""
         return [Row(name, text) for name in self.snapshot.routes if (text := fact(name))]

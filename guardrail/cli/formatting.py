@@ -25,6 +25,7 @@ _CAUSE_TEMPLATES = {
     "error_count": "{failed_calls} failed",
     "slow_call_rate": "{slow_calls} of {calls} {were} slow",
     "all_slots_hung": "every slot held a call that hung",
+    "another_server": "another server's breaker did so",
     "cool_down_over": "the cool-down ended",
     "probes_passed": "the probes passed",
     "probe_failed": "a probe failed",

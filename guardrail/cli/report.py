@@ -116,6 +116,7 @@ def _sections(facts: Facts, shown: Activities, span: str) -> dict[str, Sequence[
     """Returns the rows of each further section, by its title."""
     return {
         f"Refusals {span}": facts.by_route(lambda name: _by_reason(shown[name].rates)),
+        "Warming up": facts.by_route(facts.warm_up),
         "Breakers": facts.by_route(facts.breaker_servers),
         "Isolated": facts.by_route(facts.isolation),
         f"Cache and fallbacks {facts.since()}": facts.by_route(facts.reuse),

@@ -51,7 +51,9 @@ class Binding:
         self.settings, self.key = settings, DEPENDENCY + settings.name
         self.judge = Judge(settings)
         self._rule = rule = settings.rule()
-        self.spans_servers = bool(rule.rate_limit) or any(c.scope == "cluster" for c in rule.caps)
+        self.spans_servers = bool(rule.rate_limit) or any(
+            each and each.scope == "cluster" for each in (*rule.caps, rule.breaker)
+        )
         self.after_fork()
         watch_forks(self)
 
