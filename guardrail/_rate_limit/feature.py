@@ -55,7 +55,7 @@ class RateLimits(Feature):
         use: Use = "rule",
     ) -> RateGate | None:
         """Returns the gate of those limits that are in that mode, if there are any."""
-        limits = [each for owner, own in owned if own for each in self._bind(owner, own, mode)]
+        limits = self.bound(owned, mode)
         if not limits:
             return None
         rates = [rate for each in limits for rate in each.first_plan]  # all plans have these names
@@ -77,6 +77,9 @@ class RateLimits(Feature):
                 *arguments, redis=redis, rates=self._in_redis, sightings=seen, look_ahead=look_ahead
             )
         return RateGate(*arguments)
+
+    def bound(self, owned: Iterable[OwnedLimits], mode: Mode) -> list[BoundLimit]:
+        return [each for owner, own in owned if own for each in self._bind(owner, own, mode)]
 
     def _bind(self, owner: Owner, limits: tuple[RateLimit, ...], mode: Mode) -> list[BoundLimit]:
         if found := self._bound.get(key := (owner, id(limits), mode)):
