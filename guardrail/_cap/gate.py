@@ -47,7 +47,7 @@ class CapGate(Gate):
         self, context: GuardContext, cap: OwnedCap, use: CapUse, stalls: StalledClients
     ) -> None:
         self.cap, self.use, self.rule = cap, use, cap.owner.name
-        self._context, self._stalls = context, stalls
+        self._context, self._stalls, self._allows = context, stalls, cap.config.describe()
         self.holders = stalls.holders if use.cuts_stalls else None
         self.unused_hooks = () if use.frees_on_response else ("responded",)
 
@@ -79,7 +79,7 @@ class CapGate(Gate):
 
     def cause(self, permit: Passage) -> Cause:
         config, key = self.cap.config, self.keys(permit)[-1]
-        return cause_of(self.rule, self.use.named_by, config.describe(), config.per, key)
+        return cause_of(self.rule, self.use.named_by, self._allows, config.per, key)
 
     def undo(self, permit: Passage, now: float) -> None:
         self.left(permit, now)

@@ -139,7 +139,7 @@ class Permit(Passage):
                 now = self.clock()
                 if self.outcome is not None or self.started is None:
                     self._break_off(now, outcome)
-                    latency = -1.0
+                    may_have_left = False
                 else:
                     if self._paused_at is not None:
                         self._end_pause(now)
@@ -147,13 +147,14 @@ class Permit(Passage):
                     self.latency = latency = now - self.started
                     route.latencies[bisect_left(BUCKETS, latency) if latency > _FIRST else 0] += 1
                     route.latency_sum[0] += latency
+                    may_have_left = latency > _MAY_HAVE_LEFT or self.client_left
                     if route.decided:
                         for hook in route.decided:
                             try:
                                 hook(self, now)
                             except Exception as error:
                                 self._skip(hook, error)
-            if latency > _MAY_HAVE_LEFT or (self.client_left and latency >= 0):
+            if may_have_left:
                 self._count_any_departure()
             if route.deferred:
                 self._run_deferred()

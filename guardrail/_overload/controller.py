@@ -21,6 +21,7 @@ _SAMPLE_EVERY = 0.025
 _TIMEOUT_IN_LATENCIES = 20  # of the route's own, without `client_timeout` and if that is longer
 _ASSUMED, _ASSUMED_IN_LATENCIES = 1.0, 5  # the patience, once the wait has passed that unseen
 _HOLD_AT_ONCE = 0.5  # seconds; then a held request is judged again
+_MOST_JUDGEMENTS = 40  # within its client's patience, where that is long
 
 
 @dataclass(slots=True, eq=False)
@@ -112,9 +113,10 @@ class Overload:
 
     def next_judgement(self, now: float, arrival: Arrival) -> float:
         """Returns the seconds after which to ask `refuses` again of a request that waits."""
+        longest = max(_HOLD_AT_ONCE, self._patience(arrival) / _MOST_JUDGEMENTS)
         if not self.is_strict(now, arrival):
-            return _HOLD_AT_ONCE
-        return min(_HOLD_AT_ONCE, max(QUIET, self._allowance(now, arrival) - self._waited(arrival)))
+            return longest
+        return min(longest, max(QUIET, self._allowance(now, arrival) - self._waited(arrival)))
 
     def has_probed_enough(self, arrival: Arrival) -> bool:
         """Returns whether a limit that may be needless has held a request for too long."""

@@ -46,6 +46,7 @@ class RateGate(Gate):
         self._undecided = undecided
         self._context, self._limits, self._named_by = context, limits, named_by
         self._refusals = {id(x.config): refusals.with_fallback(x.config.fallback) for x in limits}
+        self._allows = {id(each.config): each.config.describe() for each in limits}
         self._is_charge = use == "charge"
         self._has_functions = any(limit.has_functions for limit in limits)
         self._same_for_all: list[Claim] = []
@@ -107,7 +108,7 @@ class RateGate(Gate):
     def cause(self, permit: Passage) -> Cause:
         claim: Claim = permit.tokens[Spending].deciding
         rule, config = claim.rate.rule, claim.rate.config
-        return cause_of(rule, self._named_by, config.describe(), config.per, claim.client)
+        return cause_of(rule, self._named_by, self._allows[id(config)], config.per, claim.client)
 
     def undo(self, permit: Passage, now: float) -> None:
         if not permit.keeps_spent:

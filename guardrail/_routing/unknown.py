@@ -28,6 +28,7 @@ _MOST_PATHS = 100  # each is a route in shared memory, and a label of every metr
 _LONGEST_NAME = 200
 _LEAST_SERIOUS_FIRST = b"", b"unread", b"missed", b"failed"
 _LEFT_BY_FRAMEWORKS = "werkzeug.request", "router", "litestar_app"
+_BARE_AFTER = 1000  # calls without such a mark, as a middleware may answer the first itself
 _UNREAD = "no framework's routes were found in the app, so rules go by the path alone"
 _MISSED = (
     "the app has served a path that matches none of its known routes, so rules go by that path "
@@ -51,13 +52,22 @@ class UnknownRoutes(Feature):
     def __init__(self, context: GuardContext) -> None:
         self.context, self.routers = context, WeakSet[_Router]()
         self._shared = SharedJson(context.store, "paths", size=_MOST_PATHS * (_LONGEST_NAME + 4))
-        self._version, self._names = 0, frozenset[str]()
+        self._version, self._names, self._bare_calls = 0, frozenset[str](), 0.0
         context.status.unknown_routes = b""  # it may be an earlier worker's
         self.update()
 
     def keeps_paths_apart(self, why: Unknown | None) -> bool:
         """Returns False while an app whose routes were not read has shown no framework either."""
         return why != "unread" or bool(self._names)
+
+    def may_hide_a_framework(self) -> bool:
+        return self._bare_calls < _BARE_AFTER
+
+    def note_call(self, is_bare: bool) -> None:
+        """Records whether a framework has left its mark on a request that has no route."""
+        self._bare_calls = self._bare_calls + 1 if is_bare else -inf
+        if self._bare_calls == _BARE_AFTER:
+            self.context.store.deferred.extend(each.forget_routes for each in self.routers)
 
     def name_of(self, path: str) -> str | None:
         """Returns the name of a path's own route, if it has one."""
@@ -178,9 +188,11 @@ class HiddenFrameworkGate(FirstTroubleGate):
 
     unused_hooks = ("enter", "undo", "paused", "resumed")
 
-    def _count(self, permit: Passage, outcome: int | None, latency: float) -> None:
-        if any(key in permit.request.raw for key in _LEFT_BY_FRAMEWORKS):
-            super()._count(permit, outcome, latency)
+    def decided(self, permit: Passage, now: float) -> None:
+        is_bare = permit.request.raw.keys().isdisjoint(_LEFT_BY_FRAMEWORKS)
+        self._routes.note_call(is_bare)
+        if not is_bare:
+            super().decided(permit, now)
 
 
 def _name(path: str) -> str:

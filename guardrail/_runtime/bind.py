@@ -185,10 +185,9 @@ class Binder:
             if rules.is_mixed and self.unknown_routes.keeps_paths_apart(rules.unknown):
                 circuits = [FirstTroubleGate(*unknown)]
             else:
-                circuits = [
-                    own_breaker := breaker_of(name),
-                    HiddenFrameworkGate(*unknown) if rules.is_mixed else None,
-                ]
+                circuits = [own_breaker := breaker_of(name)]
+                if rules.is_mixed and self.unknown_routes.may_hide_a_framework():
+                    circuits.append(HiddenFrameworkGate(*unknown))
                 if warm_up:
                     warm_up.follow_breaker(own_breaker.circuit.recovered_at)
         cap_gates = [self.caps.gate(cap, use) for cap in caps]
