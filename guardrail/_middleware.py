@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Self, cast
 
 from guardrail._adapter.error_handlers import add_refusal_handlers
+from guardrail._adapter.waits import WaitReader
 from guardrail._config.errors import ConfigError, shown
 from guardrail._core.response import Response
 from guardrail._introspection import calling_functions
@@ -58,6 +59,7 @@ class Middleware:
     """An app, and the guard that it is mounted under."""
 
     is_asgi: bool
+    _waits: WaitReader[Any]
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         if not cls.is_asgi and _STARLETTE in calling_functions(_CALLERS_SEARCHED):
@@ -116,7 +118,8 @@ class Middleware:
         notice_fork()
         if (guarded := self._guarded) is None:
             self._check_for_a_loop()
-            self._guarded = guarded = self._first_request(request)
+            guarded = self._first_request(request)
+            self._waits.site, self._guarded = id(guarded.table.app or self.app), guarded
         runtime = self._runtime
         if where != self._not_a_server and not runtime.server:
             self._look_for_a_server(request, where)

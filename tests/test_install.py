@@ -124,6 +124,7 @@ def installed(request, tmp_path_factory):
     package = request.param(copy_of_the_project(folder / "source"))
     environment = Environment(folder / "environment")
     link("anyio", environment.packages)
+    link("cachetools", environment.packages)
     link("pydantic", environment.packages)
     link("python-mimeparse", environment.packages)
     link("hatchling", folder / "builder")

@@ -317,7 +317,11 @@ class BaseExchange(Request, Transfer):
         self, status: int, whole: Sequence[Permit] = (), may_wait: bool = False
     ) -> AskRedis | None:
         deadline = self.permit.tokens.get(Deadline)
-        if deadline and deadline.is_to_blame() and (status >= SERVER_ERROR or self.is_passed_on):
+        if (
+            deadline
+            and deadline.is_to_blame(status)
+            and (status >= SERVER_ERROR or self.is_passed_on)
+        ):
             return None  # or a client could choose a status that `count_statuses` leaves out
         refunds = give_back((self.permit, *self.inner), status, whole)
         if refunds and (redis := self.permit.route.context.redis):

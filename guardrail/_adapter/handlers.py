@@ -28,7 +28,7 @@ def time_left() -> float | None:
     deadline = exchange.deadline() if (exchange := current.get()) else None
     if deadline is None:
         return None
-    deadline.was_read = True
+    deadline.was_read = deadline.is_handlers = True
     return deadline.time_left()
 
 

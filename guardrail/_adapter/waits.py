@@ -16,6 +16,8 @@ _FAILED = "a request's wait could not be read; limits still hold"
 class WaitReader(Generic[Raw]):
     """Prefers the proxy's header, and otherwise asks the server in its protocol's way."""
 
+    site = 0  # the app that it serves, of those that a guard may have
+
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
 

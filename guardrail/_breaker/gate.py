@@ -77,6 +77,8 @@ class BreakerGate(Gate):
         if ticket := permit.tokens.pop(self, None):
             self.circuit.withdraw(ticket)
 
+    answered = undo
+
     def paused(self, permit: Passage, now: float) -> None:
         if ticket := permit.tokens.get(self):
             permit.tokens[_PAUSED_SINCE] = since = now - permit.paused_for
@@ -120,7 +122,7 @@ class BreakerGate(Gate):
         """Returns what went badly in a call, or None if it tells nothing about the route."""
         if permit.outcome in (IGNORED, REFUSED_INSIDE):
             return None
-        if is_slow:  # also if its client has left by now
+        if is_slow and self in permit.tokens:  # also if its client has left by now
             self._counters.slow_calls += 1
         return (FAILED if permit.outcome == FAILURE else 0) | (SLOW if is_slow else 0) or None
 

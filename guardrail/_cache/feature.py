@@ -41,7 +41,11 @@ class ResponseCaches(Feature):
             self._stores[key] = ResponseStore(int(config.max_size)) if found is None else found
 
     def gates(
-        self, route: str, method: str, cache: tuple[Owner, ResponseCache] | None
+        self,
+        route: str,
+        method: str,
+        cache: tuple[Owner, ResponseCache] | None,
+        client_timeout: float | None,
     ) -> CacheGates:
         if method not in SAFE_METHODS and self._stores:
             return CacheGates(last=WriteGate([*self._stores.values()]))
@@ -49,7 +53,8 @@ class ResponseCaches(Feature):
         if not cache or responses is None or method not in ("GET", "HEAD"):
             return CacheGates()
         context, (owner, config) = self._context, cache
-        use = CacheUse(context, config, responses, context.counters(route), owner.mode == "shadow")
+        counters, is_shadow = context.counters(route), owner.mode == "shadow"
+        use = CacheUse(context, config, responses, counters, client_timeout, is_shadow)
         return CacheGates(KeyGate(use, self._sources), CacheGate(use), ThreadWaitGate())
 
 

@@ -12,6 +12,16 @@ from guardrail._core.gate import Gate, Passage, Verdict
 from guardrail._core.response import Response
 from guardrail._core.waits import Pause, SkipGates
 
+_OF_THE_CLIENT = frozenset(
+    {
+        "forwarded",
+        "x-forwarded-for",
+        "x-real-ip",
+        "x-client-ip",
+        "true-client-ip",
+        "cf-connecting-ip",
+    }
+)
 _NO_NAME = "a cache's per= function failed or gave no name, so its requests go past the cache"
 
 
@@ -46,7 +56,11 @@ class KeyGate(Gate):
             wanted = usual_name(self._header)
             lines = tuple(each for each in request.headers() if usual_name(each[0]) == wanted)
             return lines if lines and all(value.strip() for _, value in lines) else None
-        return "all" if self._per == "all" else request.client_address()
+        if self._per == "all":
+            return "all"
+        # Behind a proxy that the guard does not trust, only these tell one client from another.
+        claimed = (each for each in request.headers() if usual_name(each[0]) in _OF_THE_CLIENT)
+        return (address := request.client_address()) and (address, *claimed)
 
 
 class CacheGate(Gate):
@@ -73,7 +87,7 @@ class CacheGate(Gate):
 
     def undo(self, permit: Passage, now: float) -> None:
         if lookup := permit.tokens.get(Lookup):
-            permit.keeps_spent = lookup.has_a_stand_in()
+            permit.keeps_spent = lookup.has_a_stand_in(now)
             lookup.leave()
 
     def left(self, permit: Passage, now: float) -> None:

@@ -20,8 +20,9 @@ _FORWARDED = re.compile(r"(?:host|proto)\s*=[^;,]*", re.IGNORECASE)  # but not i
 _CREDENTIALS = frozenset({"authorization", "cookie"})
 # An app that goes by a header of its own should name it in Vary, but few do.
 _LIKELY_CREDENTIAL = re.compile(
-    r"auth|token|secret|session|passw|jwt|cert|signature|credential|assertion|principal|identity"
-    r"|tenant|e-?mail|key$|(^|-)(?<!sec-fetch-)(user|account|customer|org|client-id)(?!-agent)"
+    r"auth|token|secret|session|passw|jwt|oidc|saml|cert|ssl|sign|credential|assertion|principal"
+    r"|identity|subject|login|consumer|remote|tenant|mail|key|uid$|role|group|scope|access(?!-control)"
+    r"|(^|-)(?<!sec-fetch-)(user|account|customer|member|org|team|client|app-id)(?!-agent|-ip)"
 )
 _FOR_THE_APP = frozenset({"if-match", "if-unmodified-since", "transfer-encoding", "upgrade"})
 _PARTIAL = frozenset({"if-none-match", "if-modified-since", "range"})  # may get a 304 or a 206

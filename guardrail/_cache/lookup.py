@@ -5,14 +5,15 @@ them leads next. Use it under the thread lock, but for the methods that take tha
 """
 
 from collections.abc import Hashable
+from copy import copy
 from http import HTTPStatus
 from math import inf
 from typing import NamedTuple
 
 from guardrail._cache.keys import Asked
 from guardrail._cache.settings import ResponseCache
-from guardrail._cache.sharing import Terms, terms_of
-from guardrail._cache.store import Flight, Known, ResponseStore, Stored, Unshared
+from guardrail._cache.sharing import Terms, terms_of, withdraws
+from guardrail._cache.store import Flight, Known, ResponseStore, Stored
 from guardrail._core.context import GuardContext
 from guardrail._core.counters import (
     ABANDONED,
@@ -20,6 +21,7 @@ from guardrail._core.counters import (
     DEADLINE,
     FAILURE,
     IGNORED,
+    ISOLATED,
     REASONS,
     REFUSED_INSIDE,
     Counters,
@@ -33,7 +35,9 @@ from guardrail._core.waits import Pause
 
 HIT, COALESCED, STALE, MISS, BYPASS = range(len(CACHE_RESULTS))
 
-_LEADS_FOR = CLIENT_TIMEOUT / 2  # it may hang where another would not
+# A thread beyond this share waits only for so many seconds, if a stale response could free it.
+_MOST_OF_A_POOL, _IN_THE_RESERVE_FOR = 0.75, 1.0
+_TIMER_SLACK = 0.001  # so that a wait ends after its deadline, and not just before
 _MOST_FAILURES = 2  # that one request waits for; taking turns to fail, the last would wait for all
 _UNSHARED_FOR = 10.0
 _SAY_NOTHING_OF_THE_RESOURCE = frozenset({206, 304, 408, 416, 429, *range(500, 600)})
@@ -46,6 +50,7 @@ class CacheUse(NamedTuple):
     config: ResponseCache
     responses: ResponseStore
     counters: Counters
+    client_timeout: float | None
     is_shadow: bool  # it counts what it would do, and every request runs
 
 
@@ -61,7 +66,8 @@ class Lookup:
 
     def __init__(self, use: CacheUse, permit: Passage, asked: Asked) -> None:
         self._use, self._permit, self._asked = use, permit, asked
-        self._responses = use.responses
+        self._responses, self._largest = use.responses, use.responses.largest_body
+        self._leads_for = max(CLIENT_TIMEOUT, use.client_timeout or 0.0) / 2  # as it may hang
         # Under per="all" the app has not been told who is who, so it must say "public".
         self._needs_public = asked.is_signed_in and use.config.per == "all"
 
@@ -74,17 +80,14 @@ class Lookup:
         """Returns a stored response in place of an error or a refusal, if one may serve so."""
         if self._led and self._permit.started is not None and not self._is_own_fault():
             self._end_flight(failure=reason)
-        config, found = self._use.config, self._find(self._responses.known(self._asked))
+        found = self._find(self._responses.known(self._asked))
         if found and self._is_fresh(found, now):
             return self._serve(HIT, found, now)
-        if found and found.terms.may_be_stale and config.stale_for:
-            fresh_for = max(0.0, min(config.fresh_for, found.terms.max_age - found.terms.age))
-            if now - found.at <= fresh_for + config.stale_for:
-                return self._serve(STALE, found, now, reason)
-        return None
+        return self._serve(STALE, found, now, reason) if found and self._has_stale(now) else None
 
-    def has_a_stand_in(self) -> bool:
-        return not self._use.is_shadow and bool(self._find(self._responses.known(self._asked)))
+    def has_a_stand_in(self, now: float) -> bool:
+        found = not self._use.is_shadow and self._find(self._responses.known(self._asked))
+        return bool(found and (self._is_fresh(found, now) or self._has_stale(now)))
 
     def step(self, now: float) -> Response | Pause | None:
         """Returns a response, or a pause after which to call again, or None to run the handler."""
@@ -93,12 +96,10 @@ class Lookup:
         asked, responses = self._asked, self._responses
         known = responses.known(asked)
         self._key: Hashable = asked.variant(known.vary, known.is_public)
-        mark = responses.find(asked, known)
-        goes_past = (self._needs_public and not known.is_public) or (
-            isinstance(mark, Unshared) and now < mark.until
-        )
+        is_unshared = responses.is_unshared(self._key, now)
+        goes_past = is_unshared or (self._needs_public and not known.is_public)
         flight = None if goes_past else responses.flights.get(self._key)
-        if flight and now < flight.led_at + _LEADS_FOR:
+        if flight and now < flight.led_at + self._leads_for:
             if not self._use.is_shadow:
                 return self._follow(flight, now)
             self._count(COALESCED)
@@ -110,6 +111,7 @@ class Lookup:
             responses.running[self] = asked.path
             self._permit.request.record_response(self)
         self.is_running, self._goes_past = True, goes_past
+        self._session = copy(self._permit.request.raw.get("session"))
         return None
 
     def wait_in_this_thread(self) -> Response | None:
@@ -120,47 +122,44 @@ class Lookup:
                 step = self.step(context.clock())
             if not isinstance(step, Pause):
                 return step
-            if (left := self._permit.request.time_left()) == 0:
-                self._permit.marked = ABANDONED
-                return gateway_timeout(REASONS[DEADLINE])
-            step.seconds = min(step.seconds, left or inf)
             step.block()
 
     def start(self, status: int, headers: Headers) -> None:
         """Hears of its response's start. It takes the lock."""
         if self._is_own_fault():  # it ends as if it had left
             return
-        is_good = self._permit.outcome != FAILURE and not self._has_begun_a_session()
-        self._status, self._terms = status, terms_of(status, headers) if is_good else None
+        self._status, self._headers, self._terms = status, headers, self._terms_of(status, headers)
         lengths = [value for name, value in headers if name.lower() == "content-length"]
         self._length = int(lengths[0]) if lengths and lengths[0].isdecimal() else None
-        self._chunks: list[bytes] = []
-        if self._terms and self._needs_public and not self._terms.is_public:
-            self._terms = None
-        if self._terms and self._permit.request.method == "HEAD":
-            self._finish(b"")
-        elif not self._terms or (self._length or 0) > self._responses.largest_body:
+        self._body, self._is_whole = bytearray(), self._permit.request.method == "HEAD"
+        if not (self._terms and (self._is_whole or (self._length or 0) <= self._largest)):
             self._finish(None)
 
     @property
     def is_recording(self) -> bool:
-        return self._terms is not None
+        return self._terms is not None and not self._is_whole
 
     def add(self, chunk: bytes | None, is_last: bool) -> None:
         """Hears of a part of its body. It takes the lock."""
-        if not self._terms:
+        if not self.is_recording:
             return
-        if chunk is not None:
-            self._chunks.append(bytes(chunk))
-        size, length = sum(map(len, self._chunks)), self._length
-        if chunk is None or (length is None and not is_last) or size > self._responses.largest_body:
+        self._body += chunk or b""
+        size, length = len(self._body), self._length
+        self._is_whole = size == length or (is_last and length is None)
+        is_a_stream = chunk is None or (length is None and not is_last)
+        if is_a_stream or size > (length or self._largest) or (is_last and not self._is_whole):
             self._finish(None)
-        elif size == length or (is_last and length is None):
-            self._finish(b"".join(self._chunks))
-        elif is_last or size > (length or 0):
-            self._finish(None)
-        elif len(self._chunks) > 64:
-            self._chunks = [b"".join(self._chunks)]
+
+    def end(self, headers: Headers) -> None:
+        """Shares its response, if the headers as they were sent allow that. It takes the lock."""
+        if (own := self._terms) and self._is_whole:
+            self._headers, sent = headers, self._terms_of(self._status, headers)
+            self._terms = sent and sent._replace(
+                headers=own.headers,
+                vary=tuple(sorted({*own.vary, *sent.vary})),
+                is_public=own.is_public and sent.is_public,
+            )
+            self._finish(bytes(self._body))
 
     def leave(self) -> None:
         """Ends its part, however far it has come."""
@@ -173,8 +172,16 @@ class Lookup:
             if self._permit.outcome == FAILURE or not flight.leaders:
                 self._end_flight(failure=ERROR if self._permit.outcome == FAILURE else None)
 
+    def _terms_of(self, status: int, headers: Headers) -> Terms | None:
+        # Starlette's middleware may set the session's cookie further out, where it is not seen.
+        has_changed_session = self._permit.request.raw.get("session") != self._session
+        if self._permit.outcome == FAILURE or has_changed_session:
+            return None
+        terms = terms_of(status, headers)
+        return terms if terms and (terms.is_public or not self._needs_public) else None
+
     def _finish(self, body: bytes | None) -> None:
-        terms, self._terms, self._chunks = self._terms, None, []
+        terms, self._terms, self._body = self._terms, None, bytearray()
         asked, responses, context = self._asked, self._responses, self._use.context
         with context.store.thread_lock:
             now, stored = context.clock(), None
@@ -186,6 +193,8 @@ class Lookup:
             if is_current and stored:
                 self._keep(stored)
             elif is_current and self._speaks_for_its_key():
+                if withdraws(self._status, self._headers):
+                    responses.forget(self._key)
                 responses.mark_unshared(asked, self._key, now + _UNSHARED_FOR)
             self._end_flight(stored, ERROR if is_failure else None)
         context.store.run_deferred()
@@ -218,12 +227,26 @@ class Lookup:
             waiter.granted = True
             self._use.context.store.deferred.append(waiter.notify)
 
-    def _follow(self, flight: Flight, now: float) -> Pause:
+    def _follow(self, flight: Flight, now: float) -> Response | Pause:
+        permit, pool = self._permit, self._use.context.pool
+        self._patient_until = flight.led_at + self._leads_for
+        threads = len(flight.waiters) + flight.leaders + 1
+        if (
+            pool.unit == "threads"
+            and threads > _MOST_OF_A_POOL * pool.size()
+            and self._has_stale(now)
+        ):
+            self._patient_until = flight.led_at + _IN_THE_RESERVE_FOR
+            if now >= self._patient_until and (response := self.stand_in(now, REASONS[ISOLATED])):
+                permit.marked = IGNORED
+                return response
+        if (left := permit.request.time_left()) == 0:
+            permit.marked = ABANDONED
+            return gateway_timeout(REASONS[DEADLINE])
         self._followed = flight, (waiter := Waiter(0, 0, now, 0))
         flight.waiters.add(waiter)
-        self._patient_until = flight.led_at + _LEADS_FOR
-        seconds, is_queued = self._patient_until - now, self._permit.started is None
-        return Pause(self._use.context.store, seconds, waiter, is_queued)
+        seconds = min(self._patient_until - now, inf if left is None else left + _TIMER_SLACK)
+        return Pause(self._use.context.store, seconds, waiter, is_queued=permit.started is None)
 
     def _stop_waiting(self) -> Flight | None:
         followed, self._followed = self._followed, None
@@ -250,8 +273,14 @@ class Lookup:
     def _find(self, known: Known) -> Stored | None:
         if self._needs_public and not known.is_public:
             return None
-        found = self._responses.find(self._asked, known)
-        return found if isinstance(found, Stored) else None
+        return self._responses.find(self._asked.variant(known.vary, known.is_public))
+
+    def _has_stale(self, now: float) -> bool:
+        config, found = self._use.config, self._find(self._responses.known(self._asked))
+        if not (found and found.terms.may_be_stale and config.stale_for):
+            return False
+        fresh_for = max(0.0, min(config.fresh_for, found.terms.max_age - found.terms.age))
+        return now - found.at <= fresh_for + config.stale_for
 
     def _is_fresh(self, stored: Stored, now: float) -> bool:
         age = now - stored.at
@@ -268,7 +297,3 @@ class Lookup:
         if self._result is None:
             self._result = result
             self._use.counters.cache[result] += 1
-
-    def _has_begun_a_session(self) -> bool:
-        """Starlette's middleware may set the cookie for that further out, where it is not seen."""
-        return not self._asked.is_signed_in and bool(self._permit.request.raw.get("session"))

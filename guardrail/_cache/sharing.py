@@ -1,5 +1,8 @@
 """Which responses others may get, and for how long. It follows RFC 9111 for a shared cache."""
 
+import time
+from email.utils import parsedate_to_datetime
+from http import HTTPStatus
 from math import inf
 from typing import NamedTuple
 from urllib.request import parse_http_list
@@ -11,6 +14,7 @@ from guardrail._core.response import Headers
 
 # Those that any cache may keep by default. Only a 200 outlasts the requests that wait for it.
 _SHARED_STATUSES = frozenset({200, 203, 204, 300, 301, 308, 404, 405, 410, 414})
+_NOT_HERE_OR_NOT_FOR_ALL = frozenset({301, 302, 303, 307, 308, 401, 403, 404, 410})
 _PERSONAL = {"set-cookie", "set-cookie2", "authentication-info", "clear-site-data"}
 _FORBIDDING = "private", "no-store", "no-cache"
 _NOT_KEPT = {"age", "ratelimit", *map(str.lower, RATE_HEADERS)}
@@ -29,10 +33,7 @@ class Terms(NamedTuple):
 
 def terms_of(status: int, headers: Headers) -> Terms | None:
     """Returns None for a response that is only for its own request."""
-    joined: dict[str, str] = {}
-    for name, value in headers:
-        name = name.lower()
-        joined[name] = f"{joined[name]},{value}" if name in joined else value
+    joined = _joined(headers)
     control = joined.get("cache-control", "").lower()
     vary = {usual_name(each) for each in joined.get("vary", "").split(",")} - {""}
     if (
@@ -52,9 +53,33 @@ def terms_of(status: int, headers: Headers) -> Terms | None:
         tuple(sorted(vary)),
         "public" in directives,
         _seconds(joined.get("age", "")),
-        inf if max_age is None else _seconds(max_age),
+        _lifetime_by_date(joined) if max_age is None else _seconds(max_age),
         directives.keys().isdisjoint({"must-revalidate", "proxy-revalidate"}),
     )
+
+
+def withdraws(status: int, headers: Headers) -> bool:
+    """Returns whether a response that is not shared says that no earlier one may be either."""
+    control = _joined(headers).get("cache-control", "").lower()
+    is_private = status == HTTPStatus.OK and any(word in control for word in _FORBIDDING)
+    return is_private or status in _NOT_HERE_OR_NOT_FOR_ALL
+
+
+def _joined(headers: Headers) -> dict[str, str]:
+    joined: dict[str, str] = {}
+    for name, value in headers:
+        name = name.lower()
+        joined[name] = f"{joined[name]},{value}" if name in joined else value
+    return joined
+
+
+def _lifetime_by_date(headers: dict[str, str]) -> float:
+    if "expires" not in headers:
+        return inf
+    try:
+        return parsedate_to_datetime(headers["expires"]).timestamp() - time.time()
+    except (ValueError, OverflowError):  # such as "0", which means the past
+        return 0.0
 
 
 def _seconds(text: str) -> int:

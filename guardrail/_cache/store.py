@@ -82,9 +82,11 @@ class ResponseStore(LRUCache[Hashable, _Item]):
         found = self._value(asked.resource)
         return found if isinstance(found, Known) else Known()
 
-    def find(self, asked: Asked, known: Known) -> Stored | Unshared | None:
-        found = self._value(asked.variant(known.vary, known.is_public))
-        return None if isinstance(found, Known) else found
+    def find(self, key: Hashable) -> Stored | None:
+        return found if isinstance(found := self._value(key), Stored) else None
+
+    def is_unshared(self, key: Hashable, now: float) -> bool:
+        return isinstance(found := self._value((Unshared, key)), Unshared) and now < found.until
 
     def learn(self, asked: Asked, terms: Terms) -> None:
         self._put(asked, asked.resource, Known(terms.vary, terms.is_public), ascii(terms.vary))
@@ -95,10 +97,11 @@ class ResponseStore(LRUCache[Hashable, _Item]):
         self._put(asked, stored.key, stored, "", size)
 
     def mark_unshared(self, asked: Asked, key: Hashable, until: float) -> None:
-        self._put(asked, key, Unshared(until), "")
+        self._put(asked, (Unshared, key), Unshared(until), "")
 
     def forget(self, key: Hashable) -> None:
         self.pop(key, None)
+        self.pop((Unshared, key), None)
 
     def invalidate(self, path: str) -> None:
         """Forgets a path's responses, with those that are being made."""

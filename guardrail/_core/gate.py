@@ -97,6 +97,9 @@ class Gate:
     def undo(self, permit: Passage, now: float) -> None:
         """Gives back all that it holds for a request that will not run, which may be nothing."""
 
+    def answered(self, permit: Passage, now: float) -> None:
+        """Records that a request which has passed it gets another's response, and never runs."""
+
     def paused(self, permit: Passage, now: float) -> None:
         """Records that the app waits for the client's upload."""
 

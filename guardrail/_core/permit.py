@@ -236,6 +236,10 @@ class Permit(Passage):
         self._run_deferred()
         return response
 
+    def note_answer(self) -> None:
+        with self.route.lock:
+            self._call(self.route.answered, self.clock())
+
     def begin_upload_wait(self) -> None:
         """Stops the latency's clock while the app waits for the client's upload."""
         with self.route.response_lock:

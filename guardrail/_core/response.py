@@ -25,6 +25,9 @@ class Recorder(Protocol):
     def add(self, chunk: bytes | None, is_last: bool) -> None:
         """Takes a part of the body, or None for one that cannot be read, such as a file's path."""
 
+    def end(self, headers: Headers) -> None:
+        """Takes the headers that were sent, with what outer middleware has added in place."""
+
 
 Page = Callable[[int, int], str]  # from the status and Retry-After
 

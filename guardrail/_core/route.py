@@ -48,7 +48,7 @@ class Route:
         *("preflight", "shortcut", "shortcut_until", "observer", "plain_statuses", "awaits_chunk"),
         *("counters", "starts", "outcomes", "latencies", "latency_sum"),
         *("prepare", "enter", "waits", "after_a_wait", "undo", "paused", "resumed", "refund"),
-        *("decided", "responded", "stand_in", "first_chunk", "broke_off", "left"),
+        *("decided", "responded", "answered", "stand_in", "first_chunk", "broke_off", "left"),
         *("lock", "response_lock", "leave_lock"),
     )
 
@@ -89,6 +89,7 @@ class Route:
             for number, hook in enumerate(self.enter)
         }
         self.waits, self.undo = hooks("waits"), hooks("undo")[::-1]
+        self.answered = hooks("answered")
         self.paused, self.resumed, self.refund = hooks("paused"), hooks("resumed"), hooks("refund")
         self.decided, self.responded = hooks("decided"), hooks("responded")
         self.first_chunk, self.broke_off = hooks("first_chunk"), hooks("broke_off")

@@ -9,6 +9,8 @@ _MILLISECONDS = re.compile(r"[0-9]{1,12}(\.[0-9]{1,20})?")
 _LONGEST = 86_400  # seconds; a longer one is more likely a timestamp
 # Timers fire early, and the next service rounds its wait, so what ends this near has run out.
 _SLACK = 0.02
+_NEAR = 0.25  # a handler leaves itself a margin
+_TIMED_OUT = 504
 
 
 def read_header(value: str | None) -> float | None:
@@ -30,6 +32,7 @@ class Deadline:
     due: float
     is_callers: bool = False  # the header has set it, and not `client_timeout`
     was_read: bool = False  # by the handler or a dependency; until then it has changed nothing
+    is_handlers: bool = False  # the handler has read it, and may give up early by it
     was_missed: bool = False  # a call has ended because of it, perhaps ahead of time
 
     def time_left(self) -> float:
@@ -38,6 +41,7 @@ class Deadline:
     def is_over(self) -> bool:
         return self.was_missed or self.time_left() <= _SLACK
 
-    def is_to_blame(self) -> bool:
+    def is_to_blame(self, status: int = 0) -> bool:
         """Returns whether a failure may be the doing of a deadline that the caller has chosen."""
-        return self.is_callers and self.was_read and self.is_over()
+        is_near = self.is_handlers and (status == _TIMED_OUT or self.time_left() < _NEAR)
+        return self.is_callers and self.was_read and (is_near or self.is_over())

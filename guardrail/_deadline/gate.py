@@ -80,7 +80,7 @@ class HeaderGate(DeadlineGate):
     def decided(self, permit: Passage, now: float) -> None:
         """Excuses a failure before the breaker hears of it. A slow call still counts as slow."""
         deadline = permit.tokens.get(Deadline)
-        if deadline and deadline.is_to_blame():
+        if deadline and deadline.is_to_blame(permit.status):
             permit.is_cut_short = True
             if permit.outcome == FAILURE:
                 permit.outcome = permit.marked = ABANDONED

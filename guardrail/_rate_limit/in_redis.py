@@ -47,7 +47,9 @@ class RedisRates:
         is_charge: bool,
         will_be_decided: bool = False,
     ) -> Operation[Spent]:
-        def read(reply: Any) -> Spent:
+        def read(reply: Any) -> Spent | None:
+            if not reply:  # it was left out, as its keys may be another rate's
+                return None
             is_allowed, delay, number, count, resets_in, now, *buckets = reply
             left, undecided = (max(0, int(count)), 0) if is_allowed else (0, int(count))
             times = float(resets_in), float(delay)

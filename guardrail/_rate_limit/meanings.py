@@ -69,7 +69,9 @@ class SameName:
             stored[at] = value
         return places
 
-    def agree(self, later: Callable[[Operation[Any]], object]) -> Operation[None]:
+    def agree(
+        self, later: Callable[[Operation[Any]], object], follows: bool = False
+    ) -> Operation[None]:
         """Returns the operation that gives the rates their names in Redis, and keeps those."""
 
         def adopt(text: str) -> None:
@@ -81,7 +83,10 @@ class SameName:
             if json.dumps(self._known) != text:
                 later(self._operation(replaces=True, read=lambda reply: None))
 
-        return self._operation(replaces=False, read=adopt)
+        operation = self._operation(replaces=False, read=adopt)
+        operation.call.append(follows)
+        operation.follows = follows
+        return operation
 
     def _operation(self, replaces: bool, read: Callable[[str], None]) -> Operation[None]:
         seconds = int(2 * (self._period + AGREE_EVERY))

@@ -280,7 +280,8 @@ end
 -- and a cost of 0 only decides it.
 -- `action` is "spend", "charge", "refund", "left" or "reset". After what `spend`
 -- returns comes, for each claim, its wait, whether it was dropped, when it was born, and what there is to see.
-function functions.apply(keys, action, claims, own_time, spent_at)
+function functions.apply(keys, action, claims, own_time, spent_at, follows)
+  if follows and not has_passed then return false end -- its keys may be another rate's
   now, refunded = own_time or redis_now, spent_at
   for number, given in ipairs(claims) do
     claims[number] = read_claim(keys[number], unpack(given))
@@ -309,8 +310,9 @@ end
 
 -- Returns what the counts of one name are counts of (meanings.py). The given text is stored if there is
 -- none, or if it `replaces` it.
-function functions.meanings(keys, text, seconds, replaces)
-  text = not replaces and redis.call("GET", keys[1]) or text
+function functions.meanings(keys, text, seconds, replaces, follows)
+  local stored = not replaces and redis.call("GET", keys[1]) or text
+  passes, text = stored == text and (has_passed or not follows), stored
   redis.call("SET", keys[1], text, "PX", string.format("%d", seconds * 1000))
   longest_lifetime = math.max(longest_lifetime, seconds * 1000)
   return text

@@ -32,9 +32,12 @@ class RedisRateGate(RateGate):
         """`look_ahead` are the later gates whose refusal would waste a round trip."""
         super().__init__(*arguments)
         self._redis, self._rates, self._look_ahead = redis, rates, look_ahead
-        self._sightings, self._ask_for_names_at = sightings, -inf
+        self._sightings, self._check_names_at = sightings, -inf
 
     def enter(self, permit: Passage, now: float, decision: Decision | None = None) -> Verdict:
+        asked = permit.tokens.get(self)
+        if asked and asked.follows and not (asked.result or asked.error):  # under outdated names
+            del permit.tokens[self]
         spending, was_asked = permit.tokens.get(Spending), self in permit.tokens
         if spent := self._spent_in_redis(permit):
             decision = spent.decision
@@ -66,25 +69,24 @@ class RedisRateGate(RateGate):
             if refusal := gate.peek(permit, now):
                 permit.tokens[Cause] = gate.cause(permit)
                 return refusal
-        if now >= self._ask_for_names_at and SameName not in permit.tokens:
-            permit.tokens[SameName] = True
-            if wait := self._agree_on_names(now):
-                return wait
+        checks = []
+        if now >= self._check_names_at and SameName not in permit.tokens:
+            permit.tokens[SameName] = checks = self._check_names(now)
         may_wait, seen = permit.request.may_wait(), [self._sightings.of(x, now) for x in claims]
         how = may_wait, self._is_charge, self._will_be_decided(permit)
         permit.tokens[self] = asked = self._rates.spend(claims, seen, *how)
+        if checks:
+            asked.call.append(True)
+            asked.follows = True
         caps = self._look_ahead[0].ask_ahead(permit, now) if self._look_ahead else ()
-        return AskRedis(self._redis.connection, asked, *caps)
+        return AskRedis(self._redis.connection, *checks, asked, *caps)
 
-    def _agree_on_names(self, now: float) -> AskRedis | None:
-        """Asks which counts are whose: before the first request, and later to keep that stored."""
+    def _check_names(self, now: float) -> list[Operation[None]]:
+        """Returns what makes sure, in the same round trip, that its rates' counts are their own."""
         groups = {x.same_name for limit in self._limits for x in limit.first_plan if x.same_name}
-        if unknown := [each.agree(self._redis.later) for each in groups if not each.is_agreed]:
-            return AskRedis(self._redis.connection, *unknown)
-        if self._ask_for_names_at > -inf:
-            self._redis.later(*(each.agree(self._redis.later) for each in groups))
-        self._ask_for_names_at = now + AGREE_EVERY if groups else inf
-        return None
+        if all(each.is_agreed for each in groups):
+            self._check_names_at = now + AGREE_EVERY if groups else inf
+        return [each.agree(self._redis.later, n > 0) for n, each in enumerate(groups)]
 
     def _refund_in_redis(
         self, permit: Passage, free: Sequence[Claim], decided: Sequence[Claim]

@@ -147,6 +147,8 @@ class FirstTroubleGate(Gate):
     def undo(self, permit: Passage, now: float) -> None:
         self._uncounted.pop(permit, None)
 
+    answered = undo
+
     def paused(self, permit: Passage, now: float) -> None:
         self._uncounted.pop(permit, None)
 

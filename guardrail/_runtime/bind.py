@@ -213,7 +213,9 @@ class Binder:
         answering = own if mode == "enforce" and is_a_request and method != WEBSOCKET else ()
         cached_by = rule_in_force(answering, "cache")
         cache = (
-            self.caches.gates(name, method, cached_by and cached_by.cache())
+            self.caches.gates(
+                name, method, cached_by and cached_by.cache(), settings.client_timeout
+            )
             if answering
             else CacheGates()
         )

@@ -42,6 +42,7 @@ class Exchange(BaseExchange):
     is_uploaded = False
     kept_back: list[Message] | None = None  # see `keep_start_back`
     _keepers = 0
+    _start: Message  # as it was sent, if it took a closer look
     _stream: StreamUpload | None = None
 
     def __init__(
@@ -82,7 +83,7 @@ class Exchange(BaseExchange):
         return _decoded(self.raw)
 
     def target(self) -> Hashable:
-        return tuple(map(self.raw.get, _TARGET))
+        return self.waits.site, *map(self.raw.get, _TARGET)
 
     def peer(self) -> str | None:
         client = self.raw.get("client")
@@ -162,6 +163,8 @@ class Exchange(BaseExchange):
         else:
             if token is not None:
                 permit.is_complete = True
+                if self.is_special and self.recorder:
+                    self.recorder.end(_decoded(self._start))
         finally:
             if token is not None:
                 reset_current(token)
@@ -224,7 +227,8 @@ class Exchange(BaseExchange):
             self.permit.respond(message["status"])
             if self.permit.route.stand_in and await self._is_replaced(message):
                 return {}
-            return self._with_rate_headers(message)
+            self._start = self._with_rate_headers(message)
+            return self._start
         is_last = message["type"] in BODIES and not message.get("more_body")
         if self.recorder and message["type"] in BODIES:
             self.recorder.add(

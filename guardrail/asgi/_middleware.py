@@ -44,6 +44,7 @@ class Guardrail(Middleware):
     """
 
     is_asgi = True
+    _waits: AsgiWaitReader
 
     @takes(_Arguments)
     def __init__(self, app: App, *, guard: Guard | None = None, **options: Any) -> None:

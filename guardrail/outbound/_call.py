@@ -171,7 +171,12 @@ class Call:
         reason = error.reason if isinstance(error, Refused) else None
         if self._is_cut_short or reason in ("circuit_open", "deadline"):
             return None
-        if isinstance(error, LimitRefused) or is_callers(error):
+        deadline = exchange.deadline() if (exchange := current.get()) else None
+        if (
+            isinstance(error, LimitRefused)
+            or is_callers(error)
+            or (deadline and deadline.is_to_blame())
+        ):
             return None
         return Result(self._value, error, error.__traceback__ if error else None, self.failed)
 

@@ -73,7 +73,7 @@ class Exchange(BaseExchange):
         return lines + [(key, self.raw[key]) for key in _AS_HEADERS if key in self.raw]
 
     def target(self) -> Hashable:
-        return tuple(map(self.raw.get, _TARGET))
+        return self.waits.site, *map(self.raw.get, _TARGET)
 
     def peer(self) -> str | None:
         return self.raw.get("REMOTE_ADDR")
@@ -105,7 +105,7 @@ class Exchange(BaseExchange):
         return not self._occupied or self.waits.runtime.sharing.is_another_worker_free()
 
     def start_response(self, status: str, headers: Any, *exc_info: Any, **named: Any) -> Any:
-        permit, self.response_headers = self.permit, headers
+        permit = self.permit
         code = _CODES.get(status[:3], 0)
         if self.is_special:
             if code == SERVER_ERROR and not permit.status:
@@ -125,6 +125,7 @@ class Exchange(BaseExchange):
             limit, left, reset = values
             ours = (_LIMIT, f"{limit}"), (_REMAINING, f"{left}"), (_RESET, f"{reset}")
             headers = with_rate_headers(headers, ours)
+        self.response_headers = headers
         self._write = self._to_server(status, headers, *exc_info, **named)
         return self.write
 
@@ -182,7 +183,7 @@ class Exchange(BaseExchange):
         elif response := self.stand_in_for(status, headers):
             self.replacement = self.respond(response)
         elif self.recorder:
-            self.recorder.start(status, headers)
+            self.recorder.start(status, [*headers])
         self._has_started = True
         return self.is_replaced
 

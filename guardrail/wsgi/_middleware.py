@@ -41,6 +41,7 @@ class WSGIGuardrail(Middleware):
     """
 
     is_asgi = False
+    _waits: WsgiWaitReader
 
     @takes(_Arguments)
     def __init__(self, app: WSGIApplication, *, guard: Guard | None = None, **options: Any) -> None:
@@ -68,6 +69,7 @@ class WSGIGuardrail(Middleware):
                 if isinstance(step := drive(permit, step), Refusal):
                     return exchange.refuse(step)
                 if exchange.answer and (response := exchange.answer()):
+                    permit.note_answer()
                     result = send_response(environ, exchange.start_response, response)
                     return watched_body(result, exchange, runtime.server is not None)
             length = environ.get("CONTENT_LENGTH")

@@ -40,6 +40,8 @@ def recorded_or_replaced(result: Iterable[bytes], exchange: Exchange) -> Iterabl
                     chunk = next(chunks := chunks or iter(result), None)
                     read += [chunk] if chunk else []
                     recorder.add(chunk or b"", is_last=chunk is None)
+        if recorder:
+            recorder.end(exchange.response_headers)
     except BaseException:
         close_body(result)
         raise

@@ -110,3 +110,19 @@ def test_a_waiter_keeps_to_its_own_deadline(guarded):
     start(service)
     reply = service.call(headers={"X-Timeout-Ms": "30"})
     assert (reply.status, reply.reason, reply.entered) == (504, "deadline", False)
+
+
+def test_one_slow_run_is_one_slow_call(guarded):
+    service = guarded(**cached(rule={"breaker": Breaker(slow_call_duration=1)}))
+    requests = [start(service) for _ in range(4)]
+    service.clock.advance(2)
+    requests[0].finish(says("one"))
+    assert {each.result().body for each in requests} == {b"one"}
+    [route] = service.guard.snapshot().routes.values()
+    assert (route.breaker.calls, route.breaker.slow_calls, route.slow_calls) == (1, 1, 1)
+
+
+def test_nobody_waits_beyond_the_client_timeout(guarded):
+    service = guarded(**cached(), client_timeout="30ms", clock=None)
+    start(service)
+    assert service.call().status == 504

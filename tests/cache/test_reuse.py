@@ -18,6 +18,7 @@ from guardrail import (
     Rule,
     mark_failure,
 )
+from guardrail._core.pools import ServerPool
 from guardrail._rules.settings import Settings
 from guardrail.metrics import exposition
 from tests.cache.support import cached, results, says, start
@@ -45,6 +46,8 @@ def test_it_is_reused_for_so_long(guarded):
         says("", Cache_Control="max-age=0"),
         says("", Cache_Control="max-age=60", Age="60"),
         says("", Cache_Control="no-cache"),
+        says("", Expires="0"),
+        says("", Expires="Thu, 01 Jan 2015 00:00:00 GMT"),
         says("x" * (2**20 + 1)),
         lambda raw: mark_failure(raw) or says("")(raw),
     ],
@@ -126,6 +129,23 @@ def test_what_is_gone_or_must_be_checked_does_not_stand_in(guarded, last):
     service = guarded(**cached(stale_for=60))
     service.call(answer=says("one")), service.call(answer=last)
     assert service.call(answer=500).status == 500
+
+
+@pytest.mark.parametrize("odd", [says("", 422), says("two", Set_Cookie="a=1")])
+def test_one_odd_request_does_not_take_it_from_the_others(guarded, odd):
+    service = guarded(**cached(stale_for=60))
+    service.call(answer=says("one")), service.call(answer=odd)
+    assert service.call(answer=500).body == b"one"
+
+
+@pytest.mark.parametrize("guarded", ["wsgi"], indirect=True)
+def test_the_last_threads_get_it_in_place_of_a_long_wait(guarded):
+    service = guarded(**cached(stale_for=60))
+    service.call(answer=says("one"))
+    service.guard._runtime.context.pool = ServerPool("threads", lambda: 4)
+    start(service)
+    service.clock.advance(1)
+    assert [start(service).done for _ in range(4)] == [False, False, True, True]
 
 
 def test_those_that_wait_for_a_leader_that_fails_get_the_stale_one(guarded):

@@ -10,12 +10,13 @@ from django.urls import path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from starlette.applications import Starlette
+from starlette.datastructures import MutableHeaders
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.responses import PlainTextResponse, StreamingResponse
 from starlette.routing import Route
 
-from guardrail import Guardrail, WSGIGuardrail
+from guardrail import Guard, Guardrail, WSGIGuardrail, time_left
 from tests.cache.support import cached, says, start
 from tests.support.django_site import django_urls, set_up_django
 from tests.support.raw_requests import call_asgi, call_wsgi
@@ -132,6 +133,53 @@ def test_a_response_that_begins_a_session_further_out_is_not_shared():
 
     app = Guardrail(app, **cached(fresh_for=60))
     assert not any("age" in call_asgi(app, "GET /", session={}).headers for _ in range(2))
+
+
+@pytest.mark.parametrize("kind", ["in place", "dispatch"])
+@pytest.mark.parametrize(("name", "value"), [("Set-Cookie", "csrf=1"), ("Vary", "Accept-Language")])
+def test_the_headers_that_outer_middleware_adds_count_too(kind, name, value):
+    inner = Guardrail(PlainTextResponse("mine"), **cached(fresh_for=60))
+
+    async def dispatch(request, call_next):
+        (response := await call_next(request)).headers[name] = value
+        return response
+
+    async def in_place(scope, receive, send):
+        async def adding(message):
+            if "status" in message:
+                MutableHeaders(scope=message)[name] = value
+            await send(message)
+
+        await inner(scope, receive, adding)
+
+    app = in_place if kind == "in place" else BaseHTTPMiddleware(inner, dispatch)
+    replies = [call_asgi(app, "GET /", headers=[("accept-language", x)]) for x in "aba"]
+    assert ["age" in each.headers for each in replies] == [False, False, name == "Vary"]
+
+
+@pytest.mark.parametrize(
+    "name", ["X-Forwarded-For", "X-Consumer-ID", "X-Amzn-Oidc-Data", "X-SSL-Client-DN", "X-Uid"]
+)
+def test_clients_at_one_address_are_told_apart_by_what_a_proxy_says(guarded, name):
+    service = guarded(**cached("client", fresh_for=60))
+    replies = [service.call(answer=says(x), headers={name: x}) for x in "aba"]
+    assert [each.entered for each in replies] == [True, True, False]
+
+
+def test_two_apps_under_one_guard_share_nothing():
+    guard = Guard(**cached(fresh_for=60))
+    apps = [Guardrail(PlainTextResponse(text), guard=guard) for text in ("admin", "public")]
+    assert not any("age" in call_asgi(app, "GET /").headers for app in apps)
+
+
+def test_what_a_handler_makes_in_haste_is_for_its_caller_alone(guarded):
+    service = guarded(**cached(fresh_for=60), deadline_header="X-Timeout-Ms")
+
+    def view(raw):
+        return says("short" if (time_left() or 9) < 0.1 else "whole")(raw)
+
+    assert service.call(answer=view, headers={"X-Timeout-Ms": "90"}).body == b"short"
+    assert service.call(answer=view).body == b"whole"
 
 
 def starlette(is_a_stream):

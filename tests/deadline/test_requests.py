@@ -171,3 +171,15 @@ def test_both_settings_can_come_from_the_environment():
     variables = {"GUARDRAIL_DEADLINE_HEADER": HEADER, "GUARDRAIL_CANCEL_ON_DISCONNECT": "1"}
     settings = Guard(**read_environment(variables))._runtime.settings
     assert (settings.deadline_header, settings.cancel_on_disconnect) == (HEADER, True)
+
+
+@pytest.mark.parametrize(
+    ("given", "status", "counts"), [("90", 500, 0), ("3000", 504, 0), ("3000", 500, 1)]
+)
+def test_a_handler_that_gives_up_early_by_a_callers_deadline_has_not_failed(
+    guarded, given, status, counts
+):
+    service = guarded(deadline_header="X-Timeout-Ms", breaker=Breaker())
+    service.call(answer=lambda request: time_left() and status, headers={"X-Timeout-Ms": given})
+    [route] = service.guard.snapshot().routes.values()
+    assert route.breaker.failures == counts
