@@ -1,14 +1,20 @@
 """`Guard`: one app's limits, and their live state."""
 
 import os
-from typing import Any, Self
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self, TypeVar
 
 from guardrail._config.errors import ConfigError, Problem
 from guardrail._config.signatures import also_takes, takes, takes_only
 from guardrail._config.values import DurationLike
+from guardrail._introspection import calling_module
+from guardrail._routing.decorated import HandlerRule
 from guardrail._routing.overrides import Action, make_override
 from guardrail._rules.environment import RULES_FILE, naming_variables, read_environment
+from guardrail._rules.rule import Rule
 from guardrail._rules.settings import Settings
+from guardrail._runtime.clearing import clear
 from guardrail._runtime.rules_file import RulesFile
 from guardrail._runtime.runtime import Runtime
 from guardrail._runtime.serving import serving
@@ -17,6 +23,8 @@ from guardrail._runtime.snapshots import take_snapshot
 from guardrail.cluster import broadcast
 from guardrail.limits import Limit
 from guardrail.snapshot import Snapshot
+
+Handler = TypeVar("Handler")
 
 
 class Guard:
@@ -58,6 +66,32 @@ class Guard:
     def limit(self, name: str) -> Limit:
         """The handle of one of its named `limits`. Raises ConfigError for an unknown name."""
         return Limit(self._runtime, name)
+
+    @takes_only(Rule)
+    def rule(self, *misplaced: object, **settings: Any) -> Callable[[Handler], Handler]:
+        """Decorates a handler, a view's class or one of its methods with the settings of a `Rule`.
+
+        All routes to it share one budget. The handler is returned as it is, so the order of
+        decorators does not matter.
+        """
+        if misplaced:
+            raise ConfigError("rule takes settings by name; write @guard.rule(max_concurrency=4)")
+        rule = Rule.read(settings)
+
+        def decorate(handler: Handler) -> Handler:
+            # Django's `method_decorator` decorates a stand-in once, and a partial for each request.
+            if not (type(handler) is partial and calling_module() == "django.utils.decorators"):
+                self._runtime.add_handler(HandlerRule.of(handler, rule))
+            return handler
+
+        return decorate
+
+    def clear(self) -> None:
+        """Forgets all counts, breakers, overrides and cached responses, in its Redis too.
+
+        It is for tests, and raises RuntimeError on a real server.
+        """
+        clear([self._runtime])
 
     def snapshot(self) -> Snapshot:
         """The live counts and states of the whole server."""

@@ -13,7 +13,7 @@ from guardrail._rate_limit.settings import RateLimit
 from guardrail._routing.frameworks import table_of
 from guardrail._routing.modes import is_guarded
 from guardrail._routing.rulebook import Match, ResolvedRules, Rulebook, parse_rules
-from guardrail._rules.settings import Settings
+from guardrail._runtime.runtime import Runtime
 from guardrail.guard import Guard
 
 __all__ = ["describe"]
@@ -50,40 +50,49 @@ def describe(app: Any, guard: Guard) -> None:
 
     def openapi() -> _Json:
         schema: _Json = generate()
-        _add_refusals(schema, app, guard._runtime.settings)
+        _add_refusals(schema, app, guard._runtime)
         return schema
 
     app.openapi = openapi
 
 
-def _add_refusals(schema: _Json, app: Any, settings: Settings) -> None:
-    rulebook = Rulebook(settings, parse_rules(settings).values(), table_of(app))
+def _add_refusals(schema: _Json, app: Any, runtime: Runtime) -> None:
+    settings = runtime.settings
+    rulebook = Rulebook(settings, parse_rules(settings).values(), table_of(app), runtime.handlers)
+    # Any handler may use a named limit that no rule does.
+    on_rules = {name for rule in runtime.every_rule().values() for name in rule.limits}
+    in_code = [
+        limit
+        for name, limit in settings.limits.items()
+        if name not in on_rules and (limit.mode or settings.mode) == "enforce"
+    ]
     for route in rulebook.table.routes:
         path = _CONVERTER.sub("", route.pattern.path)
         for method in sorted(route.pattern.methods):
             if operation := schema.get("paths", {}).get(path, {}).get(method.lower()):
                 match = Match(method, None, route, (rulebook.matcher.find(path),), None)
                 by_status = defaultdict[int, list[Response]](list)
-                for response in _refusals(rulebook.policy_at(match), method, settings):
+                policy = rulebook.policy_at(match)
+                limits = [*in_code, *_limits(policy)]
+                has_headers = any(isinstance(x, RateLimit) and x.headers for x in limits)
+                for response in _refusals(policy, method, limits):
                     by_status[response.status].append(response)
                 for status, responses in sorted(by_status.items()):
-                    _add(operation.setdefault("responses", {}), str(status), responses)
+                    _add(operation.setdefault("responses", {}), str(status), responses, has_headers)
                     schema.setdefault("components", {}).setdefault("schemas", {})
                     schema["components"]["schemas"].setdefault("GuardrailRefusal", _PROBLEM)
 
 
-def _refusals(policy: ResolvedRules, method: str, guard: Settings) -> Iterator[Response]:
-    is_checked = is_guarded(policy.settings)
-    yield from _for_lack_of_room(policy, method) if is_checked else ()
-    # Any handler may use a named limit that no rule does.
-    on_rules = {name for rule in guard.rules.values() for name in rule.limits}
-    limits: list[RateLimit | Cap] = [
-        limit
-        for name, limit in guard.limits.items()
-        if name not in on_rules and (limit.mode or guard.mode) == "enforce"
-    ]
-    for budget in policy.budgets if is_checked else ():
-        limits += [*budget.rate_limits("enforce"), *budget.keyed_caps("enforce")]
+def _limits(policy: ResolvedRules) -> Iterator[RateLimit | Cap]:
+    for budget in policy.budgets if is_guarded(policy.settings) else ():
+        yield from budget.rate_limits("enforce")
+        yield from budget.keyed_caps("enforce")
+
+
+def _refusals(
+    policy: ResolvedRules, method: str, limits: list[RateLimit | Cap]
+) -> Iterator[Response]:
+    yield from _for_lack_of_room(policy, method) if is_guarded(policy.settings) else ()
     for limit in limits:
         reason = counters.CLIENT_CONCURRENCY if isinstance(limit, Cap) else counters.RATE_LIMIT
         is_total = isinstance(limit, Cap) and limit.per == "all" and "per" in limit.given()
@@ -108,7 +117,7 @@ def _for_lack_of_room(policy: ResolvedRules, method: str) -> Iterator[Response]:
         yield TIMED_OUT
 
 
-def _add(declared: _Json, status: str, responses: list[Response]) -> None:
+def _add(declared: _Json, status: str, responses: list[Response], has_rate_headers: bool) -> None:
     reasons = [*dict.fromkeys(dict(each.headers)["Guardrail-Reason"] for each in responses)]
     content: _Json = {}
     for response in responses:
@@ -127,5 +136,5 @@ def _add(declared: _Json, status: str, responses: list[Response]) -> None:
     why = {"description": "Why it was refused.", "schema": {"type": "string", "enum": reasons}}
     headers.setdefault("Guardrail-Reason", why)
     names = ["Retry-After"] if reasons != ["response_timeout"] else []
-    for name in [*names, *(RATE_HEADERS if "rate_limit" in reasons else ())]:
+    for name in [*names, *(RATE_HEADERS if has_rate_headers and "rate_limit" in reasons else ())]:
         headers.setdefault(name, {"description": _MEANINGS[name], "schema": {"type": "integer"}})

@@ -1,6 +1,15 @@
 """Help for testing a guarded app."""
 
 from guardrail._config.values import DurationLike, duration
+from guardrail._runtime.clearing import clear_everything
+
+
+def clear_all() -> None:
+    """Does `Guard.clear` for every guard of this process, and resets every `Dependency`.
+
+    That includes guards that a middleware has built. It raises RuntimeError on a real server.
+    """
+    clear_everything()
 
 
 class ManualClock:

@@ -1,10 +1,10 @@
 """What snapshots and handles show of each rate limit, and of each cap that counts by key."""
 
-from collections.abc import Container, Iterator, Set
+from collections.abc import Iterator, Set
 from ctypes import Structure, c_bool, c_int32, c_int64, c_uint32
 from dataclasses import dataclass
 
-from guardrail._config.owner import DEPENDENCY
+from guardrail._config.owner import DEPENDENCY, OF_ROUTES
 from guardrail._pacing import paced
 from guardrail._shared.store import Store
 from guardrail._shared.workers import MOST_WORKERS
@@ -60,10 +60,14 @@ def open_status(store: Store, name: str, is_shadow: bool, is_a_cap: bool) -> Lim
     return status
 
 
-def retire_statuses(store: Store, but: Container[str], of_caps: bool) -> None:
+def retire_statuses(store: Store, but: Set[str], of_caps: bool) -> None:
     """Hides the caps, or else the rate limits, that a reload has removed or changed."""
+    # A process that has read no routes, such as a task queue's, does not know their rules.
+    spared = (
+        (DEPENDENCY,) if any(x.startswith(OF_ROUTES) for x in but) else (DEPENDENCY, *OF_ROUTES)
+    )
     for name, status in store.records(LimitStatus):
-        if status.is_a_cap == of_caps and not (name in but or name.startswith(DEPENDENCY)):
+        if status.is_a_cap == of_caps and not (name in but or name.startswith(spared)):
             status.is_in_force = False
 
 

@@ -6,6 +6,9 @@ from guardrail._config.values import Mode
 
 NAMED = "limit:"  # in front of the name of a named limit
 DEPENDENCY = "dependency:"  # in front of the name of a dependency
+HANDLER = "handler:"  # in front of the name of a decorated handler
+DEFAULT = "default:"  # in front of the name of a route that has the default rule
+OF_ROUTES = HANDLER, DEFAULT  # a process knows these rules only once it has read the app's routes
 
 
 class Owner(NamedTuple):

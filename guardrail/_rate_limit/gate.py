@@ -15,7 +15,6 @@ from guardrail._core.counters import RATE_LIMIT
 from guardrail._core.gate import Gate, Passage, Verdict
 from guardrail._core.refusal import Cause, Refusal, Refusals
 from guardrail._core.waits import Pause, RunBlocking
-from guardrail._rate_limit.algorithms import UNLIMITED
 from guardrail._rate_limit.claims import BoundLimit
 from guardrail._rate_limit.headers import SHOWN
 from guardrail._rate_limit.spending import Claim, Decision, Spending
@@ -99,8 +98,11 @@ class RateGate(Gate):
             self._undecided.add(spending.claims, now)
             tokens[Undecided] = spending.claims
         left, resets_in = spent
-        if (limit := spending.deciding.rate.algorithm.capacity) != UNLIMITED:
-            tokens[SHOWN] = limit, int(left), ceil(time() + resets_in - _READING_TIME)
+        if (rate := spending.deciding.rate).is_shown:
+            reset = ceil(time() + resets_in - _READING_TIME)
+            tokens[SHOWN] = rate.algorithm.capacity, int(left), reset
+        elif decision is None:  # Redis tells only of the tightest
+            self._show_another(permit, spending, now)
         if spending.delay and not self._is_charge:
             return Pause(self._context.store, spending.delay)
         return None
@@ -124,7 +126,9 @@ class RateGate(Gate):
             self._undecided.decide(decided)
         if status is None:
             permit.tokens.pop(SHOWN, None)
-        elif SHOWN in permit.tokens and spending.deciding in free:
+        elif (
+            SHOWN in permit.tokens and spending.deciding in free and spending.deciding.rate.is_shown
+        ):
             limit, left, reset = permit.tokens[SHOWN]
             permit.tokens[SHOWN] = limit, left + int(spending.deciding.cost), reset
         return self._refund_in_redis(permit, free, decided)
@@ -133,6 +137,15 @@ class RateGate(Gate):
         self, permit: Passage, free: Sequence[Claim], decided: Sequence[Claim]
     ) -> Operation[None] | None:
         return None
+
+    def _show_another(self, permit: Passage, spending: Spending, now: float) -> None:
+        """Gives the headers of the tightest limit that has any."""
+        shown = [
+            (x.left(now), x.rate.algorithm.capacity) for x in spending.claims if x.rate.is_shown
+        ]
+        if shown:
+            (left, resets_in), limit = min(shown)
+            permit.tokens[SHOWN] = limit, left, ceil(time() + resets_in - _READING_TIME)
 
     def _will_be_decided(self, permit: Passage) -> bool:
         return self._undecided is not None and permit.request.raw is not None
@@ -152,5 +165,5 @@ class RateGate(Gate):
     def _refusal(self, spending: Spending) -> Refusal:
         rate, wait = spending.deciding.rate, spending.over_by
         rate.status.refusals += 1
-        values = rate.algorithm.capacity, 0, ceil(time() + wait)
+        values = (rate.algorithm.capacity, 0, ceil(time() + wait)) if rate.config.headers else ()
         return self._refusals[id(rate.config)].make(RATE_LIMIT, ceil(wait), values)

@@ -26,7 +26,7 @@ class BoundRate:
 
     __slots__ = (
         *("name", "rule", "config", "period", "algorithm", "table", "hasher", "clock_offset"),
-        *("is_lasting", "status", "name_in_redis", "same_name", "headers"),
+        *("is_lasting", "status", "name_in_redis", "same_name", "headers", "is_shown"),
     )
 
     status: LimitStatus  # a worker sets it
@@ -43,6 +43,7 @@ class BoundRate:
         self.name, self.rule, self.config, self.period = name, rule, config, period
         self.algorithm, self.table, self.clock_offset = algorithm, table, table.parts.clock_offset
         self.name_in_redis = name
+        self.is_shown = config.headers and algorithm.capacity != UNLIMITED  # in a response
         self.same_name: SameName | None = None
         self.headers: tuple[Bucket, ...] = (table.header,)  # of the files that its counts need
         self.is_lasting = period >= _LASTING_FROM

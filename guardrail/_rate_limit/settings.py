@@ -10,7 +10,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import Field, PlainValidator, StrictStr, WrapValidator, model_validator
+from pydantic import Field, PlainValidator, StrictBool, StrictStr, WrapValidator, model_validator
 
 from guardrail._config.counted import (
     FUNCTION,
@@ -153,6 +153,7 @@ class RateLimit(Model):
     count_statuses: Converted[Iterable[int] | str, Statuses] = default(frozenset())
     exempt: Exempt = default(())
     fallback: OrOff[Fallback] = None
+    headers: StrictBool = True
     mode: Choice[Mode] | None = None  # or else its rule's
 
     if not TYPE_CHECKING:  # a type checker reads the signature from the fields

@@ -20,6 +20,7 @@ class Bindings:
     def __init__(self, rules: Sequence[Pattern], table: RouteTable) -> None:
         self._rules, self._table = rules, table
         self._by_skeleton = _grouped(rules)
+        self._known_aliases: dict[AppRoute, list[Pattern]] = {}
         self._by_path: dict[str, list[Pattern]] = {}
         for rule in rules:
             self._by_path.setdefault(rule.path, []).append(rule)
@@ -40,6 +41,11 @@ class Bindings:
         """Returns the rules that name another URL of a route's handler."""
         aliases = self._aliases(route) if self._rules else ()
         return [rule for alias in aliases for rule in self._naming(alias, method)]
+
+    def naming(self, route: AppRoute, method: str) -> list[Pattern]:
+        """Returns the rules that name a route in any of those ways."""
+        ways = self.of_route, self.loosely_of_route, self.of_aliases
+        return [rule for way in ways for rule in way(route, method)] if self._rules else []
 
     def likely_typos(self) -> list[Pattern]:
         """Returns the rules that match nothing that the app serves."""
@@ -64,10 +70,12 @@ class Bindings:
         return [r for r in suspects if r.path not in names and not any(map(r.overlaps, translated))]
 
     def _aliases(self, route: AppRoute) -> list[Pattern]:
-        try:
-            return list(self._table.aliases(route))
-        except Exception:  # translating a URL runs the app's code, which must lift no limit
-            return route.aliases
+        if route not in self._known_aliases:
+            try:
+                self._known_aliases[route] = list(self._table.aliases(route))
+            except Exception:  # translating a URL runs the app's code, which must lift no limit
+                return route.aliases
+        return self._known_aliases[route]
 
     def _naming(self, route: Pattern, method: str) -> Iterator[Pattern]:
         skeleton = _skeleton(route)

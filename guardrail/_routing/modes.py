@@ -91,6 +91,15 @@ def shadow_settings(budgets: Sequence[BoundRule], is_health_check: bool) -> Rule
     return whole.model_copy(update=on_trial | {"mode": "shadow"})
 
 
+def is_on_trial(rule: BoundRule, of_guard: Mode) -> bool:
+    """Returns whether all of a rule's limits are in shadow mode, while the guard is not."""
+    limits = rule.limits
+    modes = {cap.mode or rule.mode for cap in limits.caps}
+    modes |= {rate.mode or rule.mode for rate in limits.rate_limit}
+    modes |= {rule.breaker_mode()} if limits.breaker else set()
+    return (modes or {rule.mode}) == {"shadow"} and of_guard != "shadow"
+
+
 def is_guarded(settings: Rule) -> bool:
     return not settings.exempt and settings.mode != "off"
 

@@ -68,6 +68,7 @@ def _bound(limit: RateLimit) -> RateLimit:
         burst=limit.burst and more(limit.burst),
         exempt=limit.exempt if isinstance(limit.exempt, tuple) else (),
         mode=limit.mode,
+        headers=limit.headers,
     )
 
 

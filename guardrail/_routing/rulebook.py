@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from guardrail._config.errors import ConfigError, Problem
 from guardrail._routing.binding import Bindings
+from guardrail._routing.decorated import HandlerRule
 from guardrail._routing.health_checks import (
     health_check_paths,
     is_health_check_path,
@@ -17,11 +18,13 @@ from guardrail._routing.modes import (
     BoundRule,
     enforced_settings,
     is_guarded,
+    is_on_trial,
     named_rule,
     shadow_settings,
 )
 from guardrail._routing.overrides import Override
 from guardrail._routing.pattern import WEBSOCKET, Kind, Pattern, parse_pattern
+from guardrail._routing.route_rules import RouteRules
 from guardrail._routing.tables import AppRoute, Resolution, RouteTable
 from guardrail._routing.unknown import Unknown
 from guardrail._rules.rule import Limits, Rule
@@ -120,6 +123,10 @@ def bind_rules(outermost: Limits, rules: Iterable[tuple[Pattern, Rule]]) -> dict
         BoundRule(pattern.name, pattern.key, rule, rule.given().get("mode", outermost.mode))
         for pattern, rule in rules
     ]
+    return _with_the_guards(outermost, budgets)
+
+
+def _with_the_guards(outermost: Limits, budgets: list[BoundRule]) -> dict[str, BoundRule]:
     named = getattr(outermost, "limits", None) or {}
     used = {(name, each.mode) for each in budgets for name in each.limits.limit_names}
     for name, mode in used | {(name, outermost.mode) for name in named}:
@@ -137,27 +144,43 @@ class Rulebook:
         outermost: Limits,
         rules: Iterable[tuple[Pattern, Rule]],
         table: RouteTable | None = None,
+        handlers: Sequence[HandlerRule] = (),
     ) -> None:
-        self._outermost, self._rules = outermost, list(rules)
+        self._outermost, self._rules, self._handlers = outermost, list(rules), tuple(handlers)
         self.table = table or RouteTable()
         self._has_routes = bool(self.table.routes)
-        self._budgets = bind_rules(outermost, self._rules)
+        self.budgets = bind_rules(outermost, self._rules)
         # Shared, as many routes match the same rules.
         self._policies: dict[tuple[object, ...], ResolvedRules] = {}
         patterns = [pattern for pattern, _ in self._rules]
         self.bindings = Bindings(patterns, self.table)
+        self.route_rules = own = RouteRules(self.table.routes, handlers, outermost.mode)
+        if isinstance(outermost, Settings) and outermost.default_rule:
+            written = parse_rules(outermost)  # an override takes no route's default away
+            bindings = Bindings([pattern for pattern, _ in written.values()], self.table)
+            own.add_defaults(
+                outermost.default_rule, bindings, {k: v[1] for k, v in written.items()}
+            )
+        own.apply_on_top(self.bindings, self.budgets)
+        self.budgets = _with_the_guards(outermost, [*own.budgets.values()]) | self.budgets
         # All that a path is compared with.
         self.patterns = [*patterns, *health_check_paths(self._has_routes)]
         self.matcher = Matcher((each, each) for each in self.patterns)
 
-    def with_rules(self, outermost: Limits, rules: Sequence[tuple[Pattern, Rule]]) -> "Rulebook":
+    def with_rules(
+        self,
+        outermost: Limits,
+        rules: Sequence[tuple[Pattern, Rule]],
+        handlers: Sequence[HandlerRule],
+    ) -> "Rulebook":
         """Returns a rulebook for the same app and the given rules, or this one if unchanged."""
         is_same = outermost is self._outermost and len(rules) == len(self._rules)
+        is_same = is_same and len(handlers) == len(self._handlers)  # they are only ever added
         if is_same and all(
             a is b and r is s for (a, r), (b, s) in zip(rules, self._rules, strict=True)
         ):
             return self
-        return Rulebook(outermost, rules, self.table)
+        return Rulebook(outermost, rules, self.table, handlers)
 
     def policy(
         self, method: str, path: str, name: str | None = None, root: str = "", host: str = ""
@@ -194,13 +217,21 @@ class Rulebook:
         ]
         before, after = (self._with_budgets(each, but=own) for each in (possible, others))
 
-        keys = *dict.fromkeys(each.key for each in (*before, *own, *after)), WHOLE_APP
+        keys = self._keys(match, [*before, *own], after, is_health_check=bool(check))
         if method == WEBSOCKET:
             return self._for_websockets(own or before, keys[:-1])
         if (policy := self._policies.get((bool(check), *keys))) is None:
-            budgets = self._with_named([self._budgets[key] for key in keys])
+            budgets = self._with_named([self.budgets[key] for key in keys])
             policy = self._policies[bool(check), *keys] = ResolvedRules.of("", budgets, bool(check))
-        pattern = _as_requested(route, method) if route else check
+        pattern = route.as_requested(method) if route else check
+        if route and pattern and not pattern.methods:  # a view's method may have its own breaker
+            own_rules = (self.budgets[key] for key in self.route_rules.of_method(route, method))
+            if not all(
+                policy.settings.breaker and is_on_trial(x, self._outermost.mode) for x in own_rules
+            ):
+                pattern = replace(
+                    pattern, methods=frozenset(["GET" if method == "HEAD" else method])
+                )
         # A shadow rule must not rename a route with a breaker, as that would split the breaker.
         naming = [e for e in own or before if not (policy.settings.breaker and self._is_shadow(e))]
         name = _route_name(pattern, naming, [*bound, *loose])
@@ -224,6 +255,19 @@ class Rulebook:
             by_alias=tuple(each.name for each in after if each not in loose),
         )
 
+    def _keys(
+        self, match: Match, matching: list[Pattern], last: list[Pattern], is_health_check: bool
+    ) -> tuple[str, ...]:
+        """Returns the keys of a request's rules. A handler's comes before all broader ones."""
+        keys = [each.key for each in (*matching, *last)]
+        if route := match.route:
+            exact = self.bindings.loosely_of_route(route, match.method)
+            on_top = [x.key for x in matching if x in exact or x.shape <= route.pattern.shape]
+            if of_handler := self.route_rules.of_handler(route, match.method):
+                keys = [*on_top, *of_handler, *keys]
+            keys += [] if is_health_check else self.route_rules.default(route, match.method)
+        return *dict.fromkeys(keys), WHOLE_APP
+
     def _why_unknown(self, match: Match) -> Unknown | None:
         if match.has_failed or self.table.has_failed:
             return "failed"
@@ -243,34 +287,28 @@ class Rulebook:
             for name in each.limits.limit_names
             if name in limits
         }
-        return *budgets[:-1], *(self._budgets[key] for key in sorted(keys)), budgets[-1]
+        return *budgets[:-1], *(self.budgets[key] for key in sorted(keys)), budgets[-1]
 
     def _for_websockets(self, rules: list[Pattern], keys: Sequence[str]) -> ResolvedRules:
         """Returns a WebSocket's rules. Of the guard's own settings, only the mode applies."""
         mode = self._outermost.mode if rules else "off"
         outermost = BoundRule("", "", Rule.model_construct(adaptive=False, mode=mode), mode)
-        budgets = self._with_named([*(self._budgets[key] for key in keys), outermost])
+        budgets = self._with_named([*(self.budgets[key] for key in keys), outermost])
         return ResolvedRules.of(
             replace(rules[0], methods=frozenset([WEBSOCKET])).name if rules else "", budgets
         )
 
     def _decides(self, pattern: Pattern) -> bool:
         """Whether a rule limits or exempts its route, and so overrides rules for its aliases."""
-        limits = self._budgets[pattern.key].limits
+        limits = self.budgets[pattern.key].limits
         return not self._is_shadow(pattern) and (limits.has_budgets() or "exempt" in limits.given())
 
     def _is_shadow(self, pattern: Pattern) -> bool:
-        """Whether all of a rule's limits are in shadow mode, while the guard is not."""
-        budget = self._budgets[pattern.key]
-        limits = budget.limits
-        modes = {cap.mode or budget.mode for cap in limits.caps}
-        modes |= {rate.mode or budget.mode for rate in limits.rate_limit}
-        modes |= {budget.breaker_mode()} if limits.breaker else set()
-        return (modes or {budget.mode}) == {"shadow"} and self._outermost.mode != "shadow"
+        return is_on_trial(self.budgets[pattern.key], self._outermost.mode)
 
     def _with_budgets(self, patterns: Sequence[Pattern], but: Sequence[Pattern]) -> list[Pattern]:
         rules = (each for each in _ranked(patterns) if each not in but)
-        return [each for each in rules if self._budgets[each.key].limits.has_budgets()]
+        return [each for each in rules if self.budgets[each.key].limits.has_budgets()]
 
 
 def _ranked(rules: Iterable[Pattern]) -> list[Pattern]:
@@ -279,14 +317,6 @@ def _ranked(rules: Iterable[Pattern]) -> list[Pattern]:
 
 def _is_wildcard(rule: Pattern) -> bool:
     return any(each.kind is Kind.WILDCARD for each in rule.segments)
-
-
-def _as_requested(route: AppRoute, method: str) -> Pattern:
-    """Returns a route's pattern for one method, so that reads and writes are named apart."""
-    methods = route.pattern.methods
-    method = "GET" if method == "HEAD" and "GET" in methods else method
-    methods = frozenset([method]) if methods else methods
-    return replace(route.pattern, path=route.pattern.path + route.suffix, methods=methods)
 
 
 def _route_name(route: Pattern | None, rules: list[Pattern], bound: list[Pattern]) -> str:

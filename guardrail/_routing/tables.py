@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from inspect import ismethod
 from typing import Any, NamedTuple
@@ -27,6 +27,14 @@ class AppRoute:
     has_automatic_options: bool = False  # the framework answers OPTIONS in the handler's stead
     uses_threads: bool = False  # its handler, or a dependency of it, runs on anyio's threads
     error: Exception | None = None  # why a mounted app's routes could not be read
+    callback: object = None  # what the framework calls, if `handler` is that function's class
+
+    def as_requested(self, method: str) -> Pattern:
+        """Returns its pattern for one method, so that reads and writes are named apart."""
+        methods = self.pattern.methods
+        method = "GET" if method == "HEAD" and "GET" in methods else method
+        methods = frozenset([method]) if methods else methods
+        return replace(self.pattern, path=self.pattern.path + self.suffix, methods=methods)
 
     def runs_for(self, method: str) -> bool | None:
         """Whether a view runs for a method, or None for a mounted app that shows no routes."""

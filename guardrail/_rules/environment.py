@@ -67,9 +67,9 @@ def naming_variables(settings: Mapping[str, Any]) -> Iterator[None]:
 
 def _entry(path: list[str], value: object) -> tuple[list[str], object]:
     """Makes a table of a short form, so that further variables can add to it."""
-    if path == ["rate_limit"] and isinstance(value, str):
+    if path[-1] == "rate_limit" and isinstance(value, str):
         return [*path, "rate"], value
-    return path, {} if path == ["breaker"] and value is True else value
+    return path, {} if path[-1] == "breaker" and value is True else value
 
 
 def _value(name: str, text: str) -> object:

@@ -5,10 +5,19 @@ from collections.abc import Iterator, Mapping
 from guardrail._cap.settings import Cap
 from guardrail._config.counted import FUNCTION, PER
 from guardrail._config.errors import Problem, shown, suggestion
+from guardrail._config.owner import HANDLER
 from guardrail._rate_limit.settings import RateLimit
 from guardrail._rules.rule import Limits, Rule
 
 Named = Mapping[str, RateLimit | Cap]
+DEFAULT_RULE = "default_rule"
+
+
+def without_rules_prefix(problem: Problem) -> Problem:
+    """Corrects the path of a rule that was checked among `rules`, but is written elsewhere."""
+    name = str(problem.path[1]) if problem.path[:1] == ("rules",) and problem.path[1:] else ""
+    is_elsewhere = name == DEFAULT_RULE or name.startswith(HANDLER)
+    return problem._replace(path=problem.path[1:]) if is_elsewhere else problem
 
 
 def unknown_limit(name: object, limits: Named) -> str:

@@ -33,7 +33,7 @@ from guardrail._config.values import (
 )
 from guardrail._config.wording import refused_as
 from guardrail._rate_limit.settings import RateLimit
-from guardrail._rules.references import unknown_limits
+from guardrail._rules.references import DEFAULT_RULE, unknown_limits, without_rules_prefix
 from guardrail._rules.rule import Limits, Rule
 
 MOST_RULES = 10_000
@@ -78,6 +78,7 @@ class Settings(Limits):
     model_config = {"title": "Guard"}
 
     rules: Converted[Mapping[str, Rule], _Rules] = default({})
+    default_rule: Rule | None = None
     limits: Converted[Mapping[str, RateLimit | Cap], _Named] = default({})
     functions: Converted[Mapping[str, Function], dict[str, Function]] = default({})
     name: Name | None = None
@@ -106,6 +107,10 @@ class Settings(Limits):
             raise ValueError(
                 "client_address_header is believed only from a proxy; add trusted_proxies"
             )
-        if problems := list(unknown_limits(self.rules, self.limits)):
-            raise ConfigError(*problems)
+        if problems := list(unknown_limits(self.every_rule(), self.limits)):
+            raise ConfigError(*map(without_rules_prefix, problems))
         return self
+
+    def every_rule(self) -> dict[str, Rule]:
+        """Returns the rules by their patterns, and the default by the name of its setting."""
+        return self.rules | ({DEFAULT_RULE: self.default_rule} if self.default_rule else {})

@@ -62,6 +62,9 @@ class Background:
             except RuntimeError as error:
                 rules.reporter.once("the background thread could not start", error)
 
+    def use_redis(self, redis: RedisClient | None) -> None:
+        self._redis, self._described = redis, None
+
     def tick(self) -> None:
         """Runs the tasks that are due."""
         rules, now = self._rules, time.monotonic()
@@ -134,8 +137,8 @@ class Background:
             answer_questions(self._rules, store)
 
     def _start_redis(self) -> None:
-        if self._redis:
-            self._redis.start()
+        if redis := self._redis:
+            redis.start()
 
     def _follow_file(self) -> None:
         if self._file:

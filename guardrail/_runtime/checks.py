@@ -1,6 +1,6 @@
 """What settings must pass before a worker uses them, at its start or in a reload."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from guardrail._config.errors import ConfigError, Problem
@@ -10,7 +10,9 @@ from guardrail._rules.references import (
     unknown_functions,
     unknown_limit,
     unknown_limits,
+    without_rules_prefix,
 )
+from guardrail._rules.rule import Rule
 from guardrail._rules.settings import Settings
 
 Check = Callable[[Settings], None]  # raises ConfigError
@@ -18,6 +20,21 @@ Check = Callable[[Settings], None]  # raises ConfigError
 
 def check_rules(settings: Settings) -> None:
     """Checks what `Settings` cannot, as the command reads a file without its functions or Redis."""
+    run_checks([check_references], settings, settings.every_rule())
+    parse_rules(settings)
+
+
+def run_checks(checks: Iterable[Check], settings: Settings, rules: Mapping[str, Rule]) -> None:
+    """Checks the settings with those rules for their own, whether or not they have patterns."""
+    whole = settings.model_copy(update={"rules": rules})
+    try:
+        for check in checks:
+            check(whole)
+    except ConfigError as error:
+        raise ConfigError(*map(without_rules_prefix, error.problems)) from None
+
+
+def check_references(settings: Settings) -> None:
     rules, limits = settings.rules, settings.limits
     problems = [
         *unknown_limits(rules, limits),
@@ -26,7 +43,6 @@ def check_rules(settings: Settings) -> None:
     ]
     if problems:
         raise ConfigError(*problems)
-    parse_rules(settings)
 
 
 @dataclass(frozen=True, slots=True)

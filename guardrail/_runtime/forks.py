@@ -3,7 +3,9 @@
 import os
 import threading
 import weakref
-from typing import Protocol
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
 
 
 class ForkAware(Protocol):
@@ -19,6 +21,11 @@ def watch_forks(instance: ForkAware) -> None:
     """Has its `after_fork` called in every child, for as long as it exists."""
     notice_fork()  # or what was made since would be taken for the parent's
     _objects.add(instance)
+
+
+def instances_of(kind: type[T]) -> list[T]:
+    """Returns the watched objects of a class that still exist."""
+    return [each for each in list(_objects) if isinstance(each, kind)]
 
 
 def notice_fork() -> None:

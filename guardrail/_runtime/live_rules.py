@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf
@@ -16,6 +16,7 @@ from guardrail._core.route import Route
 from guardrail._overload.signals.backlog import Backlogs
 from guardrail._overload.signals.status import WaitSignalStatus
 from guardrail._reporter import Reporter, log
+from guardrail._routing.decorated import HandlerRule
 from guardrail._routing.modes import WHOLE_APP
 from guardrail._routing.overrides import Override
 from guardrail._routing.pattern import Pattern
@@ -26,7 +27,7 @@ from guardrail._routing.tables import RouteTable
 from guardrail._rules.rule import Limits, Rule
 from guardrail._rules.settings import Settings
 from guardrail._runtime.bind import Binder
-from guardrail._runtime.checks import Check, check_rules
+from guardrail._runtime.checks import Check, check_references, check_rules, run_checks
 from guardrail._runtime.overrides import Overrides
 from guardrail._runtime.redis_store import RedisStore
 from guardrail._runtime.route_status import RouteStatus
@@ -55,6 +56,7 @@ class LiveRules:
         name = settings.route_name
         self.route_names = RouteNames(name, self.reporter) if name else None
         self.checks: dict[object, Check] = {}  # what its middleware and its handles need
+        self.handlers: list[HandlerRule] = []  # of `@guard.rule`
         self.server: Server | None = None  # once it has joined one
         self.pool = ServerPool()  # that server's
         self.redis_store: RedisStore | None = None
@@ -89,14 +91,22 @@ class LiveRules:
 
     def app(self, table: RouteTable) -> GuardedApp:
         """Returns the app that has these routes. It raises if they cannot be read."""
+        if id(table.app) not in self._apps:
+            _ = table.routes  # with no lock held, as it may import views, whose decorators take it
         with self._changing:
             if is_new := id(table.app) not in self._apps:
-                rulebook = Rulebook(*self._overridden(self.binder.overrides), table)
+                rulebook = Rulebook(*self._overridden(self.binder.overrides), table, self.handlers)
                 self._apps[id(table.app)] = GuardedApp(table, self.binder.router(rulebook))
+                if rulebook.route_rules.budgets:
+                    self._rebuild()
             app = self._apps[id(table.app)]
         if is_new:
-            self._report_typos(app)
+            self._after_change()
         return app
+
+    def every_rule(self) -> dict[str, Rule]:
+        """Returns the rules that are written anywhere, by name, and without overrides."""
+        return self.settings.every_rule() | self._handler_rules()
 
     def apps(self) -> list[GuardedApp]:
         """Returns the apps that have had a request."""
@@ -107,6 +117,19 @@ class LiveRules:
         with self._changing:
             new = self._new_binder(store, server, overrides, self.binder)
             self.binder, self.overrides, self.backlogs = new, Overrides(store), Backlogs(store)
+            self._rebuild()
+        store.run_deferred()
+
+    def start_afresh(self) -> None:
+        """Moves to an empty store of its own. Requests in flight end on the old one."""
+        with self._changing:
+            if name := self.settings.route_name:
+                self.route_names = RouteNames(name, self.reporter)
+            for app in self._apps.values():
+                app.router.examples = []  # or snapshots would go on showing their routes
+            store, self.wait_signal = Store(self.store), WaitSignalStatus()
+            self.binder = self._new_binder(store, None, ())
+            self.overrides, self.backlogs = Overrides(store), Backlogs(store)
             self._rebuild()
         store.run_deferred()
 
@@ -187,24 +210,27 @@ class LiveRules:
         self._configure(binder, in_store.active(self.clock()))
         return binder
 
-    def _configure(self, binder: Binder, overrides: Sequence[Override]) -> None:
-        settings = self.settings
-        binder.configure(
-            settings, self.clients, bind_rules(*self._overridden(overrides)), overrides
-        )
+    def _configure(self, binder: Binder, overrides: Sequence[Override]) -> list[Rulebook]:
+        """Gives the binder the rules of all apps, and returns each app's rulebook."""
+        settings, (outermost, rules) = self.settings, self._overridden(overrides)
+        books = [x.router.rulebook.with_rules(outermost, rules, self.handlers) for x in self.apps()]
+        bound = {} if books else bind_rules(outermost, rules)
+        for key, rule in (each for book in books for each in book.budgets.items()):
+            if key not in bound or rule.limits.has_budgets():  # one app's handler may have them
+                bound[key] = rule
+        binder.configure(settings, self.clients, bound, overrides)
         expects_a_header = bool(settings.request_start_header)
         self.wait_signal.configure(binder.context, settings.adaptive, expects_a_header)
+        return books
 
     def _rebuild(self) -> None:
         """Gives each app a new router, for the present rules, overrides and store."""
         binder, overrides = self.binder, self.overrides.follow(self.clock())
-        self._configure(binder, overrides)
+        rulebooks = self._configure(binder, overrides)
         self._rebuild_at = min((each.until or inf for each in overrides), default=inf)
         self.is_resting = False
-        outermost, rules = self._overridden(overrides)
-        for app in self._apps.values():
-            old = app.router
-            router = binder.router(old.rulebook.with_rules(outermost, rules))
+        for app, rulebook in zip(self.apps(), rulebooks, strict=True):
+            old, router = app.router, binder.router(rulebook)
             router.take_over(old)
             app.router, app.version = router, app.version + 1
             self._retire_routes(old, app)
@@ -238,19 +264,41 @@ class LiveRules:
                 RouteStatus().publish(self.store, name)
 
     def _check(self, settings: Settings) -> None:
-        check_rules(settings)
-        for check in list(self.checks.values()):
-            check(settings)
+        parse_rules(settings)
+        self._check_rules(settings, settings.every_rule() | self._handler_rules())
+
+    def _check_rules(self, settings: Settings, rules: Mapping[str, Rule]) -> None:
+        run_checks([check_references, *self.checks.values()], settings, rules)
+
+    def _handler_rules(self) -> dict[str, Rule]:
+        rules: dict[str, Rule] = {}
+        for number, each in enumerate(self.handlers):
+            rules[f"{each.name} #{number}" if each.name in rules else each.name] = each.rule
+        return rules
 
     def _check_override(self, override: Override) -> None:
         if override.action == "set" and (override.pattern or override.route == WHOLE_APP):
-            rules = {override.route: Rule.read(override.settings)}
-            self._check(self.settings.model_copy(update={"rules": rules}))
+            self._check_rules(self.settings, {override.route: Rule.read(override.settings)})
 
     def _after_change(self) -> None:
         self.store.run_deferred()  # a cap may have grown, and let waiters in
         for app in self.apps():
             self._report_typos(app)
+        self._report_unrouted()
+
+    def _report_unrouted(self) -> None:
+        if not (apps := self.apps()):
+            return
+        found = {rule for app in apps for rule in app.router.rulebook.route_rules.found}
+        for rule in (each for each in self.handlers if each not in found):
+            self.reporter.once(
+                f"no known route leads to {rule.name!r}, so its @guard.rule has no effect; "
+                "decorate what the route calls, or write a rule for its path"
+            )
+        if self.settings.default_rule and not all(app.table.routes for app in apps):
+            self.reporter.once(
+                'default_rule has no effect, as no routes were found; write a rule for "/*"'
+            )
 
     def _report_overrides(self, before: Sequence[Override], after: Sequence[Override]) -> None:
         for ended in (each for each in before if each not in after):

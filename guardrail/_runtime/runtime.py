@@ -1,12 +1,14 @@
 """One guard in one process: its rules, and the parts that keep them up to date."""
 
 import weakref
+from math import inf
 
 from guardrail._config.errors import ConfigError
 from guardrail._introspection import is_on_an_event_loop
+from guardrail._routing.decorated import HandlerRule
 from guardrail._rules.settings import Settings
 from guardrail._runtime.background import Background
-from guardrail._runtime.checks import Check
+from guardrail._runtime.checks import Check, run_checks
 from guardrail._runtime.forks import notice_fork, watch_forks
 from guardrail._runtime.live_rules import LiveRules
 from guardrail._runtime.redis import RedisClient
@@ -39,11 +41,37 @@ class Runtime(LiveRules):
         with self._changing:
             self.checks[key] = check
             try:
-                check(self.settings)
+                run_checks([check], self.settings, self.every_rule())
             except ConfigError:
                 if not (self._file and self._file.fall_back(self.reconfigure)):
                     del self.checks[key]
                     raise
+
+    def add_handler(self, new: HandlerRule) -> None:
+        """Adopts a decorator's rule, which reloads must suit from now on. Raises ConfigError."""
+        with self._changing:
+            self.handlers.append(new)
+            try:
+                self._check_rules(self.settings, {new.name: new.rule})
+            except ConfigError:
+                if not (self._file and self._file.fall_back(self.reconfigure)):
+                    self.handlers.pop()
+                    raise
+            new.attach()
+            # One rebuild serves all the handlers of a module that is imported late.
+            self._rebuild_at, self.is_resting = -inf, False
+            for app in self.apps():
+                app.version += 1
+
+    def use_redis(self, client: RedisClient | None) -> None:
+        """Replaces the Redis client. The old one's threads end once they are idle."""
+        self.redis = client
+        self.background.use_redis(client)
+
+    def start_afresh(self) -> None:
+        client = RedisClient(self) if self.settings.redis else None
+        super().start_afresh()
+        self.use_redis(client)
 
     def keep_up(self) -> None:
         """Does a server's upkeep where there is none, as under a test client or in a script."""

@@ -185,7 +185,9 @@ def _find(name: str, described: list[dict[str, Any]]) -> dict[str, Any]:
     keys = [NAMED + name, name]
     with suppress(ValueError):
         keys.append(parse_pattern(name).key)
-    if found := next((each for key in keys for each in described if each["key"] == key), None):
+    if found := next(
+        (each for key in keys for each in described if key in (each["key"], each["name"])), None
+    ):
         return found
     names = [each["name"].removeprefix(NAMED) for each in described]
     hint = suggestion(name, names) if names else "no running server has any"

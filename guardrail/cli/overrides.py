@@ -6,7 +6,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
-from guardrail._config.owner import DEPENDENCY
+from guardrail._config.owner import DEPENDENCY, OF_ROUTES
 from guardrail._routing.modes import WHOLE_APP
 from guardrail._routing.overrides import ONLY, Action, Override, make_override, replaces
 from guardrail._routing.pattern import Pattern
@@ -160,7 +160,10 @@ def _warnings(
     if (new_limit := override.settings.get("max_concurrency")) and override.pattern:
         for rule in dict.fromkeys(rule for name in covered for rule in snapshot.routes[name].caps):
             limit = snapshot.caps[rule].limit if rule in snapshot.caps else new_limit
-            is_replaced = _is_changed_by(override, rule)
+            under_it = [name for name, each in snapshot.routes.items() if rule in each.caps]
+            is_replaced = _is_changed_by(override, rule) or (
+                rule.startswith(OF_ROUTES) and all(is_own_rule(override.route, x) for x in under_it)
+            )
             if isinstance(new_limit, int) and limit < new_limit and not is_replaced:
                 yield f"budgets add up, so the cap of {limit} on {rule!r} still applies"
 

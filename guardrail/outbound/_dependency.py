@@ -17,6 +17,7 @@ from typing import (
 from guardrail._config.errors import ConfigError
 from guardrail._config.signatures import takes
 from guardrail._config.values import DurationLike
+from guardrail._runtime.clearing import dependencies
 from guardrail._runtime.snapshots import take_snapshot
 from guardrail.outbound._binding import Binding
 from guardrail.outbound._block import GuardedBlock
@@ -69,6 +70,7 @@ class Dependency:
         self.name = settings.name
         self._binding = Binding(settings)  # the HTTP transports reach it; users do not
         self._fallbacks = weakref.WeakSet[Fallbacks]()
+        dependencies.add(self)
 
     def __repr__(self) -> str:
         return f"Dependency({self.name!r})"

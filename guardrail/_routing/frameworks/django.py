@@ -115,6 +115,7 @@ class DjangoTable(RouteTable):
         pattern, *others = self._patterns(chain, "")
         given += _shown(url.default_args) + _shown(getattr(url.callback, "view_initkwargs", {}))
         routes.append(route := AppRoute(pattern, _view(url.callback), given, others))
+        route.callback = url.callback
         is_translated = any(map(_is_translated, chain))
         self._is_translated |= is_translated
         if is_translated or any(map(_is_language_prefix, chain)):

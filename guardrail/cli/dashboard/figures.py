@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from guardrail._config.owner import DEPENDENCY
+from guardrail._config.owner import DEPENDENCY, OF_ROUTES
 from guardrail._core.recent import PERIOD
 from guardrail._durations import format_duration
 from guardrail._runtime.totals import total_of_counts
@@ -189,9 +189,13 @@ def _fullest_cap(name: str, facts: Facts) -> Json | None:
         return None
     rule, cap = min(caps.items(), key=lambda each: each[1].limit - each[1].in_flight)
     in_flight = facts.snapshot.routes[name].in_flight
+    routes = facts.snapshot.routes.values()
+    is_own = _is_own(rule, name) or (
+        rule.startswith(OF_ROUTES) and sum(rule in each.caps for each in routes) == 1
+    )
     return {
         "name": printable(rule),
-        "isShared": not _is_own(rule, name) or cap.in_flight > in_flight,
+        "isShared": not is_own or cap.in_flight > in_flight,
         "covers": "for all servers" if cap.scope == "cluster" else facts.shares(rule),
         "limit": cap.limit,
         "inFlight": cap.in_flight,
