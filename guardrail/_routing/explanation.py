@@ -90,6 +90,8 @@ def _plain(value: Any) -> Any:
             pairs = [pair for pair in pairs if pair[0] != "status"]  # it is its refusal's
         if isinstance(value, RateLimit) and value.window != "calendar":
             pairs = [pair for pair in pairs if pair[0] not in ("window", "timezone")]
+        if isinstance(value, Fallback) and not value.on_error:
+            pairs.remove(("on_error", False))
         if isinstance(value, RateLimit) and value.headers:
             pairs.remove(("headers", True))
         return {
