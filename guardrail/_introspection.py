@@ -41,6 +41,14 @@ def calling_instance(kind: type) -> Any:
     return None
 
 
+def variables_of_caller(module: str, function: str) -> dict[str, Any]:
+    """The local variables of that function, if it has led to this call."""
+    for frame in _outside_frames():
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == (module, function):
+            return dict(frame.f_locals)
+    return {}
+
+
 def is_called_by_a_generator() -> bool:
     """Returns whether the calling `with` block is in a generator, other than a context manager."""
     for frame in _outside_frames():

@@ -9,9 +9,9 @@ from guardrail._adapter.error_handlers import add_refusal_handlers
 from guardrail._adapter.waits import WaitReader
 from guardrail._config.errors import ConfigError, shown
 from guardrail._core.response import Response
-from guardrail._introspection import calling_functions
+from guardrail._introspection import calling_functions, calling_module
 from guardrail._routing.frameworks import table_of
-from guardrail._routing.tables import FailedTable
+from guardrail._routing.tables import FailedTable, RouteTable
 from guardrail._rules.settings import Settings
 from guardrail._runtime.forks import notice_fork
 from guardrail._runtime.live_rules import GuardedApp
@@ -33,6 +33,9 @@ _NOT_ASGI = (
 _NOT_WSGI = (
     "WSGIGuardrail guards WSGI apps, and this is not one; for FastAPI, Starlette or Django's ASGI "
     "handler use Guardrail"
+)
+NOT_FOR_DJANGO = (
+    '{} wraps a whole app, and cannot be in MIDDLEWARE; use "guardrail.django.GuardrailMiddleware"'
 )
 
 Address = tuple[object, object, bool]  # the arguments of `find_server`
@@ -60,6 +63,7 @@ class Middleware:
 
     is_asgi: bool
     _waits: WaitReader[Any]
+    is_for_django = False  # `GuardrailMiddleware` builds it
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         if not cls.is_asgi and _STARLETTE in calling_functions(_CALLERS_SEARCHED):
@@ -84,6 +88,8 @@ class Middleware:
 
     def _check_app(self, app: Any) -> None:
         """Raises ConfigError for an app of the other protocol."""
+        if not self.is_for_django and calling_module() == "django.core.handlers.base":
+            raise ConfigError(NOT_FOR_DJANGO.format(type(self).__name__))
         if self.is_asgi and not _takes_arguments(app, 3):
             raise ConfigError(_NOT_ASGI)
         if not self.is_asgi and (not _takes_arguments(app, 2) or inspect.iscoroutinefunction(app)):
@@ -139,9 +145,12 @@ class Middleware:
             )
         self._not_a_server = where
 
+    def _table_of(self, *apps: object) -> RouteTable:
+        return table_of(*apps)
+
     def _read_routes(self, *apps: object) -> GuardedApp:
         try:
-            guarded = self._runtime.app(table_of(*apps))
+            guarded = self._runtime.app(self._table_of(*apps))
             add_refusal_handlers(guarded.table.apps)
             return guarded
         except Exception as error:

@@ -6,8 +6,10 @@ from typing import Any, TypeVar
 
 import anyio
 
+from guardrail._adapter.arguments import fitted
 from guardrail._adapter.named import NamedLimit
 from guardrail._adapter.protecting import Block, protected
+from guardrail._adapter.rest_framework import api_view_class, protected_after_authentication
 from guardrail._clients.figures import Usage
 from guardrail._rate_limit.settings import whole_cost
 from guardrail._runtime.runtime import Runtime
@@ -72,10 +74,19 @@ class Limit:
     def protect(
         self, *, key: object = None, plan: object = None, cost: object = None
     ) -> Callable[[View], View]:
-        """Decorates a view with `spend` or `hold`. Each may be a function of its arguments."""
+        """Decorates a view with `spend` or `hold`.
+
+        Each may be a function, which gets those of the view's arguments that it takes.
+        """
+        if not (cost is None or callable(cost)):
+            whole_cost(cost)
+        return lambda view: self._protected(view, key, cost, plan)
+
+    def _protected(self, view: Callable[..., Any], *settings: object) -> Any:
+        fitting = [fitted(x, view) if callable(x) else x for x in settings]
 
         def values(*arguments: Any, **named: Any) -> list[Any]:
-            return [x(*arguments, **named) if callable(x) else x for x in (key, cost, plan)]
+            return [x(*arguments, **named) if callable(x) else x for x in fitting]
 
         def block(*arguments: Any, **named: Any) -> Block:
             return Block(self._limit, values(*arguments, **named), is_around_a_view=True)
@@ -84,6 +95,6 @@ class Limit:
             given = [await x if inspect.isawaitable(x) else x for x in values(*arguments, **named)]
             return Block(self._limit, given, is_around_a_view=True)
 
-        if not (cost is None or callable(cost)):
-            whole_cost(cost)
-        return lambda view: protected(view, block, async_block)
+        if any(map(callable, settings)) and api_view_class(view):
+            return protected_after_authentication(view, block)
+        return protected(view, block, async_block)

@@ -76,6 +76,10 @@ class BaseExchange(Request, Transfer):
         """Returns whether the framework has shown that it has called a view."""
         return False
 
+    def is_under(self, runtime: object) -> bool:
+        """Returns whether the request has already met that guard."""
+        return any(each.waits.runtime is runtime for each in self._and_outer())
+
     def queue_wait(self) -> QueueWait | None:
         self._queue_wait = self._queue_wait or self.waits.read(self.connection())[1]
         return self._queue_wait

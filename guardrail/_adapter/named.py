@@ -1,6 +1,7 @@
 """A named limit in the app's own code. Each use takes a permit through a route of one gate."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from guardrail._adapter.exchange import BaseExchange, current, noted
@@ -24,6 +25,9 @@ from guardrail._runtime.runtime import Runtime
 
 _OUTSIDE_A_REQUEST = Request()
 
+# For a guard that another may replace, as under Django's `override_settings`: the one in force.
+successors: dict[weakref.ref[Runtime], Callable[[], Runtime]] = {}
+
 
 class _Bound(NamedTuple):
     """One method of a named limit, under one version of the rules."""
@@ -43,7 +47,16 @@ class NamedLimit:
         if not self._is_found(object):
             raise ConfigError(unknown_limit(name, runtime.settings.limits))
 
+    def _successor(self) -> "NamedLimit | None":
+        """Returns the limit of this name in a guard that has replaced its own, if there is one."""
+        find = successors.get(self._runtime.reference)
+        if find is None or (runtime := find()) is self._runtime:
+            return None
+        return NamedLimit(runtime, self.name) if self.name in runtime.settings.limits else None
+
     def is_a_cap(self) -> bool:
+        if successors and (successor := self._successor()):
+            return successor.is_a_cap()
         if not self._runtime.server:  # no request may ever come, as in a script or a task queue
             self._runtime.keep_up()
         return isinstance(self._runtime.settings.limits[self.name], Cap)
@@ -65,6 +78,8 @@ class NamedLimit:
 
     def use(self, method: Method, key: object, cost: object = None, plan: object = None) -> "Use":
         """Returns a call of that method, which has yet to run. Raises for bad arguments."""
+        if successors and (successor := self._successor()):
+            return successor.use(method, key, cost, plan)
         runtime, exchange = self._runtime, current.get()
         if not runtime.server:
             runtime.keep_up() if exchange else runtime.share_outside_a_request()

@@ -52,6 +52,8 @@ def describe_request(request: Request, per: Hashable) -> Asked | None:
     address, credentials = [], []
     for given_name, value in request.headers():
         name, kind = _classify(given_name)
+        if name == "cookie" and not value:  # Django's test clients always send the header
+            continue
         lines.setdefault(name, []).append(value)
         if kind == _ADDRESS:
             address.append((given_name, value))

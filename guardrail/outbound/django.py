@@ -1,4 +1,4 @@
-"""A middleware for Django where no guard is mounted, as under Django's own test client."""
+"""A middleware for Django where no guard is mounted. `GuardrailMiddleware` does this too."""
 
 from typing import Any
 

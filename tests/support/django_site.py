@@ -17,6 +17,7 @@ def set_up_django():
         settings.configure(
             ALLOWED_HOSTS=["*"],
             SECRET_KEY="for tests",
+            SESSION_ENGINE="django.contrib.sessions.backends.signed_cookies",
             LANGUAGE_CODE="en",
             LANGUAGES=[("en", "English"), ("de", "German"), ("fr", "French")],
             LOGGING_CONFIG=None,

@@ -1,0 +1,44 @@
+"""The guard that `settings.GUARDRAIL` describes. It follows `override_settings`."""
+
+import threading
+from collections.abc import Mapping
+
+from django.conf import settings
+from django.core.signals import setting_changed
+
+from guardrail._adapter.named import successors
+from guardrail._config.errors import ConfigError, shown
+from guardrail.guard import Guard
+
+# A setting's value and its guard: the project's own, and then one for each override in force.
+_guards: list[tuple[object, Guard] | None] = [None]
+_building = threading.RLock()
+
+
+def get_guard() -> Guard:
+    """Returns the guard of `settings.GUARDRAIL`, which is a `Guard` or a dict of its arguments."""
+    value = getattr(settings, "GUARDRAIL", None)
+    if (known := _guards[-1]) is None or known[0] is not value:
+        with _building:
+            if (known := _guards[-1]) is None or known[0] is not value:
+                known = _guards[-1] = value, _build(value)
+                successors[known[1]._runtime.reference] = lambda: get_guard()._runtime
+    return known[1]
+
+
+def _build(value: object) -> Guard:
+    if isinstance(value, Guard):
+        return value
+    if value is None:
+        return Guard()
+    if not (isinstance(value, Mapping) and all(isinstance(name, str) for name in value)):
+        raise ConfigError(f"GUARDRAIL: {shown(value)} is not a Guard, nor a dict of its arguments")
+    return Guard(**value)
+
+
+def _follow_override(setting: str, enter: bool = True, **details: object) -> None:
+    if setting == "GUARDRAIL":
+        _guards[:] = [*_guards, None] if enter else _guards[:-1] or [None]
+
+
+setting_changed.connect(_follow_override)
