@@ -149,7 +149,7 @@ def test_each_host_goes_by_its_own_urlconf(configure):
         Client(HTTP_HOST=host).get("/fine")
     routes = get_guard().snapshot().routes.items()
     served = {name: sum(route.outcomes.values()) for name, route in routes}
-    assert served == {"/{page:path}": 3, "/fine": 1}  # the tenant's first is not yet known as such
+    assert served == {"/<path:page>": 3, "/fine": 1}  # the tenant's first is not yet known as such
 
 
 def test_a_rule_holds_for_a_path_beyond_ascii(configure):
