@@ -1,5 +1,6 @@
 """Keeps the ASGI or WSGI adapter around an app, for the guard and the URLs that are in force."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +23,12 @@ class _InDjango(Middleware):
 
     def _table_of(self, *apps: object) -> RouteTable:
         return UrlconfTable(self.urlconfs, self.is_asgi)
+
+    def _look_for_a_server(self, request: Any, where: object) -> None:
+        # Only Django's test environment has an outbox. If the guard joined a live test server,
+        # its counts would outlast the run, and later tests could not clear them.
+        if not hasattr(sys.modules.get("django.core.mail"), "outbox"):
+            super()._look_for_a_server(request, where)
 
 
 class AsgiAdapter(_InDjango, Guardrail):

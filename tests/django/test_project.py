@@ -52,7 +52,9 @@ urlpatterns += [path("login", log_in), path("stream", stream), path("signal", si
 """
 TESTS = """
 from django.contrib.auth.models import User
-from django.test import TestCase
+from django.test import LiveServerTestCase, TestCase
+from urllib.request import ProxyHandler, build_opener
+from mysite.urls import guard
 
 PASSWORDS, STATUSES = ["right"] * 3 + ["wrong"] * 3, [200, 200, 200, 401, 401, 429]
 
@@ -70,6 +72,12 @@ class Logins(TestCase):
     async def test_async(self):
         forms = [{"username": "bob", "password": each} for each in PASSWORDS]
         assert [(await self.async_client.post("/login", x)).status_code for x in forms] == STATUSES
+
+class Live(LiveServerTestCase):
+    def test_it_is_no_real_server(self):
+        build_opener(ProxyHandler({})).open(f"{self.live_server_url}/admin/login/").close()
+        snapshot = guard().snapshot()
+        assert snapshot.routes and not snapshot.shared
 """
 
 
@@ -98,7 +106,7 @@ def project(tmp_path_factory):
 
 def test_its_tests_meet_the_guard(project):
     code, output = django(project, "manage.py", "test")
-    assert code == 0 and "Ran 2 tests" in output and "no issues" in output, output
+    assert code == 0 and "Ran 3 tests" in output and "no issues" in output, output
 
 
 def test_check_reports_bad_settings(project):
