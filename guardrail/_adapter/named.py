@@ -101,7 +101,7 @@ class NamedLimit:
         config = limits.rate_limit[0] if limits.rate_limit else limits.caps[0]
         is_for_all = config.per == "all" or (isinstance(config, Cap) and config.is_total)
         # A cap with no `per` counts the app's keys apart, unless a rule shares it with the app.
-        is_on_a_rule = any(self.name in each.limits for each in runtime.settings.rules.values())
+        is_on_a_rule = any(self.name in each.limits for each in runtime.every_rule().values())
         has_no_per = config.per is None or "per" not in config.model_fields_set
         by_key = has_key and has_no_per and not is_on_a_rule
         route = runtime.binder.named_route(rule, method, by_key)

@@ -15,7 +15,7 @@ from guardrail._cap.usage import UsageGate
 from guardrail._clients.figures import LimitStatus, open_status, retire_statuses, status_name
 from guardrail._clients.keys import KeyResolver, KeySources
 from guardrail._clients.tables import ClientTables
-from guardrail._config.owner import DEPENDENCY
+from guardrail._config.owner import DEPENDENCY, OF_ROUTES
 from guardrail._core.context import Feature, GuardContext
 from guardrail._shared.status import FleetRecord
 from guardrail._shared.table import TableFull
@@ -63,7 +63,7 @@ class Caps(Feature):
         retire_statuses(store, but={*map(_status_name, keyed)}, of_caps=True)
         # Also the caps that only earlier workers used, or snapshots would go on showing them.
         for key, record in store.records(CapRecord):
-            if not key.startswith(DEPENDENCY):
+            if key in self._totals or not key.startswith((DEPENDENCY, *OF_ROUTES)):
                 record.limit = self._totals[key].config.limit if key in self._totals else 0
         for key in list(self._limiters):
             if not key.startswith((DEPENDENCY, RISING)):

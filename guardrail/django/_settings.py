@@ -8,10 +8,12 @@ from django.core.signals import setting_changed
 
 from guardrail._adapter.named import successors
 from guardrail._config.errors import ConfigError, shown
+from guardrail._routing.decorated import HandlerRule
 from guardrail.guard import Guard
 
 # A setting's value and its guard: the project's own, and then one for each override in force.
 _guards: list[tuple[object, Guard] | None] = [None]
+_handlers: list[HandlerRule] = []  # views are decorated once, whichever guard is then in force
 _building = threading.RLock()
 
 
@@ -21,8 +23,11 @@ def get_guard() -> Guard:
     if (known := _guards[-1]) is None or known[0] is not value:
         with _building:
             if (known := _guards[-1]) is None or known[0] is not value:
-                known = _guards[-1] = value, _build(value)
-                successors[known[1]._runtime.reference] = lambda: get_guard()._runtime
+                runtime = (guard := _build(value))._runtime
+                successors[runtime.reference] = lambda: get_guard()._runtime
+                _handlers.extend([each for each in runtime.handlers if each not in _handlers])
+                runtime.handlers = _handlers
+                known = _guards[-1] = value, guard
     return known[1]
 
 

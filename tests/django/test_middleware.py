@@ -284,3 +284,15 @@ def test_a_view_that_hangs_gets_a_504_under_the_async_client(configure):
 
     configure([path("a", view)], response_timeout="10ms")
     assert asyncio.run(AsyncClient().get("/a")).status_code == 504
+
+
+def test_a_views_rule_outlasts_overridden_settings(site, monkeypatch):
+    monkeypatch.setattr("guardrail.django._settings._handlers", [])
+    call = site(urls := [])
+    get_guard()
+    with override_settings(GUARDRAIL={"adaptive": False}):  # under which the views are imported
+        urls.append(path("a", get_guard().rule(rate_limit=TWICE.rate_limit)(lambda r: ok(r))))
+        assert statuses(call, "/a", "/a", "/a") == [200, 200, 429]
+    assert statuses(call, "/a", "/a", "/a") == [200, 200, 429]
+    get_guard().clear()
+    assert statuses(call, "/a") == [200]

@@ -396,3 +396,11 @@ def test_it_says_how_to_call_it(guard):
         guard.rule(lambda: "")
     with pytest.raises(ConfigError, match="is not a handler"):
         guard.rule(max_concurrency=1)("/path")
+
+
+def test_a_process_that_has_read_no_routes_leaves_its_limits_alone(guard, join):
+    guard._runtime.use(join(), None)
+    asgi(reports(guard, max_concurrency=4, rate_limit=hourly(1)), guard)("GET /reports/1")
+    Guard()._runtime.use(join(), None)  # as a task queue's worker does
+    snapshot = guard.snapshot()
+    assert ([cap.limit for cap in snapshot.caps.values()], len(snapshot.limits)) == ([4], 1)
