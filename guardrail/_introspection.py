@@ -32,6 +32,11 @@ def calling_module() -> str:
     return next((str(frame.f_globals.get("__name__")) for frame in _outside_frames()), "")
 
 
+def calling_file() -> str:
+    """The path of that module's source."""
+    return next((frame.f_code.co_filename for frame in _outside_frames()), "")
+
+
 def calling_instance(kind: type) -> Any:
     """The nearest object of that class with a method on the stack, or None."""
     for frame in _outside_frames():

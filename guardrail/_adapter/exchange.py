@@ -8,7 +8,7 @@ from http import HTTPStatus
 from typing import Any
 
 from guardrail._adapter.deadlines import deadline_of
-from guardrail._adapter.refunds import give_back, without_work
+from guardrail._adapter.refunds import WORK_TAKES, give_back, without_work
 from guardrail._adapter.waits import WaitReader
 from guardrail._core.counters import ABANDONED, FAILURE, IGNORED, REFUSED_INSIDE
 from guardrail._core.permit import Permit
@@ -23,6 +23,7 @@ from guardrail._core.refusal import (
     Refused,
     passed_on,
     refused_behind,
+    was_handled,
 )
 from guardrail._core.request import QueueWait, Request, Transfer
 from guardrail._core.response import Headers, Recorder, Response
@@ -59,6 +60,7 @@ class BaseExchange(Request, Transfer):
     _queue_wait: QueueWait | None = None
     _worked: Permit | None = None  # see `without_work`
     _without_work: Sequence[Permit] = ()  # before that refusal
+    _refused_at = 0.0
 
     def choose_route(self, route: Route) -> Route:
         """Returns the route for a CORS preflight, if the request is one."""
@@ -155,7 +157,8 @@ class BaseExchange(Request, Transfer):
         """Gives back what a response does not count. Take any wait before the client has it."""
         options = self.permit.route.options
         if self.refused and status in _REFUSING:  # the app answers as the guard would
-            self._was_not_served(status, self._without_work)
+            has_worked = self.permit.clock() - self._refused_at > WORK_TAKES
+            self._was_not_served(status, () if has_worked else self._without_work)
         elif (
             status in options.free_statuses
             and not self.has_reached_handler()
@@ -207,7 +210,7 @@ class BaseExchange(Request, Transfer):
         return response
 
     def note_work(self, dependency: str | None = None) -> None:
-        self._worked = self.inner[-1] if self.inner else self.permit
+        self._worked, self._without_work = self.inner[-1] if self.inner else self.permit, ()
         if self.refused and self.refused.dependency == dependency:
             self.refused = None
 
@@ -219,6 +222,7 @@ class BaseExchange(Request, Transfer):
         whole = [*without_work(spent, named, worked)] if named else ()
         for each in guards:
             each.refused, each._without_work, each.is_special = refused, whole, True
+            each._refused_at = each.permit.clock()
 
     def note_error(self, error: BaseException | None = None) -> None:
         """Records that the app is making a 500. If a refusal is behind it, that takes its place.
@@ -226,7 +230,8 @@ class BaseExchange(Request, Transfer):
         The error is the one being handled. If none is, the app has swallowed it.
         """
         error = error or sys.exception()
-        if refused := (timed_out_in(error) or refused_behind(error)) if error else self.refused:
+        swallowed = None if not self.refused or was_handled(self.refused) else self.refused
+        if refused := (timed_out_in(error) or refused_behind(error)) if error else swallowed:
             if not (self.is_passed_on or self.permit.marked == FAILURE):
                 self.escaped, self.is_special = refused, True
         elif self.refused:  # the handler has dealt with that, and then failed

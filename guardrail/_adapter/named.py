@@ -44,7 +44,7 @@ class NamedLimit:
 
     def __init__(self, runtime: Runtime, name: str) -> None:
         self.name, self._runtime = name, runtime
-        if not self._is_found(object):
+        if not self._is_found():
             raise ConfigError(unknown_limit(name, runtime.settings.limits))
 
     def _successor(self) -> "NamedLimit | None":
@@ -68,10 +68,10 @@ class NamedLimit:
         if method not in ("hold", "usage") and not self._is_found(RateLimit):
             raise TypeError(f"{self.name!r} is a cap, which has no count to {method}; use hold")
 
-    def _is_found(self, kind: type) -> bool:
+    def _is_found(self, kind: type | None = None) -> bool:
         """Returns whether the limit is of that kind. If so, no reload can change that."""
         try:
-            self._runtime.require(check := UsedLimit(self.name, kind), check)
+            self._runtime.use_limit(UsedLimit(self.name, kind.__name__ if kind else ""))
         except ConfigError:
             return False
         return True

@@ -10,7 +10,7 @@ from guardrail._core.permit import Permit
 from guardrail._redis.script import Operation
 
 # Most work cannot be seen, but it takes time. This is less than checking a password does.
-_WORK_TAKES = 0.1
+WORK_TAKES = 0.05
 
 
 def without_work(
@@ -22,7 +22,7 @@ def without_work(
     """
     following = refused
     for permit in reversed(spent):
-        if permit is worked or following.arrived - (permit.started or 0.0) > _WORK_TAKES:
+        if permit is worked or following.arrived - (permit.started or 0.0) > WORK_TAKES:
             return
         yield (following := permit)
 

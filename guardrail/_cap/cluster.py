@@ -66,6 +66,7 @@ class _Claim:
     """One request's progress through the gate."""
 
     servers: int  # what `FleetShare.follow` gave before it took its own server's slot
+    is_after_removal: bool  # of the cap from Redis
     losses: int = 0  # of leases, on earlier tries
     has_own_slot: bool = False
     awaits_redis: bool = False
@@ -105,6 +106,8 @@ class ClusterGate(CapGate):
                 self._leases.release(claim.leases.pop(key))
                 lease = None
             if lease is None and self.in_redis.is_removed:
+                if not claim.is_after_removal:  # its own slot may have come with no limit
+                    return self._start_over(permit, now, claim.losses)
                 continue
             if lease.state == "lost" if lease else claim.servers != self._share.follow():
                 return self._start_over(permit, now, claim.losses + (1 if lease else 0))
@@ -150,7 +153,7 @@ class ClusterGate(CapGate):
 
     def _claim(self, permit: Passage) -> _Claim:
         if self not in permit.tokens:
-            permit.tokens[self] = _Claim(self._share.follow())
+            permit.tokens[self] = _Claim(self._share.follow(), self.in_redis.is_removed)
         claim: _Claim = permit.tokens[self]
         return claim
 
@@ -160,7 +163,7 @@ class ClusterGate(CapGate):
     def _start_over(self, permit: Passage, now: float, losses: int) -> Verdict:
         """Takes the server's slot anew, as its limit may have changed along with Redis's health."""
         self.left(permit, now)
-        permit.tokens[self] = _Claim(self._share.follow(), losses)
+        permit.tokens[self] = _Claim(self._share.follow(), self.in_redis.is_removed, losses)
         return self.enter(permit, now)
 
     def _ask(self, permit: Passage, now: float, follows: bool) -> list[Operation[Any]]:

@@ -55,9 +55,6 @@ class Caps(Feature):
         """Adopts the caps of new rules. Gates must then be made anew."""
         caps, store, self._sources = list(caps), self._context.store, sources
         self._totals = {cap.owner.key: cap for cap in caps if cap.config.is_total}
-        if self._leases:
-            in_redis = {x.cluster_name: x.config.limit for x in caps if x.config.scope == "cluster"}
-            self._leases.resize(in_redis, keep=DEPENDENCY)
         keyed = (cap.for_each_key() if cap.config.is_total else cap for cap in caps)
         self._configs = {cap.name: cap.config for cap in caps}
         retire_statuses(store, but={*map(_status_name, keyed)}, of_caps=True)
@@ -68,6 +65,9 @@ class Caps(Feature):
         for key in list(self._limiters):
             if not key.startswith((DEPENDENCY, RISING)):
                 self.resize(key, self._totals.get(key))
+        if self._leases:  # last, as a waiter that it wakes must find the server's new limit
+            in_redis = {x.cluster_name: x.config.limit for x in caps if x.config.scope == "cluster"}
+            self._leases.resize(in_redis, keep=DEPENDENCY)
 
     def resize(self, key: str, cap: OwnedCap | None) -> None:
         """Sets a total cap's size, if it has been used. A removed one lets its waiters through."""

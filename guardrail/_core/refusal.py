@@ -176,15 +176,25 @@ def refused_in(error: BaseException) -> Refused | None:
     return max(found, key=lambda each: each.retry_after) if whole else None
 
 
-def refused_behind(error: BaseException) -> Refused | None:
-    """Like `refused_in`, but also for an error that was raised because of one, as an SDK's is."""
+def was_handled(error: BaseException) -> bool:
+    """Returns whether the function that has caught the error knows refusals, unlike a catch-all."""
+    caught = error.__traceback__
+    return caught is not None and Refused.__name__ in caught.tb_frame.f_code.co_names
+
+
+def refused_behind(error: BaseException, by_context: bool = True) -> Refused | None:
+    """Like `refused_in`, but also for an error that was raised because of one, as an SDK's is.
+
+    `by_context` takes in one that was raised without `from`, unless the refusal was handled.
+    """
     cause: BaseException | None = error
     for _ in range(_MOST_CAUSES):  # a chain can be a circle
         if cause is None:
             break
         if (refused := refused_in(cause)) or isinstance(cause, BaseExceptionGroup):
             return refused
-        cause = cause.__cause__ or cause.__context__
+        context = cause.__context__ if by_context else None
+        cause = cause.__cause__ or (None if context is None or was_handled(context) else context)
     return None
 
 

@@ -157,7 +157,7 @@ class RateGate(Gate):
             return None
         spending = permit.tokens[Spending]
         count = decision.undecided if decision else self._undecided.count(spending.deciding, now)
-        if not (seconds := seconds_to_wait(permit, spending, count)):
+        if not (seconds := seconds_to_wait(permit, spending, count, self._context.threads)):
             return None
         permit.tokens.pop(self, None)  # so that Redis is asked again
         return Pause(self._context.store, seconds, is_queued=True)

@@ -16,9 +16,10 @@ from guardrail._redis.script import Operation
 from guardrail._shared.parts import HEADER_SIZE
 
 # Checksums of a rate's settings, each of fewer than the one before: all of them, those that say
-# what is counted, and whether only some statuses are.
+# what is counted, the rate, and whether only some statuses are counted.
 Meaning = tuple[int, ...]
-_PARTS, _MOST_PLACES = 3, 16
+_PARTS, _MOST_PLACES = 4, 16
+_UNUSED = -1  # for the last part of a place that no rate has, which only a closer match may take
 SIZE = 8 * _PARTS * _MOST_PLACES
 AGREE_EVERY = 60.0
 
@@ -30,9 +31,9 @@ class _Named(Protocol):
 def meaning_of(config: RateLimit, mode: str) -> Meaning:
     counted = [*map(_text, (config.per, config.cost, config.exempt)), sorted(config.count_statuses)]
     whole = counted, config.rate, config.plans, config.burst, config.max_wait, mode
-    return tuple(
-        crc32(ascii(x).encode()) + 1 for x in (whole, counted, bool(config.count_statuses))
-    )
+    by_status = bool(config.count_statuses)
+    parts = whole, counted, (by_status, config.rate, config.plans), by_status
+    return tuple(crc32(ascii(each).encode()) + 1 for each in parts)
 
 
 def assign_places(known: list[Meaning], wanted: Sequence[Meaning]) -> list[int]:
@@ -44,6 +45,7 @@ def assign_places(known: list[Meaning], wanted: Sequence[Meaning]) -> list[int]:
             place = next((each for each in alike if each not in places.values()), None)
             if number not in places and place is not None:
                 places[number] = place
+    known[:] = [(*each[:-1], _UNUSED) for each in known]
     for number, meaning in enumerate(wanted):
         place = places.setdefault(number, len(known))
         known[place : place + 1] = [meaning]

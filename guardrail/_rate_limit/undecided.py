@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from guardrail._clients.tables import ClientTables
 from guardrail._core.gate import Passage
+from guardrail._core.pools import ThreadLimiter
 from guardrail._core.queue import Defer
 from guardrail._core.request import CLIENT_TIMEOUT
 from guardrail._rate_limit.rates import BoundRate
@@ -16,6 +17,7 @@ from guardrail._shared.table import TableFull
 
 # Seconds that a request waits at most, and counts as undecided: its worker may have been killed.
 DECIDED_WITHIN = CLIENT_TIMEOUT / 2
+_COME_BACK_IN = 1.0  # for one that cannot wait
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.2  # other workers and servers wake nobody
 
 
@@ -49,12 +51,18 @@ class Undecided:
         return int(row[USED]) if row and now < row[CLEAR_AT] else 0
 
 
-def seconds_to_wait(permit: Passage, spending: Spending, undecided: int) -> float:
+def seconds_to_wait(
+    permit: Passage, spending: Spending, undecided: int, threads: ThreadLimiter
+) -> float:
     """Returns how long a refused request should wait before it asks again, or 0."""
     request, key = permit.request, spending.deciding.key
     earlier = filter(None, (each.tokens.get(Spending) for each in request.earlier_permits()))
     own = sum(claim.key == key for each in earlier for claim in each.claims)
-    if undecided <= own or spending.waited >= DECIDED_WITHIN or not request.may_wait():
+    if undecided <= own or spending.waited >= DECIDED_WITHIN:
+        return 0.0
+    # The undecided may need a thread themselves, and other clients do.
+    if not request.may_wait() or (request.blocks_a_thread and threads.busy() >= threads.size()):
+        spending.over_by = min(spending.over_by, _COME_BACK_IN)
         return 0.0
     spending.waited += (seconds := min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, spending.waited / 4)))
     return seconds

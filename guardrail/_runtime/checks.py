@@ -50,13 +50,13 @@ class UsedLimit:
     """The check of a named limit that the app's code uses, perhaps as one kind only."""
 
     name: str
-    kind: type = object
+    kind: str = ""  # the name of its class
 
     def __call__(self, settings: Settings) -> None:
         if self.name not in settings.limits:
             problem = f"the app uses it, but {unknown_limit(self.name, settings.limits)}"
-        elif not isinstance(settings.limits[self.name], self.kind):
-            problem = f"the app uses it as a {self.kind.__name__}; give the new limit another name"
+        elif self.kind not in ("", *(x.__name__ for x in type(settings.limits[self.name]).mro())):
+            problem = f"the app uses it as a {self.kind}; give the new limit another name"
         else:
             return
         raise ConfigError(Problem(("limits", self.name), problem))

@@ -7,7 +7,7 @@ They belong to one run of one supervisor, so a server that is starting never get
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -45,16 +45,48 @@ def keep_rules(path: Path, content: bytes) -> bool:
 
 def kept_rules(path: Path) -> list[bytes]:
     """Returns the versions that this run of the server has stored, newest first."""
+    with suppress(ValueError):
+        return [each.encode("latin-1") for each in json.loads(_read(path, "versions"))]
+    return []
+
+
+def keep_use(path: Path, use: Sequence[str], source: str) -> None:
+    """Stores that code in a source file needs something of the rules, for workers yet to run it."""
+    if supervisor() and [*use] not in kept_uses(path):
+        with suppress(OSError, ImportError):
+            from guardrail._shared.folder import Folder
+
+            with (
+                closing(Folder(_folder_name(path), create=True)) as folder,
+                open(folder.open("uses", os.O_CREAT | os.O_APPEND), "a") as file,
+            ):
+                folder.set_supervisor(supervisor())
+                print(json.dumps([use, source, _changed_at(source)]), file=file)
+
+
+def kept_uses(path: Path) -> list[list[str]]:
+    """Returns those whose source is unchanged, as new code may come without a new supervisor."""
+    with suppress(ValueError):
+        uses = map(json.loads, _read(path, "uses").splitlines())
+        return [use for use, source, changed_at in uses if _changed_at(source) == changed_at]
+    return []
+
+
+def _changed_at(source: str) -> int | None:
+    return os.stat(source).st_mtime_ns if os.path.exists(source) else None
+
+
+def _read(path: Path, name: str) -> bytes:
     if supervisor():
-        with suppress(OSError, ImportError, ValueError):
+        with suppress(OSError, ImportError):
             from guardrail._shared.folder import Folder
 
             with (
                 closing(Folder(_folder_name(path))) as folder,
-                open(folder.open("versions"), "rb") as file,
+                open(folder.open(name), "rb") as file,
             ):
-                return [each.encode("latin-1") for each in json.load(file)]
-    return []
+                return file.read()
+    return b""
 
 
 def _folder_name(path: Path) -> str:

@@ -13,8 +13,8 @@ from typing import Any
 from guardrail._config.errors import ConfigError
 from guardrail._rules.file import parse_settings, read_bytes
 from guardrail._rules.settings import Settings
-from guardrail._runtime.checks import check_rules
-from guardrail._runtime.last_rules import keep_rules, kept_rules, newest_first
+from guardrail._runtime.checks import UsedLimit, check_rules
+from guardrail._runtime.last_rules import keep_rules, kept_rules, kept_uses, newest_first
 from guardrail._shared.processes import is_a_worker
 from guardrail.events import Event, ReloadFailed, RulesReloaded
 
@@ -90,6 +90,8 @@ class RulesFile:
         for name in _NEED_A_RESTART if self._good else ():
             if getattr(settings, name) != getattr(self.settings, name):
                 raise ConfigError(f"{name}: cannot change while running; restart the server")
+        for use in kept_uses(self.path) if self._good else ():
+            UsedLimit(*use)(settings)
         apply(settings)
         self.settings, self._good = settings, newest_first([content], self._good)
 

@@ -4,12 +4,13 @@ import weakref
 from math import inf
 
 from guardrail._config.errors import ConfigError
-from guardrail._introspection import is_on_an_event_loop
+from guardrail._introspection import calling_file, is_on_an_event_loop
 from guardrail._routing.decorated import HandlerRule
 from guardrail._rules.settings import Settings
 from guardrail._runtime.background import Background
-from guardrail._runtime.checks import Check, run_checks
+from guardrail._runtime.checks import Check, UsedLimit, run_checks
 from guardrail._runtime.forks import notice_fork, watch_forks
+from guardrail._runtime.last_rules import keep_use
 from guardrail._runtime.live_rules import LiveRules
 from guardrail._runtime.redis import RedisClient
 from guardrail._runtime.rules_file import RulesFile
@@ -46,6 +47,13 @@ class Runtime(LiveRules):
                 if not (self._file and self._file.fall_back(self.reconfigure)):
                     del self.checks[key]
                     raise
+
+    def use_limit(self, used: UsedLimit) -> None:
+        """Like `require`, and also for the server's later workers, before they get as far."""
+        if used not in self.checks:
+            self.require(used, used)
+            if self._file:
+                keep_use(self._file.path, (used.name, used.kind), calling_file())
 
     def add_handler(self, new: HandlerRule) -> None:
         """Adopts a decorator's rule, which reloads must suit from now on. Raises ConfigError."""

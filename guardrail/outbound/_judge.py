@@ -4,7 +4,7 @@ import sys
 from typing import Any, NamedTuple
 
 from guardrail._core.counters import FAILURE, IGNORED, SUCCESS
-from guardrail._core.refusal import Refused
+from guardrail._core.refusal import refused_behind
 from guardrail._reporter import Reporter
 from guardrail.outbound._settings import DependencySettings, Exceptions
 from guardrail.outbound._statuses import is_a_rejected_request, is_about_the_client
@@ -30,7 +30,8 @@ class Judge(NamedTuple):
 
         recorded, ignored = self.settings.record_exceptions, self.settings.ignore_exceptions
         is_network_error = isinstance(error, self.network_errors or ())
-        if isinstance(error, (Refused, *_full_pools())):
+        # Not by context: a second provider is often called while the first's refusal is handled.
+        if refused_behind(error, by_context=False) or isinstance(error, (*_full_pools(),)):
             return IGNORED
         if isinstance(error, self.own_errors) and not is_network_error:
             return IGNORED

@@ -95,6 +95,43 @@ def test_a_handler_that_deals_with_it_and_then_fails_has_failed(build, guard, pa
     assert state(guard) == "open"
 
 
+@each_framework
+def test_so_has_one_that_fails_while_it_deals_with_it(build, guard, pay):
+    def view(spec):
+        try:
+            pay()
+        except Refused:
+            return {}["stand-in"]
+
+    with build(ROUTE, view, guard) as call, suppress(KeyError):
+        assert call("GET /a").status == 500
+    assert state(guard) == "open"
+
+
+def test_so_has_one_that_deals_with_it_and_answers_500(guarded, guard, pay):
+    def view(request):
+        with suppress(Refused):
+            pay()
+        return 500
+
+    assert guarded(guard=guard).call("/", answer=view).status == 500
+
+
+@pytest.mark.parametrize(("is_wrapped", "then"), [(True, "closed"), (False, "open")])
+def test_a_dependency_fails_only_by_its_own_errors(guarded, guard, pay, is_wrapped, then):
+    backup = Dependency("backup", breaker=Breaker(error_count=1))
+
+    def fall_back():
+        try:
+            pay()
+        except Exception:
+            backup.protect(lambda: 1 / 0)()
+
+    call = backup.protect(lambda: through_an_sdk(pay)) if is_wrapped else fall_back
+    guarded(guard=guard).call("/", answer=lambda request: call())
+    assert guard.snapshot().routes["dependency:backup"].breaker.state == then
+
+
 def test_so_has_one_whose_call_had_a_fallback(guarded, guard):
     pay = Dependency("payments").protect(int, fallback=int)
     assert guarded(guard=guard).call("/", answer=lambda request: pay() or 500).status == 500

@@ -1,13 +1,18 @@
 """What comes back to a limit is what was taken, in every store, and whose counts are whose."""
 
+import asyncio
 from contextlib import closing
 
+import anyio
+import httpx
 import pytest
+from fastapi import Depends, FastAPI
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from guardrail import Guard, RateLimit, Rule
+from guardrail import Guard, Guardrail, RateLimit, Rule
 from guardrail._core.waits import Pause
+from guardrail._rate_limit.meanings import assign_places, meaning_of
 from guardrail._rules.settings import Settings
 from tests.support.permits import admit, permit_for
 from tests.support.redis_servers import new_name
@@ -136,3 +141,34 @@ def test_so_it_does_for_a_server_that_never_saw_the_other(store, request, join):
             guard._runtime.use(shared, None)
             with closing(Service("wsgi", guard)) as service:
                 assert [service.call(answer=statuses[0]).status for _ in statuses] == statuses
+
+
+@pytest.mark.parametrize("removed_first", [True, False])
+def test_an_edited_rate_never_takes_the_place_of_a_removed_one(removed_first):
+    other, kept = RateLimit("99/day", per="client", cost=9), RateLimit("9/day", per="client")
+    edited = RateLimit("8/day" if removed_first else "9/day", per="client", exempt=["10.0.0.0/8"])
+    known = []
+    for limits in [[other, kept], *[[kept]] * removed_first, [edited]]:
+        places = assign_places(known, [meaning_of(each, "enforce") for each in limits])
+    assert places == [1]
+
+
+def test_nobody_takes_the_last_thread_to_wait_for_the_undecided():
+    guard = Guard(limits={"api": RateLimit("1/minute", count_statuses=[401])}, adaptive=False)
+    app, may_end = FastAPI(), asyncio.Event()
+
+    @app.get("/", dependencies=[Depends(lambda: guard.limit("api").spend())])
+    async def log_in():
+        await may_end.wait()
+
+    async def scenario():
+        anyio.to_thread.current_default_thread_limiter().total_tokens = 1
+        transport = httpx.ASGITransport(Guardrail(app, guard=guard))
+        async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:
+            both = [asyncio.create_task(client.get("/")) for _ in range(2)]
+            refused = await next(asyncio.as_completed(both))
+            may_end.set()
+            await asyncio.gather(*both)
+        return refused.status_code, refused.headers["retry-after"]
+
+    assert asyncio.run(scenario()) == (429, "1")

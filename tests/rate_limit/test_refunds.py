@@ -259,3 +259,18 @@ def test_users_who_share_an_address_but_not_a_key_do_not_run_out_of_preflights()
     app = Guardrail(answer, rate_limit=RateLimit("1/minute", per="header:X-API-Key"))
     headers = [(name.lower(), value) for name, value in PREFLIGHT.items()]
     assert {call_asgi(app, "OPTIONS /", headers=headers).status for _ in range(20)} == {200}
+
+
+@pytest.mark.parametrize(("work", "second"), [("none", True), ("time", False), ("call", False)])
+def test_work_after_a_caught_refusal_is_paid_for(guarded, work, second):
+    service = guarded(rate_limit=ONCE, limits={"api": RateLimit("1/hour")})
+
+    def view(request):
+        with suppress(Refused):
+            service.guard.limit("api").spend(cost=2)
+        service.clock.advance(0.07 if work == "time" else 0)
+        if work == "call":
+            Dependency("db").protect(int)()
+        return 429
+
+    assert [service.call(answer=view).entered for _ in range(2)] == [True, second]

@@ -1,6 +1,7 @@
 import gc
 import os
 import queue
+import runpy
 import threading
 from contextlib import ExitStack, closing
 
@@ -253,3 +254,16 @@ class TestPolling:
         self.file = RulesFile(path.name, {})
         monkeypatch.chdir("/")
         assert self.poll(3) == []
+
+
+def test_a_new_worker_keeps_a_limit_that_only_its_forerunner_has_used(tmp_path, monkeypatch):
+    monkeypatch.setattr("guardrail._runtime.last_rules.supervisor", os.getppid)
+    (rules := tmp_path / "rules.toml").write_text('version = 1\n[limits.api]\nrate = "1/hour"')
+    (source := tmp_path / "views.py").write_text('guard.limit("api").spend("a")')
+    old = Guard.from_file(rules)
+    old._runtime._file.keep_for_new_workers()
+    runpy.run_path(str(source), {"guard": old})
+    rules.write_text("version = 1")
+    assert "api" in Guard.from_file(rules)._runtime.settings.limits
+    os.utime(source, (0, 0))  # new code, which may have no use for it
+    assert not Guard.from_file(rules)._runtime.settings.limits
