@@ -49,7 +49,7 @@ class Route:
         *("counters", "starts", "outcomes", "latencies", "latency_sum"),
         *("prepare", "enter", "waits", "after_a_wait", "undo", "paused", "resumed", "refund"),
         *("decided", "responded", "answered", "stand_in", "first_chunk", "broke_off", "left"),
-        *("lock", "response_lock", "leave_lock"),
+        *("lock", "response_lock", "leave_lock", "whole"),
     )
 
     def __init__(
@@ -70,6 +70,7 @@ class Route:
         # Until that time, requests take the same route without overload control: see `HoldGate`.
         self.shortcut = self
         self.shortcut_until = -inf
+        self.whole = self  # of a shortcut: the route with all of its gates
         # What every request reads or writes, in the form that is quickest to reach.
         self.clock = context.clock
         self.starts, self.outcomes = (view_of(self.counters, x) for x in ("started", "outcomes"))

@@ -8,4 +8,5 @@
     cap.py       that route's cap, which falls and rises with the others' waits
 
 `isolator.py` puts them together for one worker, and `gate.py` puts that in a request's way.
+A database's pool is asked later, at each checkout: see `connections.py` and `checkouts.py`.
 """

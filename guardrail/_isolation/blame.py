@@ -93,6 +93,13 @@ def suspect(
     return None
 
 
+def describe_share(held: int, size: int, unit: str) -> str:
+    """Returns such as "holds 7 of 8 threads"."""
+    if 2 * held >= size:
+        return f"holds {min(size, held)} of {size} {unit}"
+    return f"is among the slow routes that hold most of {size} {unit}"
+
+
 def describe_latency(usage: RouteUsage, oldest: float) -> str:
     """Returns such as "its requests take 3 s, usually 50 ms". `oldest` is a running one's age."""
     is_unfinished = oldest > 2 * usage.last

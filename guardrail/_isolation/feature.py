@@ -10,6 +10,7 @@ from guardrail._core.context import Feature, GuardContext
 from guardrail._core.refusal import Refusals
 from guardrail._core.request import CLIENT_TIMEOUT, SAFE_METHODS, Request
 from guardrail._isolation.cap import Isolations
+from guardrail._isolation.checkouts import watched
 from guardrail._isolation.figures import ALL_WORKERS
 from guardrail._isolation.gate import (
     HealthCheckGate,
@@ -70,6 +71,7 @@ class RouteIsolation(Feature):
         return SparingGate(self._isolator(mode)) if mode == "shadow" else None
 
     def update(self) -> None:
+        self._judge_connections()
         if (now := time.monotonic()) < self._update_at:
             return
         self._update_at = now + _UPDATE_EVERY
@@ -80,10 +82,15 @@ class RouteIsolation(Feature):
         self._context.store.run_deferred()
 
     def before_snapshot(self) -> None:
+        self._judge_connections()
         with self._context.store.thread_lock:
             for isolator in list(self._isolators.values()):
                 isolator.update(self._context.clock())
         self._context.store.run_deferred()
+
+    def _judge_connections(self) -> None:
+        for checkouts in list(watched):
+            checkouts.update(self._context)
 
     def _find_hung_routes(self, isolator: Isolator) -> None:
         """Isolates a route that had been responding, has long not, and is losing its clients."""

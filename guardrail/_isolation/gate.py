@@ -41,13 +41,13 @@ class UsageGate(Gate):
     """Records what a route's requests hold, and how long they wait. It stops none."""
 
     def __init__(self, context: GuardContext, isolator: Isolator, use: IsolationUse) -> None:
-        self._context, self._isolator, self._use = context, isolator, use
+        self.context, self.isolator, self.use = context, isolator, use
         # Without a thread, an open stream holds nothing.
         self.unused_hooks = ("first_chunk",) if use.pool else ("left",)
 
     def enter(self, permit: Passage, now: float) -> Verdict:
         if self not in permit.tokens:
-            usage, pool = self._usage_of(permit, now), self._use.pool
+            usage, pool = self._usage_of(permit, now), self.use.pool
             if pool:
                 pool.join(permit, usage.key, now)
             permit.tokens[self], usage.running[permit] = _Running(usage, pool), now
@@ -59,7 +59,7 @@ class UsageGate(Gate):
             self._note_waits(permit, now, self._usage_of(permit, now), permit.held)
 
     def first_chunk(self, permit: Passage, latency: float | None) -> None:
-        with self._context.store.thread_lock:
+        with self.context.store.thread_lock:
             self._end(permit, permit.clock(), latency)
 
     def left(self, permit: Passage, now: float) -> None:
@@ -68,9 +68,9 @@ class UsageGate(Gate):
         self._end(permit, now, now - permit.started + uploading)
 
     def _usage_of(self, permit: Passage, now: float) -> RouteUsage:
-        usage = self._use.usage_at(permit.request.path)
-        usage.route, usage.seen_at = self._use.route, now
-        self._isolator.active[usage] = self._use.pool
+        usage = self.use.usage_at(permit.request.path)
+        usage.route, usage.seen_at = self.use.route, now
+        self.isolator.active[usage] = self.use.pool
         return usage
 
     def _leave(self, permit: Passage) -> RouteUsage | None:
@@ -84,22 +84,22 @@ class UsageGate(Gate):
     def _end(self, permit: Passage, now: float, seconds: float | None) -> None:
         if not (usage := self._leave(permit)) or seconds is None:
             return
-        context = self._context
+        context = self.context
         is_undisturbed = now - context.last_arrival > _UNDISTURBED * seconds
         blocks = seconds > LONG and is_undisturbed and context.pool.has_a_loop
         usage.blocks = usage.blocks + 1 if blocks else 0
-        self._isolator.note_end(now, usage, self._use.pool, seconds)
+        self.isolator.note_end(now, usage, self.use.pool, seconds)
         delay = min(seconds, usage.latency) - usage.baseline
         self._note_waits(permit, now, usage, permit.held + delay)
 
     def _note_waits(self, permit: Passage, now: float, usage: RouteUsage, inside: float) -> None:
-        isolator, queued = self._isolator, permit.queued
+        isolator, queued = self.isolator, permit.queued
         if isolator.own.size or isolator.of_server.size:
             isolator.note_wait(now, usage, permit.arrived - queued, queued, inside)
         if (waited := queued + inside) < LONG or permit.is_impatient:
             return
         usage.is_held = permit.held > 0
-        is_inside, is_too_long = inside > queued, waited > self._use.timeout
+        is_inside, is_too_long = inside > queued, waited > self.use.timeout
         if permit.client_left:
             usage.left_at = now
         if permit.client_left or permit.is_shed or is_too_long:
@@ -132,14 +132,14 @@ class IsolationGate(UsageGate):
     def enter(self, permit: Passage, now: float) -> Verdict:
         if isinstance(wait := permit.tokens.get(self), _Running):
             return None
-        usage, isolator = self._usage_of(permit, now), self._isolator
-        isolation, pool = isolator.find(usage, self._use.pool)
+        usage, isolator = self._usage_of(permit, now), self.isolator
+        isolation, pool = isolator.find(usage, self.use.pool)
         if pool:
             pool.join(permit, usage.key, now)
         verdict: Verdict = None
         if isolation and not isolator.admits(now, permit, usage, isolation, pool):
             wait = wait or Waiting(now)
-            is_refused = isolation.state == ON or now - wait.since > self._use.timeout / 2
+            is_refused = isolation.state == ON or now - wait.since > self.use.timeout / 2
             verdict = self._refuse(ISOLATED) if is_refused else self._pause(permit, now, wait)
         elif (
             pool and not (isolation and isolation.is_of_a_pool) and (wait or pool.is_into_reserve())
@@ -155,7 +155,7 @@ class IsolationGate(UsageGate):
     def recheck(self, permit: Passage, now: float) -> Refusal | None:
         """Refuses a request that has waited further on, while its route became isolated."""
         if isinstance(token := permit.tokens.get(self), _Running) and not permit.is_isolated:
-            isolation, _ = self._isolator.find(token.usage, token.pool)
+            isolation, _ = self.isolator.find(token.usage, token.pool)
             if isolation and len(token.usage.running) > isolation.slots():
                 return self._refuse(ISOLATED) if isolation.state == ON else None
             permit.is_isolated = isolation is not None
@@ -164,7 +164,7 @@ class IsolationGate(UsageGate):
     def _ask_for_reserve(
         self, permit: Passage, now: float, usage: RouteUsage, pool: Pool, wait: Waiting
     ) -> Refusal | Pause | None:
-        isolator, reserve, timeout = self._isolator, self._isolator.reserve, self._use.timeout
+        isolator, reserve, timeout = self.isolator, self.isolator.reserve, self.use.timeout
         holders, size = pool.holders(but=permit), pool.size()
         reserve.watch(now, usage, holders, wait)
         if len(holders) < pool.unreserved():
@@ -175,7 +175,7 @@ class IsolationGate(UsageGate):
         waited = permit.queued + now - wait.since
         takes_the_last = sum(now - each.since > LONG for each in holders) + 1 >= size
         is_harmful = isolator.has_any(pool) or (takes_the_last and stuck_for > timeout)
-        if pool.is_too_small(self._context.counters(self._use.route).queued):
+        if pool.is_too_small(self.context.counters(self.use.route).queued):
             is_harmful |= waited > timeout / 4 and stuck_for > timeout / 2
         elif now - wait.since > _FITS_AFTER and not is_harmful:
             return None
@@ -189,16 +189,16 @@ class IsolationGate(UsageGate):
         return self._refuse(ISOLATED)
 
     def _pause(self, permit: Passage, now: float, wait: Waiting) -> Refusal | Pause | None:
-        if permit.client_left and not self._use.is_write:
+        if permit.client_left and not self.use.is_write:
             return self._refuse(OVERLOAD)
         if permit.pause and permit.pause.must_end:
             return None
         permit.tokens[self] = wait
         seconds = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, (now - wait.since) / 4))
-        return Pause(self._context.store, seconds, is_queued=True, outlasts_client=True)
+        return Pause(self.context.store, seconds, is_queued=True, outlasts_client=True)
 
     def _refuse(self, reason: int) -> Refusal:
-        return self._use.refusals.make(reason)
+        return self.use.refusals.make(reason)
 
 
 class SparingGate(Gate):

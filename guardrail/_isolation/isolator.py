@@ -11,6 +11,7 @@ from guardrail._isolation.blame import (
     Leavers,
     blocker_of_loop,
     describe_latency,
+    describe_share,
     holders_of_pool,
     suspect,
 )
@@ -97,13 +98,23 @@ class Isolator:
         ages = [now - each.since for each in pool.holders() if each.key == usage.key]
         if pool is self.workers and self.active.get(usage) is not pool:
             held = "blocks the event loop"
-        elif 2 * len(ages) >= size:
-            held = f"holds {min(size, len(ages))} of {size} {pool.unit}"
         else:
-            held = f"is among the slow routes that hold most of {size} {pool.unit}"
+            held = describe_share(len(ages), size, pool.unit)
         new = Isolation(cap=pool.unreserved(), most=max(1, size - 1), is_of_a_pool=True)
         new.victim = victim.key if victim else 0
         self._add(now, table, new, usage, f"{held}; {describe_latency(usage, max([0.0, *ages]))}")
+
+    def isolate_for_connections(
+        self, now: float, usage: RouteUsage, ages: list[float], size: int, cap: int
+    ) -> None:
+        """Isolates a route that holds connections of those ages, from a pool of that size."""
+        if before := self.find(usage, None)[0]:
+            if (before.is_of_a_pool and before.most <= cap) or self.of_server.find(usage.key):
+                return
+            self.own.remove(before)
+        held = describe_share(len(ages), size, "connections")
+        cause = f"{held}; {describe_latency(usage, max(ages, default=0.0))}"
+        self._add(now, self.own, Isolation(cap=cap, most=cap, is_of_a_pool=True), usage, cause)
 
     def isolate_hung(self, now: float, usage: RouteUsage) -> None:
         """Isolates a route that has stopped responding, until it responds."""

@@ -12,6 +12,11 @@ from guardrail._shared.workers import MOST_WORKERS, Workers
 _RESERVE = 4  # a pool has so many times its reserve
 
 
+def unreserved_of(size: int) -> int:
+    """Returns how much of a pool any route may take. A pool of one has no reserve."""
+    return max(1, size - max(1, size // _RESERVE))
+
+
 class Holder(NamedTuple):
     key: int  # its route's
     since: float  # infinite while it is yet to start
@@ -30,9 +35,7 @@ class Pool:
         return int(min(self._size(), 2**30))
 
     def unreserved(self) -> int:
-        """Returns how much of it any route may take. A pool of one has no reserve."""
-        size = self.size()
-        return max(1, size - max(1, size // _RESERVE))
+        return unreserved_of(self.size())
 
     def is_into_reserve(self) -> bool:
         return (busy := self.busy()) > 1 and busy > self.unreserved()

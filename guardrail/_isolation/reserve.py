@@ -19,7 +19,7 @@ _PRECAUTION = 0.02
 _MOST_CREDIT = 2 * LONG
 _A_QUEUE = 0.025  # seconds
 _LEAST_UNKNOWN = 3  # requests of a route that has never responded
-_IN_USE_FOR = 300.0  # seconds after a route's last request
+IN_USE_FOR = 300.0  # seconds after a route's last request
 
 
 @dataclass(slots=True, eq=False)
@@ -71,7 +71,7 @@ class Reserve:
         # Nobody could wait for such requests to end, unless they are all that the app does.
         if usage.longest > CLIENT_TIMEOUT / 2 and (
             (usage.longest > late_after(usage.baseline) and usage.baseline < LONG)
-            or any(x is not usage and now - x.seen_at < _IN_USE_FOR for x in self._usages.values())
+            or any(x is not usage and now - x.seen_at < IN_USE_FOR for x in self._usages.values())
         ):
             return 0.0
         return usage.due()

@@ -14,12 +14,17 @@ _UNKNOWN_DUE = 1.0  # seconds, on a route that has never responded
 _MOST_ENDS = 64
 
 
+def key_of(name: str) -> int:
+    """Returns a route's number, which is the same in every worker, and never 0."""
+    return crc32(name.encode(errors="backslashreplace")) or 1
+
+
 class RouteUsage(RouteLatency):
     """A route's requests. Their latency is the time for which they hold a thread, if they do."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.key = crc32(name.encode(errors="backslashreplace")) or 1  # the same in every worker
+        self.key = key_of(name)
         self.route = name  # in snapshots; a catch-all's paths share one
         self.running: dict[Passage, float] = {}  # each with its start, oldest first
         self.ends = deque[float](maxlen=_MOST_ENDS)
