@@ -1,6 +1,6 @@
 """One table of a real PostgreSQL is locked; how much of a route on another table is served?
 
-About five minutes. The servers mostly wait, so the three of a row run side by side.
+About six minutes. The servers mostly wait, so the three of a row run side by side.
 """
 
 import argparse

@@ -14,12 +14,13 @@ from guardrail._core.counters import ISOLATED, OVERLOAD
 from guardrail._core.permit import Permit
 from guardrail._core.queue import Waiter
 from guardrail._core.waits import Pause
+from guardrail._isolation.blame import describe_share
 from guardrail._isolation.cap import ON
 from guardrail._isolation.connections import Checkout, Connections, Obstacle
 from guardrail._isolation.gate import IsolationGate
 from guardrail._isolation.usage import LONG, RouteUsage
 
-_LOOKS_EVERY = 0.1  # seconds
+_FIRST_LOOKS_EVERY, _REST_LOOK_EVERY = 0.1, 2.0  # seconds; whoever becomes first is woken
 _HICCUP = 1.0  # seconds for which a route may be stuck with all threads, before any is refused
 _REGULAR, _LATELY = 4, 5.0  # so many responses in so many seconds, and more requests will come
 
@@ -57,6 +58,8 @@ class Checkouts:
             checkout.usage = usage = pool.usage_of(name, checkout.since)
             if gate and requests:
                 self._gates[usage] = gate, requests
+                if (server := gate.context.pool).unit == "threads":
+                    pool.usable = min(pool.size, server.size())
             # A request that waited for its second connection might be waiting for itself.
             if not (gate and may_wait) or any(each.permit is permit for each in pool.held()):
                 return
@@ -73,6 +76,7 @@ class Checkouts:
                         pool.dequeue(checkout)
                         pool.take(checkout, now)
                         return
+                    is_first = next(iter(pool.queues[usage])) is checkout
                 waited = now - checkout.since
                 leaves = waited > LONG and not has_left and permit.request.has_left()
                 has_left |= leaves
@@ -80,7 +84,8 @@ class Checkouts:
                 store.run_deferred()
                 if (left := give_up - time.monotonic()) <= 0:
                     raise NoConnection(OVERLOAD)
-                yield Pause(store, min(_LOOKS_EVERY, left), waiter)
+                seconds = _FIRST_LOOKS_EVERY if is_first else _REST_LOOK_EVERY
+                yield Pause(store, min(seconds, left), waiter)
         finally:
             with self._lock:
                 pool.dequeue(checkout)
@@ -153,7 +158,9 @@ class Checkouts:
     ) -> None:
         pool, threads, ages = self._pool, gate.use.pool, self._pool.ages(now, usage)
         cap = min(pool.unreserved, threads.unreserved()) if threads else pool.unreserved
-        gate.isolator.isolate_for_connections(now, requests, ages, pool.size, cap)
+        unit = "connections" if pool.usable == pool.size else "threads"
+        held = describe_share(len(ages), pool.usable, unit)
+        gate.isolator.isolate_for_connections(now, requests, held, max(ages, default=0.0), cap)
 
 
 def _keeps_others_from_threads(

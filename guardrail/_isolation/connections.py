@@ -46,13 +46,17 @@ class Connections:
     """One worker's pool. Routes take turns at it, each with a queue of its own."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.unreserved = size, unreserved_of(size)
+        self.size = self.usable = size  # requests can use fewer, if the server has fewer threads
         self.queues: dict[RouteUsage, dict[Checkout, None]] = {}
         self._held: dict[Checkout, None] = {}
         self._returned = deque[tuple[RouteUsage, float, float]](maxlen=_MOST_ROUTES)
         self._usages = LRUCache[int, RouteUsage](_MOST_ROUTES)
         self._reserve = Reserve(self._usages)
         self._starved_at = -inf  # when a route that held none had last waited long
+
+    @property
+    def unreserved(self) -> int:
+        return unreserved_of(self.usable)
 
     def usage_of(self, name: str, now: float) -> RouteUsage:
         """Records that a route wants a connection."""
@@ -100,7 +104,7 @@ class Connections:
         self._note_returns()
         held = self.held()
         holders = [Holder(each.usage.key, each.since) for each in held if each.usage]
-        size = self.size - len(held) + len(holders)  # of what requests can have
+        size = min(self.usable, self.size - len(held) + len(holders))  # what requests can have
         holds_most = 2 * sum(each.key == usage.key for each in holders) >= size
         slow_for = usage.last if holds_most and self._runs_long(now, usage) else 0.0
         return max(slow_for, self._reserve.stuck_for(now, usage, holders, size))
@@ -110,7 +114,11 @@ class Connections:
         usage, held = checkout.usage, self.held()
         assert usage
         holds_any = any(each.usage is usage for each in held)
-        if len(held) >= self.unreserved and holds_any and self.is_shared(now, usage):
+        is_into_reserve = (
+            len(held) >= unreserved_of(self.size)
+            or sum(each.usage is not None for each in held) >= self.unreserved
+        )
+        if is_into_reserve and holds_any and self.is_shared(now, usage):
             if self.stuck_for(now, usage):
                 return Obstacle.RESERVE
             if self._is_precaution_due(checkout, usage):

@@ -49,6 +49,7 @@ class Isolator:
         self.active: dict[RouteUsage, Pool | None] = {}  # with requests lately, and their pools
         self.waiters_who_left = Leavers()
         self._victims_who_left = defaultdict[bool, Leavers](Leavers)  # inside the app, or not
+        self._for_connections: set[int] = set()  # the keys of routes isolated for holding those
         own.size = 0  # they may be an earlier worker's
 
     def find(self, usage: RouteUsage, pool: Pool | None) -> tuple[Isolation | None, Pool | None]:
@@ -59,7 +60,8 @@ class Isolator:
 
     def has_any(self, pool: Pool) -> bool:
         """Returns whether any route is isolated for holding such a pool."""
-        return any(each.is_of_a_pool for each in self._table(pool).active())
+        active = self._table(pool).active()
+        return any(x.is_of_a_pool and x.key not in self._for_connections for x in active)
 
     def admits(
         self,
@@ -105,16 +107,16 @@ class Isolator:
         self._add(now, table, new, usage, f"{held}; {describe_latency(usage, max([0.0, *ages]))}")
 
     def isolate_for_connections(
-        self, now: float, usage: RouteUsage, ages: list[float], size: int, cap: int
+        self, now: float, usage: RouteUsage, held: str, oldest: float, cap: int
     ) -> None:
-        """Isolates a route that holds connections of those ages, from a pool of that size."""
+        """Isolates a route that holds a pool of connections. `held` says how much of it."""
         if before := self.find(usage, None)[0]:
             if (before.is_of_a_pool and before.most <= cap) or self.of_server.find(usage.key):
                 return
             self.own.remove(before)
-        held = describe_share(len(ages), size, "connections")
-        cause = f"{held}; {describe_latency(usage, max(ages, default=0.0))}"
+        cause = f"{held}; {describe_latency(usage, oldest)}"
         self._add(now, self.own, Isolation(cap=cap, most=cap, is_of_a_pool=True), usage, cause)
+        self._for_connections.add(usage.key)
 
     def isolate_hung(self, now: float, usage: RouteUsage) -> None:
         """Isolates a route that has stopped responding, until it responds."""
@@ -227,6 +229,7 @@ class Isolator:
         state: int = ON,
     ) -> None:
         new.state, new.key = PROBING, usage.key
+        self._for_connections.discard(usage.key)
         new.since = new.settled_at = new.hit_at = now
         cause = (
             cause if usage.name == usage.route else f"has the path {usage.name!r}, which {cause}"
@@ -247,6 +250,7 @@ class Isolator:
         if isolation.state == ON:
             route = isolation.route.decode(errors="replace")
             self._emit(IsolationEnded(route, now - isolation.since, self._is_shadow))
+        self._for_connections.discard(isolation.key)
         (table if table.find(isolation.key) else self.own).remove(isolation)
 
     def _table(self, pool: Pool | None) -> Isolations:
