@@ -12,6 +12,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from sqlalchemy import create_engine, exc
 from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.pool import AsyncAdaptedQueuePool
 
 from guardrail import Guard, Guardrail, WSGIGuardrail
 from guardrail.sqlalchemy import watch
@@ -33,6 +34,7 @@ class Site(ExitStack):
         self.catches, self._inside = False, []
         pool = {"pool_size": 3, "max_overflow": 5, "pool_timeout": pool_timeout}
         if kind == "async":
+            pool["poolclass"] = AsyncAdaptedQueuePool  # the default only in later versions
             self.engine = create_async_engine(f"sqlite+aiosqlite:///{path}", **pool)
         else:
             self.engine = create_engine(f"sqlite:///{path}", **pool)
