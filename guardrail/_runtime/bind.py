@@ -277,7 +277,7 @@ class Binder:
         if hold and not (context.pool.unit or rules.uses_threads):
             others = [each for each in gates if each.policy != hold.policy]
             route.shortcut = Route(context, name, others, options, is_counted=True)
-            hold.route = route
+            hold.route = route.shortcut.whole = route
         if not is_preflight:
             self._publish(rules, forced, gates, shadow_gates)
         if method == "OPTIONS" and not is_preflight:
