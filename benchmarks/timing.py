@@ -87,14 +87,14 @@ def asgi_requests(connection, app, scopes=None, expect=200):
     return run
 
 
-def wsgi_requests(connection, app):
-    environ = connection.environ()
+def wsgi_requests(connection, app, differences=({},)):
+    environs = itertools.cycle([connection.environ() | each for each in differences])
 
     def start_response(status, headers, exc_info=None):
         assert status == "200 OK", status
 
     async def run(count):
-        for _ in range(count):
+        for environ in itertools.islice(environs, count):
             body = app(environ.copy(), start_response)
             b"".join(body)
             if hasattr(body, "close"):
