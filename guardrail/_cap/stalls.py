@@ -1,4 +1,8 @@
-"""Cuts off a client that stalls its upload or its download, once others need its slots."""
+"""Cuts off a client that stalls its upload or its download, once others need its slots.
+
+TCP can hide about 100 KB of a slow reader's progress, so a download under 10 KB a second may look
+stalled.
+"""
 
 import socket
 import threading

@@ -1,4 +1,8 @@
-"""The keys that an app may read from a header, so that no way of writing one gets a new budget."""
+"""The keys that an app may read from a header, so that no way of writing one gets a new budget.
+
+Frameworks disagree on which line of a repeated header they read, so its first and its last value
+are both counted. For the same reason, "acme,alice" also counts against "acme".
+"""
 
 import re
 from base64 import b64decode, b64encode

@@ -1,4 +1,9 @@
-"""Harm is charged to the route that holds a resource, not to the route that waited behind it."""
+"""Harm is charged to the route that holds a resource, not to the route that waited behind it.
+
+Harm is that clients leave, that overload control refuses another route, or that the route's
+requests have run for half of `client_timeout` with a queue behind them. Without a queue it is harm
+once they have run for all of that time, and the route would take the very last thread.
+"""
 
 from bisect import bisect
 from collections import Counter

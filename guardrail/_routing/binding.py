@@ -1,4 +1,8 @@
-"""Binds rules to the app's handlers, so that every URL of a handler meets its rule."""
+"""Binds rules to the app's handlers, so that every URL of a handler meets its rule.
+
+Two routes to one view count as different views if they have different names or, in Django,
+different arguments.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace

@@ -1,4 +1,9 @@
-"""Redis as one worker's requests use it: behind a breaker, with work left over for a thread."""
+"""Redis as one worker's requests use it: behind a breaker, with work left over for a thread.
+
+A worker stops asking after 3 failures in 20 round trips, or when half of them took over half of the
+time-out. After any failure a server keeps to its share of each cap for 3 s, so that the others can
+report their slots first.
+"""
 
 import threading
 from collections import deque

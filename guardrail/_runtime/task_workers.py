@@ -1,6 +1,8 @@
 """Whom a process shares with if it serves no requests, as a task queue's worker or a script.
 
 That is this host's server of the guard's name or, while none runs, the other such processes.
+
+Of what those count, only rates with a period of an hour or more carry over to the server.
 """
 
 from contextlib import closing, suppress

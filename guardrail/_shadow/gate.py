@@ -3,6 +3,8 @@
 A second permit takes the request through the gates that are in shadow mode, on a clock of its own.
 Where that permit would have to wait, only it waits. All that the real request then does happens to
 it that much later, so it holds its slots for as long as the request would have.
+
+A cap that several workers or servers share can seem full for up to 100 ms too long.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,9 @@
 Workers belong together if they have the same user, network, listening address and guard. One run of
 a server is told from the next by the parent process and the listening socket itself, so counts
 outlive recycled workers but not a restart.
+
+For a server with several addresses, the first stands for all. Separate processes on one port
+through SO_REUSEPORT are one server.
 """
 
 import _socket

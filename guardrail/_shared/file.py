@@ -3,6 +3,10 @@
 Records are found by name, so the old and new workers of a rolling restart find the same one,
 whatever their rules. The file grows as they are added. Space is reserved before it is used, since
 touching a page that a full disk cannot supply would kill the worker.
+
+It grows by about 0.5 KB for each route in each worker, 2 to 6 KB for each breaker and 17 KB for
+each cap. If it is removed or overwritten, the workers start a new one and take their slots, waiters
+and lasting counts along. A stray write that changes only a count goes unnoticed until a restart.
 """
 
 import errno

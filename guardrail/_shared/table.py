@@ -4,6 +4,9 @@ It grows by levels, and an entry never moves, so a worker that is killed leaves 
 A key has one set of 32 entries in each level. When all of those are in use a level is added. At
 the bound, the client that has spent least is forgotten instead, so that a flood of new clients
 cannot wipe out the count of one that is being refused.
+
+An entry takes 73 bytes. An eighth of them have room for a client whose requests are spread over its
+period. If there are more such clients, their requests may count for up to two periods.
 """
 
 from bisect import bisect_left

@@ -2,6 +2,9 @@
 
 It serves where a socket has no age: on Unix sockets, and under TLS, where the request is sent only
 after the worker has accepted the connection.
+
+An event loop without uvloop accepts connections early, so part of the wait is missed, and under TLS
+most of it.
 """
 
 import socket
