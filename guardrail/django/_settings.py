@@ -1,14 +1,18 @@
 """The guard that `settings.GUARDRAIL` describes. It follows `override_settings`."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 from django.conf import settings
 from django.core.signals import setting_changed
 
 from guardrail._adapter.named import successors
+from guardrail._cap.settings import Cap
 from guardrail._config.errors import ConfigError, shown
+from guardrail._rate_limit.settings import RateLimit
 from guardrail._routing.decorated import HandlerRule
+from guardrail._rules.settings import Settings
 from guardrail.guard import Guard
 
 # A setting's value and its guard: the project's own, and then one for each override in force.
@@ -34,11 +38,34 @@ def get_guard() -> Guard:
 def _build(value: object) -> Guard:
     if isinstance(value, Guard):
         return value
-    if value is None:
-        return Guard()
+    value = {} if value is None else value
     if not (isinstance(value, Mapping) and all(isinstance(name, str) for name in value)):
         raise ConfigError(f"GUARDRAIL: {shown(value)} is not a Guard, nor a dict of its arguments")
-    return Guard(**value)
+    options = dict(value)
+    for hidden in _overridden():
+        # Views refer to limits by name, and those to functions, so an override keeps both.
+        limits = hidden.limits
+        if not options.get("redis"):
+            limits = {name: _on_one_server(each) for name, each in limits.items()}
+        for name, kept in ("limits", limits), ("functions", hidden.functions):
+            if kept and isinstance(own := options.get(name) or {}, Mapping):
+                options[name] = {**kept, **own}
+    return Guard(**options)
+
+
+def _overridden() -> Iterator[Settings]:
+    """Yields the values of `GUARDRAIL` that `override_settings` now hides, the latest first."""
+    holder = settings._wrapped
+    while (holder := getattr(holder, "default_settings", None)) is not None:
+        if isinstance(value := getattr(holder, "GUARDRAIL", None), Guard):
+            yield value._runtime.settings
+        elif isinstance(value, Mapping):
+            with suppress(ConfigError):  # it is reported when it is in force
+                yield Settings.read(value)
+
+
+def _on_one_server(limit: RateLimit | Cap) -> RateLimit | Cap:
+    return limit.model_copy(update={"scope": "server"}) if isinstance(limit, Cap) else limit
 
 
 def _follow_override(setting: str, enter: bool = True, **details: object) -> None:

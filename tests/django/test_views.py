@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 from django.http import HttpResponse
-from django.test import Client
+from django.test import Client, override_settings
 from django.urls import path
 from django.utils.decorators import method_decorator
 from django.views import View
@@ -16,7 +16,7 @@ from rest_framework.response import Response
 from rest_framework.test import APIRequestFactory
 from rest_framework.views import APIView
 
-from guardrail import Breaker, Fallback, RateLimit
+from guardrail import Breaker, Cap, Fallback, Guard, RateLimit
 from guardrail.django import get_guard
 from guardrail.drf import Throttle
 
@@ -164,3 +164,31 @@ def test_a_key_that_takes_more_than_the_view_has_is_told_so(configure):
     view = function(get_guard().limit("api").protect(key=lambda request, pk: pk))
     with pytest.raises(TypeError, match="takes 'pk'; the view has: request, id"):
         view(None, id=1)
+
+
+@pytest.mark.parametrize("is_built", [False, True], ids=["dict", "guard"])
+def test_an_override_keeps_the_named_limits_that_views_use(site, is_built):
+    class Throttled(APIView):
+        authentication_classes, permission_classes = [], []
+        throttle_classes, throttle_scope = [Throttle], "api"
+
+        def get(self, request):
+            return Response()
+
+    call = site(urls := [path("throttled", Throttled.as_view())])
+    options = {
+        "limits": {
+            "api": RateLimit("1/hour", per="function:who"),
+            "slots": Cap(1, scope="cluster"),
+        },
+        "functions": {"who": lambda _: "all"},
+        "name": "shop",
+        "redis": "redis://127.0.0.1:1",  # the overrides have none, so it is never called
+    }
+    with override_settings(GUARDRAIL=Guard(**options) if is_built else options):
+        with override_settings(GUARDRAIL={"adaptive": False}):  # under which views are imported
+            protect = get_guard().limit("api").protect()
+            urls.append(path("protected", protect(lambda request: HttpResponse())))
+            assert [call(f"GET /{x}").status for x in ("throttled", "protected")] == [200, 429]
+        with override_settings(GUARDRAIL={"mode": "off"}):
+            assert {call(f"GET /{x}").status for x in ("throttled", "protected") * 2} == {200}
