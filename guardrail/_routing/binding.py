@@ -65,13 +65,17 @@ class Bindings:
             start = _literal_start(rule)
             rule = replace(rule, methods=frozenset()) if WEBSOCKET in rule.methods else rule
             near = by_start.get(start, []) + by_start.get("", []) if start else served
-            return not any(map(rule.overlaps, near))
+            return not any(_may_serve(each, rule) for each in near)
 
         if not (suspects := list(filter(is_typo, self._rules))):
             return []
         names = {route.pattern.path + route.suffix for route in table.routes if route.suffix}
         translated = [alias for route in table.routes for alias in self._aliases(route)]
-        return [r for r in suspects if r.path not in names and not any(map(r.overlaps, translated))]
+        return [
+            rule
+            for rule in suspects
+            if rule.path not in names and not any(_may_serve(each, rule) for each in translated)
+        ]
 
     def _aliases(self, route: AppRoute) -> list[Pattern]:
         if route not in self._known_aliases:
@@ -96,6 +100,18 @@ class Bindings:
     @cached_property
     def _routes(self) -> dict[_Skeleton, list[Pattern]]:
         return _grouped(route.pattern for route in self._table.routes)
+
+
+def _may_serve(route: Pattern, rule: Pattern) -> bool:
+    """Returns whether they overlap, and the rule's words fit the route's converters."""
+    if not rule.overlaps(route):
+        return False
+    for own, wanted in zip(route.segments, rule.segments, strict=False):
+        if max(own.kind, wanted.kind) >= Kind.PATH:
+            break
+        if wanted.kind is Kind.LITERAL and not own.includes(wanted):
+            return False
+    return True
 
 
 def _grouped(patterns: Iterable[Pattern]) -> dict[_Skeleton, list[Pattern]]:

@@ -127,6 +127,47 @@ def test_check_reports_the_wrong_class_and_a_rule_without_a_url(configure):
     assert (typo.id, typo.msg) == ("guardrail.W001", "the rule '/b' matches no URL")
 
 
+def _warnings(code):
+    from django.core.checks import run_checks
+
+    import guardrail.django  # noqa: F401
+
+    return [each.msg for each in run_checks() if each.id == f"guardrail.{code}"]
+
+
+def test_check_sees_a_typo_beside_a_routers_format_suffix_or_a_number(configure):
+    from django.urls import include, path
+    from rest_framework.routers import DefaultRouter
+    from rest_framework.viewsets import ViewSet
+
+    class Items(ViewSet):
+        def list(self, request): ...
+
+    (router := DefaultRouter()).register("items", Items, basename="items")
+    urls = [path("api/", include(router.urls)), path("users/<int:id>", lambda _: None)]
+    typos = "/api/itmes/", "/users/me"
+    rules = *typos, "/api/items/", "/api/items.json", "/api/.json", "/users/7", "/users/{id}"
+    configure(urls, rules={name: {"max_concurrency": 1} for name in rules})
+    assert sorted(_warnings("W001")) == [f"the rule {each!r} matches no URL" for each in typos]
+
+
+def test_check_reports_a_decorated_view_without_a_url(configure, monkeypatch):
+    from django.urls import path
+
+    from guardrail.django import get_guard
+
+    def routed(request): ...
+
+    def forgotten(request): ...
+
+    monkeypatch.setattr("guardrail.django._settings._handlers", [])
+    configure([path("a", routed)])
+    for view in routed, forgotten:
+        get_guard().rule(max_concurrency=1)(view)
+    [message] = _warnings("W002")
+    assert ".forgotten'" in message
+
+
 @pytest.mark.parametrize(
     ("command", "app", "sees_the_queue"),
     [

@@ -236,7 +236,9 @@ def _regexes(entries: list[_Entry], above: str) -> Iterator[str]:
 
 def _templates(pattern: Any, is_last: bool) -> list[str]:
     is_regex = type(pattern).__name__ == "RegexPattern"
-    return templates_of(str(pattern), is_last) if is_regex else [str(pattern)]
+    if is_regex:
+        return templates_of(str(pattern), is_last)
+    return [str(pattern).replace("<drf_format_suffix:", ".<")]  # that converter takes the dot too
 
 
 def _view(callback: object) -> object:
