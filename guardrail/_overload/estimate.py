@@ -83,18 +83,19 @@ class _Climb:
 
     def __init__(self, now: float, delay: float) -> None:
         self._began, self._first, self._last = now, delay, delay
-        self._steps, self._distance = 0, 0.0
+        self._steps, self._distance, self._largest_step = 0, 0.0, 0.0
 
     def goes_on(self, now: float, delay: float) -> bool:
         self._steps, self._distance = self._steps + 1, self._distance + abs(delay - self._last)
-        self._last = delay
+        self._largest_step, self._last = max(self._largest_step, delay - self._last), delay
         return delay - self._first > _STEEP / 2 * (now - self._began)
 
     def is_steep(self, now: float, clear_at: float) -> bool:
         """Returns whether it is steep, and far higher than its usual step or than `clear_at`."""
         height, steps = self._last - self._first, self._steps
         is_clear = height * steps > _STEPS * self._distance or (height > clear_at and steps > 2)
-        return is_clear and height > _STEEP * (now - self._began)
+        is_a_jump = self._largest_step > _ALIKE * height  # as when a dependency slows down
+        return is_clear and not is_a_jump and height > _STEEP * (now - self._began)
 
 
 class QueueEstimate:

@@ -1,7 +1,7 @@
 """Routes that share threads or a pool, of which one turns slow from 5 s to 25 s."""
 
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from guardrail.events import IsolationEnded, RouteIsolated
@@ -115,6 +115,8 @@ def test_shadow_mode_predicts_the_isolation_and_changes_nothing():
     st.floats(0, 0.8),
     st.integers(0, 99),
 )
+@example("threads", 40, 3.0, 0.25, 0.0, 1)  # one jump in latency is no flood
+@example("pool", 8, 3.7, 0.44, 0.0, 71)
 def test_a_slow_route_that_fits_is_left_alone(where, size, seconds, load, sigma, seed):
     slow = Traffic(
         steps((load * size / seconds, 30)), changing(5, QUICK, lognormal(seconds, sigma)), "slow"
