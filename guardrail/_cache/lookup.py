@@ -128,7 +128,8 @@ class Lookup:
         """Hears of its response's start. It takes the lock."""
         if self._is_own_fault():  # it ends as if it had left
             return
-        self._status, self._headers, self._terms = status, headers, self._terms_of(status, headers)
+        self._status, self._headers = status, [*headers]
+        self._terms = self._allowed(terms_of(status, headers))
         lengths = [value for name, value in headers if name.lower() == "content-length"]
         self._length = int(lengths[0]) if lengths and lengths[0].isdecimal() else None
         self._body, self._is_whole = bytearray(), self._permit.request.method == "HEAD"
@@ -153,7 +154,10 @@ class Lookup:
     def end(self, headers: Headers) -> None:
         """Shares its response, if the headers as they were sent allow that. It takes the lock."""
         if (own := self._terms) and self._is_whole:
-            self._headers, sent = headers, self._terms_of(self._status, headers)
+            sent = self._allowed(
+                own if headers == self._headers else terms_of(self._status, headers)
+            )
+            self._headers = headers
             self._terms = sent and sent._replace(
                 headers=own.headers,
                 vary=tuple(sorted({*own.vary, *sent.vary})),
@@ -172,12 +176,11 @@ class Lookup:
             if self._permit.outcome == FAILURE or not flight.leaders:
                 self._end_flight(failure=ERROR if self._permit.outcome == FAILURE else None)
 
-    def _terms_of(self, status: int, headers: Headers) -> Terms | None:
+    def _allowed(self, terms: Terms | None) -> Terms | None:
         # Starlette's middleware may set the session's cookie further out, where it is not seen.
         has_changed_session = self._permit.request.raw.get("session") != self._session
         if self._permit.outcome == FAILURE or has_changed_session:
             return None
-        terms = terms_of(status, headers)
         return terms if terms and (terms.is_public or not self._needs_public) else None
 
     def _finish(self, body: bytes | None) -> None:

@@ -89,7 +89,8 @@ class ResponseStore(LRUCache[Hashable, _Item]):
         return isinstance(found := self._value((Unshared, key)), Unshared) and now < found.until
 
     def learn(self, asked: Asked, terms: Terms) -> None:
-        self._put(asked, asked.resource, Known(terms.vary, terms.is_public), ascii(terms.vary))
+        if (known := Known(terms.vary, terms.is_public)) != self.known(asked):
+            self._put(asked, asked.resource, known, ascii(terms.vary))
 
     def keep(self, asked: Asked, stored: Stored) -> None:
         response = stored.response
