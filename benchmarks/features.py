@@ -116,11 +116,11 @@ async def django_site(connection):
     settings.configure(ROOT_URLCONF="urls", ALLOWED_HOSTS=["*"], SECRET_KEY="benchmark")
     django.setup()
     # REST framework reads the settings as it is imported.
-    from rest_framework.response import Response  # noqa: PLC0415
-    from rest_framework.throttling import AnonRateThrottle  # noqa: PLC0415
-    from rest_framework.views import APIView  # noqa: PLC0415
+    from rest_framework.response import Response
+    from rest_framework.throttling import AnonRateThrottle
+    from rest_framework.views import APIView
 
-    from guardrail.drf import Throttle  # noqa: PLC0415
+    from guardrail.drf import Throttle
 
     class Api(APIView):
         authentication_classes, throttle_scope = (), "api"

@@ -177,7 +177,8 @@ def test_a_rate_and_all_caps_share_one_round_trip(redis_server, host, adapter):
     service.start()
     assert len(leases(redis_server, service)) == 2
     assert service.call().reason == "rate_limit"
-    trips = [ops for ops in asked if ops[0].call[0] in ("rates.apply", "leases.acquire")]
+    trips = [[each for each in ops if each.call[0] != "rates.meanings"] for ops in asked]
+    trips = [ops for ops in trips if ops and ops[0].call[0] in ("rates.apply", "leases.acquire")]
     assert [[each.result for each in ops[1:]] for ops in trips] == [["held"] * 2, ["skipped"] * 2]
 
 

@@ -154,7 +154,7 @@ def test_an_edited_rate_never_takes_the_place_of_a_removed_one(removed_first):
 
 
 def test_nobody_takes_the_last_thread_to_wait_for_the_undecided():
-    guard = Guard(limits={"api": RateLimit("1/minute", count_statuses=[401])}, adaptive=False)
+    guard = Guard(limits={"api": RateLimit("1/minute", count_statuses=[401])})
     app, may_end = FastAPI(), asyncio.Event()
 
     @app.get("/", dependencies=[Depends(lambda: guard.limit("api").spend())])

@@ -172,7 +172,8 @@ def long_lived(tmp_path_factory):
 def test_damage_under_load_kills_no_worker_and_they_share_again(long_lived, damage):
     stage, pids, state_dir = long_lived
     earlier = stage.log().count(FAILED)
-    held, _ = stage.hold(damage)
+    # After the last damage, a worker keeps the other's slot free for a moment.
+    held = eventually(lambda: stage.try_to_hold(damage))
     load = [stage.send("/other") for _ in range(60)]
     load[10].result()
     DAMAGE[damage](next(state_dir.glob("*/*")))

@@ -36,11 +36,19 @@ class Stage:
 
     def hold(self, name, path=None):
         """Returns the future answer, and the pid of the worker that the request is inside."""
-        answer = self.send(path or f"/hold/{name}")
-        entered = self.folder / f"{name}.entered"
-        eventually(lambda: entered.exists() or answer.done())
+        answer, entered = self._enter(name, path)
         assert entered.exists(), answer.result().text
         return answer, int(entered.read_text())
+
+    def try_to_hold(self, name):
+        """Returns the future answer, or None if the request is refused."""
+        answer, entered = self._enter(name)
+        return answer if entered.exists() else None
+
+    def _enter(self, name, path=None):
+        answer, entered = self.send(path or f"/hold/{name}"), self.folder / f"{name}.entered"
+        eventually(lambda: entered.exists() or answer.done())
+        return answer, entered
 
     def release(self, name):
         (self.folder / f"{name}.released").touch()
