@@ -157,7 +157,7 @@ class Lookup:
             sent = self._allowed(
                 own if headers == self._headers else terms_of(self._status, headers)
             )
-            self._headers = headers
+            self._headers = [*headers]
             self._terms = sent and sent._replace(
                 headers=own.headers,
                 vary=tuple(sorted({*own.vary, *sent.vary})),
