@@ -76,7 +76,8 @@ for path in "/hit", "/other":
 
 
 def failures():
-    return str(guard.snapshot().routes["GET /fails/{key}"].outcomes["failure"])
+    routes = guard.snapshot().routes
+    return str(sum(routes[name].outcomes["failure"] for name in routes if "/fails/" in name))
 
 
 bare_wsgi.get("/failures")(failures)

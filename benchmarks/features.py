@@ -38,7 +38,6 @@ FEATURES = {
     "a cap": {"rules": {"/*": Rule(max_concurrency=100)}},
     "a cap that has warmed up": {"rules": {"/*": Rule(max_concurrency=100, warm_up="1ms")}},
     "a cap that is warming up": {"rules": {"/*": Rule(max_concurrency=100, warm_up="1h")}},
-    "default_rule, a rate": {"default_rule": Rule(rate_limit=RateLimit(PLENTY, per="client"))},
     "count_statuses": {"rate_limit": RateLimit(PLENTY, per="client", count_statuses=[401])},
     "deadline_header": {"deadline_header": "X-Timeout-Ms"},
     "on_error": {"fallback": Fallback(json=[], on_error=True)},
