@@ -8,6 +8,7 @@ import socket
 import statistics
 import sys
 import time
+from types import SimpleNamespace
 
 ROUNDS, SECONDS_A_ROUND = 41, 0.02
 
@@ -22,6 +23,8 @@ class Connection:
         self.client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket, _ = self.listener.accept()
         self.transport = self  # where uvicorn's `receive` keeps its socket
+        # Where waitress keeps its threads, which a guard counts as it does any WSGI server's.
+        self.server = SimpleNamespace(task_dispatcher=SimpleNamespace(threads=range(8), queue=()))
 
     def get_extra_info(self, name):
         return self.socket if name == "socket" else None
@@ -61,6 +64,7 @@ class Connection:
             "SERVER_SOFTWARE": "bench",
             "REMOTE_ADDR": "192.0.2.1",
             "gunicorn.socket": self.socket,
+            "waitress.client_disconnected": self.is_closing,
             "wsgi.url_scheme": "http",
             "wsgi.input": io.BytesIO(),
             "wsgi.errors": sys.stderr,

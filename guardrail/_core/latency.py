@@ -1,5 +1,6 @@
 """How long a route's requests take: lately, and when nothing delays them."""
 
+QUICK = 0.001  # seconds; such a response waited in no queue
 _LEAST_SAMPLES = 4  # for a baseline; with more, a slow pool's would include its queue
 _MEMORY = 12  # responses; so one slow response cannot make a route late
 _BASELINE_RISE = 0.05  # for each round of the requests in flight
@@ -18,6 +19,10 @@ class RouteLatency:
         self.name, self.responses = name, 0
         self.latency = self.baseline = 0.0
         self._is_known = False
+
+    def is_routine(self, latency: float) -> bool:
+        """Returns whether a response is quick on a route that is known to be, and so is no news."""
+        return latency <= QUICK and self.latency <= QUICK and self.responses >= _MEMORY
 
     def note_latency(self, latency: float, in_flight: int, may_rise: bool = True) -> None:
         self.responses += 1

@@ -1,6 +1,7 @@
 """Isolation as a gate. Its token is a `Waiting`, and then a `_Running`."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from guardrail._core.context import GuardContext
@@ -32,7 +33,8 @@ class IsolationUse(NamedTuple):
     is_write: bool
 
 
-class _Running(NamedTuple):
+@dataclass(slots=True)
+class _Running:
     usage: RouteUsage
     pool: Pool | None  # with its route isolated, that may be the workers
 
@@ -84,17 +86,21 @@ class UsageGate(Gate):
     def _end(self, permit: Passage, now: float, seconds: float | None) -> None:
         if not (usage := self._leave(permit)) or seconds is None:
             return
-        context = self.context
+        context, isolator = self.context, self.isolator
+        isolator.reserve.note_end(usage, seconds)
+        # While there is a queue, every request's wait is read, and all work counts towards blame.
+        if permit.waited is None and usage.is_routine(seconds) and not isolator.is_isolating():
+            return
         is_undisturbed = now - context.last_arrival > _UNDISTURBED * seconds
         blocks = seconds > LONG and is_undisturbed and context.pool.has_a_loop
         usage.blocks = usage.blocks + 1 if blocks else 0
-        self.isolator.note_end(now, usage, self.use.pool, seconds)
+        isolator.note_end(now, usage, self.use.pool, seconds)
         delay = min(seconds, usage.latency) - usage.baseline
         self._note_waits(permit, now, usage, permit.held + delay)
 
     def _note_waits(self, permit: Passage, now: float, usage: RouteUsage, inside: float) -> None:
         isolator, queued = self.isolator, permit.queued
-        if isolator.own.size or isolator.of_server.size:
+        if isolator.is_isolating():
             isolator.note_wait(now, usage, permit.arrived - queued, queued, inside)
         if (waited := queued + inside) < LONG or permit.is_impatient:
             return
@@ -208,4 +214,4 @@ class SparingGate(Gate):
         self._isolator = isolator
 
     def prepare(self, permit: Passage, now: float) -> None:
-        permit.is_spared = bool(self._isolator.own.size or self._isolator.of_server.size)
+        permit.is_spared = self._isolator.is_isolating()

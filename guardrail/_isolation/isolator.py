@@ -58,6 +58,9 @@ class Isolator:
             return isolation, self.workers
         return self.own.find(usage.key) if self.own.size else None, pool
 
+    def is_isolating(self) -> bool:
+        return bool(self.own.size or self.of_server.size)
+
     def has_any(self, pool: Pool) -> bool:
         """Returns whether any route is isolated for holding such a pool."""
         active = self._table(pool).active()
@@ -128,7 +131,6 @@ class Isolator:
     def note_end(self, now: float, usage: RouteUsage, pool: Pool | None, seconds: float) -> None:
         """Records that a request has ended, and has left its pool."""
         usage.note_end(now, seconds)
-        self.reserve.note_end(usage, seconds)
         isolation, pool = self.find(usage, pool)
         if isolation:
             held = self._held(usage, isolation, pool)

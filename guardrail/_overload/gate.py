@@ -10,13 +10,13 @@ from math import inf
 from guardrail._core.context import GuardContext
 from guardrail._core.counters import OVERLOAD
 from guardrail._core.gate import Gate, Passage, Verdict
+from guardrail._core.latency import QUICK
 from guardrail._core.queue import Waiter
 from guardrail._core.refusal import Refusal, Refusals
 from guardrail._core.route import Route
 from guardrail._core.waits import Pause
 from guardrail._overload.controller import Arrival, Overload
 from guardrail._overload.estimate import RouteLoad, Ticket
-from guardrail._overload.limiter import QUICK
 from guardrail._overload.threads import TAKES_A_THREAD_WITHIN
 
 

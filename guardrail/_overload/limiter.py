@@ -14,7 +14,7 @@ and every so many are low ones. They let the queue run empty, to measure the lat
 from enum import Enum
 from math import ceil, inf
 
-from guardrail._core.latency import late_after
+from guardrail._core.latency import QUICK, late_after
 from guardrail._core.queue import Defer, Waiter, WaitQueue
 from guardrail._overload.estimate import (
     LEAST_SAMPLES,
@@ -25,7 +25,6 @@ from guardrail._overload.estimate import (
 )
 from guardrail._overload.ranking import RANKS
 
-QUICK = 0.001  # seconds; such a response waited in no queue
 _ALIKE = 4  # a request that is so many times quicker or slower does not wait in the same queue
 _CHANGE = 1.25  # a smaller ratio between two latencies may be chance
 _HANDOVER = 0.04  # seconds of work, for the time that a busy worker takes to wake a request
@@ -92,7 +91,9 @@ class AdaptiveLimiter:
         load, inside = ticket.load, self.inside
         inside.in_flight -= 1
         load.in_flight -= 1
-        if latency is not None:
+        if latency is not None and not load.is_delayed and load.is_routine(latency):
+            inside.overtake(ticket)
+        elif latency is not None:
             load.note_latency(latency, load.in_flight, not (self.limit and load.is_delayed))
             load.latest.append(latency)
             if not self.limit:

@@ -25,6 +25,7 @@ from guardrail._core.route import Route, RouteOptions
 from guardrail._deadline.gate import HeaderGate, QueueWaitGate
 from guardrail._fallback.gate import ErrorFallbackGate
 from guardrail._isolation.feature import RouteIsolation
+from guardrail._isolation.gate import UsageGate
 from guardrail._overload.feature import OverloadControl
 from guardrail._overload.gate import HoldGate
 from guardrail._priority.gate import PriorityGate
@@ -273,9 +274,13 @@ class Binder:
             self.unknown_routes.report(rules.unknown)
         route = Route(context, name, gates, options, is_counted=True)
         hold = next((each for each in gates if isinstance(each, HoldGate)), None)
-        # A pool must know of every request that holds a part of it, however quick the last was.
-        if hold and not (context.pool.unit or rules.uses_threads):
-            others = [each for each in gates if each.policy != hold.policy]
+        if hold and not rules.uses_threads:
+            # A pool must know of every request that holds a part of it, however quick the last was.
+            others = [
+                each
+                for each in gates
+                if each.policy != hold.policy or (isinstance(each, UsageGate) and each.use.pool)
+            ]
             route.shortcut = Route(context, name, others, options, is_counted=True)
             hold.route = route.shortcut.whole = route
         if not is_preflight:

@@ -1,12 +1,15 @@
 """A quick, idle route skips overload control between samples, and skips nothing else."""
 
 import time
+from contextlib import closing
 
 import pytest
 
 from guardrail import Breaker, RateLimit
+from guardrail._core.pools import ServerPool
 from guardrail._overload.feature import OverloadControl
 from guardrail._overload.gate import ShedGate
+from tests.support.service import Service
 
 
 @pytest.fixture
@@ -83,3 +86,14 @@ def test_the_route_is_still_shed_once_waits_are_long(guarded, checked):
         service.call(**waited(0.067 * step))
     assert service.call().status == 200  # it is quick and alone, but opens no shortcut now
     assert [service.call(**waited(2.6)).reason for _ in range(3)] == ["overload"] * 3
+
+
+def test_a_servers_threads_are_counted_all_the_same(checked):
+    with closing(Service("wsgi")) as service:
+        service.guard._runtime.context.pool = ServerPool("threads", lambda: 4)
+        service.call()
+        for _ in range(3):
+            service.start()
+        assert len(checked) == 1
+        service.clock.advance(11)
+        assert service.call().reason == "isolated"
