@@ -11,6 +11,7 @@ from guardrail._adapter.deadlines import deadline_of
 from guardrail._adapter.refunds import WORK_TAKES, give_back, without_work
 from guardrail._adapter.waits import WaitReader
 from guardrail._core.counters import ABANDONED, FAILURE, IGNORED, REFUSED_INSIDE
+from guardrail._core.gate import NO_STATUS
 from guardrail._core.permit import Permit
 from guardrail._core.refusal import (
     ERROR,
@@ -278,8 +279,8 @@ class BaseExchange(Request, Transfer):
     def close(self) -> None:
         """Ends the request. Calling again does nothing."""
         permit = self.permit
-        if permit.outcome == FAILURE and not (permit.status or permit.is_released):
-            self._refund(self.own_status)
+        if not (permit.status or permit.is_released):
+            self._refund(self.own_status if permit.outcome == FAILURE else NO_STATUS)
         permit.release()
         if self.is_special:
             self._release_holds()
@@ -331,7 +332,7 @@ class BaseExchange(Request, Transfer):
             and deadline.is_to_blame(status)
             and (status >= SERVER_ERROR or self.is_passed_on)
         ):
-            return None  # or a client could choose a status that `count_statuses` leaves out
+            status, whole = NO_STATUS, ()  # or a client could choose one that is not counted
         refunds = give_back((self.permit, *self.inner), status, whole)
         if refunds and (redis := self.permit.route.context.redis):
             if may_wait and redis.is_usable():

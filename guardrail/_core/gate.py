@@ -25,6 +25,7 @@ class Unlocked(NamedTuple):
 
 
 Verdict: TypeAlias = Refusal | Wait | Unlocked | None
+NO_STATUS = 0  # of a response that has not started. It earns no refund
 
 
 class Passage:
@@ -47,7 +48,7 @@ class Passage:
     started: float | None = None  # moved on by `paused_for`
     paused_for = 0.0  # the time spent waiting for the client's upload
     pause: Pause | None = None  # its latest, until it starts
-    status = 0  # until its response starts
+    status = NO_STATUS
     is_released: bool
     outcome: int | None
     latency: float | None = None

@@ -172,11 +172,9 @@ class AdaptiveLimiter:
         ):
             return
         total = sum(latency for _, latency in self._round)
-        if self._until_low:
-            places = sum(ticket.place for ticket, _ in self._round)
-            self._end_round(now, total / len(self._round), places / total)
-        else:
-            self._end_low_round(now, total / len(self._round))
+        places = sum(ticket.place for ticket, _ in self._round)
+        end = self._end_round if self._until_low else self._end_low_round
+        end(now, total / len(self._round), places / total)
 
     def _end_round(self, now: float, latency: float, throughput: float) -> None:
         has_slowed = latency > _CHANGE**2 * self._wanted()
@@ -189,12 +187,15 @@ class AdaptiveLimiter:
                 self._capacity = (self._capacity + throughput) / 2
         self._begin_round(now, 0 if has_slowed else self._until_low - 1)
 
-    def _end_low_round(self, now: float, latency: float) -> None:
+    def _end_low_round(self, now: float, latency: float, throughput: float) -> None:
+        is_late = latency >= late_after(self._least())
         if self.state is State.PROBING and latency * _CHANGE**2 > self._before:
             for ticket, _ in self._round:  # the delay is the route's own
                 ticket.load.baseline = ticket.load.latency
             self._stop()
-        elif latency < late_after(self._least()) or len(self._round) >= 3 * LEAST_SAMPLES:
+        elif not is_late or len(self._round) >= 3 * LEAST_SAMPLES:
+            if is_late:  # it has still queued, or the pool has slowed: either way it does less
+                self._capacity = min(self._capacity, _CHANGE * throughput)
             self.state, self._unqueued = State.ON, latency
             self._begin_round(now, _LOW_EVERY)
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
+from guardrail._core.gate import NO_STATUS
 from guardrail._core.request import Request
 from guardrail._rate_limit.algorithms import Spent
 from guardrail._rate_limit.entry import Entry
@@ -128,6 +129,8 @@ class Spending:
 
     def refund(self, status: int | None, now: float) -> list[Claim]:
         """Gives back all, or what that status does not count. Returns those claims."""
+        if status == NO_STATUS:
+            return []
         free = [c for c in self.claims if status is None or not c.rate.config.counts(status)]
         self.claims = [each for each in self.claims if each not in free]
         if self.spent_at is not None:

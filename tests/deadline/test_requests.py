@@ -120,6 +120,7 @@ def test_a_deadline_earns_no_refund(guarded):
     limit = RateLimit("1/hour", per="all", count_statuses=[200])
     service = guarded(deadline_header=HEADER, rate_limit=limit)
     assert service.call("/", lambda raw: time_left() or 504, 1, headers=within(100)).status == 504
+    assert not service.start().entered and not service.guard.snapshot().queued
     assert service.call().status == 429
 
 

@@ -26,6 +26,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="socket ages are
 
 ASGI, WSGI = "tests.overload.apps:asgi", "tests.overload.apps:wsgi"
 ONE_THREAD_WAITRESS = WAITRESS.replace("--threads=8", "--threads=1")
+# The flood cannot fill these connections, which would get its route isolated instead.
+ROOMY_GEVENT = f"{GUNICORN} -k gevent --worker-connections 20000"
 
 
 @contextmanager
@@ -131,7 +133,7 @@ def flood_is_shed_and_then_forgotten(url, path):
         pytest.param(f"{UVICORN} --workers 2", ASGI, {"OUTER": "1"}, "/work", id="workers"),
         pytest.param(f"{UVICORN} --loop asyncio", ASGI, {}, "/work", id="asyncio"),
         pytest.param(UVICORN, ASGI, {}, "/pooled", id="pool"),
-        pytest.param(f"{GUNICORN} -k gevent", WSGI, {}, "/pooled", id="gevent"),
+        pytest.param(ROOMY_GEVENT, WSGI, {}, "/pooled", id="gevent"),
     ],
 )
 def test_a_flood_is_shed_while_health_checks_pass(command, app, env, path):

@@ -10,7 +10,8 @@ from fastapi import Depends, FastAPI
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from guardrail import Guard, Guardrail, RateLimit, Rule
+from guardrail import Guard, Guardrail, RateLimit, Rule, WSGIGuardrail
+from guardrail._core.refusal import Refusal
 from guardrail._core.waits import Pause
 from guardrail._rate_limit.meanings import assign_places, meaning_of
 from guardrail._rules.settings import Settings
@@ -95,6 +96,14 @@ def test_nobody_waits_for_what_is_decided_or_for_its_own_request(fleet):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Pause, "block", lambda pause: pytest.fail("it has waited"))
         assert both.services[0].call("/", spend_in_a_loop).status == 429
+
+
+def test_an_abandoned_request_stays_counted_and_nobody_waits_for_it(fleet):
+    both = fleet(rate_limit=RateLimit("1/minute", per="all", count_statuses=[401]), adaptive=False)
+    environ = {"REQUEST_METHOD": "GET", "PATH_INFO": "/"}
+    guard = both.services[0].guard
+    WSGIGuardrail(lambda environ, start_response: iter(()), guard=guard)(environ, None).close()
+    eventually(lambda: isinstance(admit(permit_for(guard)), Refusal), seconds=4)
 
 
 def user(request):

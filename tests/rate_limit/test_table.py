@@ -31,7 +31,7 @@ def admitted(service, clients, path="/"):
 
 
 def test_by_default_200_000_clients_get_exactly_two_each_within_64_mb(join, root):
-    service = Service("wsgi", rate_limit=RateLimit("2/day", per="client"))
+    service = Service("wsgi", rate_limit=RateLimit("2/day", per="client"), adaptive=False)
     service.guard._runtime.use(join(), None)
     gc.collect()
     blocks = sys.getallocatedblocks()
