@@ -150,7 +150,10 @@ class Overload:
         """Returns its wait in all, without the delay of a limit that may yet prove needless."""
         if self.limiter.limit and self._is_shadow:  # none is held, so the queue stays inside
             return arrival.queued + arrival.load.delay()
-        return arrival.queued + (arrival.held if self.limiter.state is State.ON else 0.0)
+        # While it is held it keeps a thread, which is needed to refuse the queue in front.
+        is_in_the_way = arrival.thread and self.limiter.is_tight
+        is_counted = self.limiter.state is State.ON or is_in_the_way
+        return arrival.queued + (arrival.held if is_counted else 0.0)
 
     def _allowance(self, now: float, arrival: Arrival) -> float:
         """Returns how long it may wait, less what it will yet wait inside the app."""

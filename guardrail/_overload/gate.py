@@ -168,8 +168,9 @@ class HoldGate(_OverloadGate):
             if ticket:
                 overload.limiter.note_end(now, ticket, latency)
             # A route that responds at once, with nothing else in flight, has no queue inside the
-            # app. So its requests need none of these gates until the next sample is due.
+            # app. Once its baseline is known, it needs no such gate until the next sample is due.
             route, is_quick = self.route, latency is not None and latency <= QUICK
-            if route and is_quick and route.counters.in_flight() <= 1:
+            is_known = ticket is not None and not ticket.load.is_new()
+            if route and is_quick and is_known and route.counters.in_flight() <= 1:
                 route.shortcut_until = overload.next_sample
                 self.shortcuts.add(route)

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from guardrail import Guardrail, Rule
-from guardrail._overload.estimate import RouteLoad
-from guardrail._overload.limiter import State
+from guardrail._overload.estimate import RouteLoad, Ticket
+from guardrail._overload.limiter import AdaptiveLimiter, State
 from guardrail.testing import ManualClock
 from tests.support.waiting import eventually
 
@@ -104,3 +104,15 @@ def test_a_held_write_keeps_its_whole_body_though_its_client_leaves(chunks):
 
     asyncio.run(request())
     assert bodies == [65_536 * chunks]
+
+
+def test_a_low_round_that_still_queues_corrects_a_capacity_that_was_guessed_too_high():
+    limiter, load = AdaptiveLimiter(lambda function: None), RouteLoad()
+    limiter.state, limiter._capacity, limiter._before = State.PROBING, 400, 4.0
+    limiter.inside.baseline = 0.04
+    limiter._begin_round(0.0, until_low=0)
+    crowd = limiter.limit
+    for _ in range(12):  # the pool does 50 a second
+        limiter._note_sample(1.0, Ticket(load, 0.5, crowd, crowd), crowd / 50)
+    assert limiter.state is State.ON
+    assert crowd < limiter.limit < 50  # under a second's work

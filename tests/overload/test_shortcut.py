@@ -1,7 +1,6 @@
 """A quick, idle route skips overload control between samples, and skips nothing else."""
 
 import time
-from contextlib import closing
 
 import pytest
 
@@ -9,7 +8,8 @@ from guardrail import Breaker, RateLimit
 from guardrail._core.pools import ServerPool
 from guardrail._overload.feature import OverloadControl
 from guardrail._overload.gate import ShedGate
-from tests.support.service import Service
+
+KNOWN_AFTER = 8  # responses
 
 
 @pytest.fixture
@@ -27,35 +27,50 @@ def checked(monkeypatch):
     return paths
 
 
+@pytest.fixture
+def known(guarded, checked):
+    """Builds a service whose route has a baseline, with a sample due."""
+
+    def build(**options):
+        service = guarded(**options)
+        for number in range(KNOWN_AFTER):
+            service.call(client=f"198.51.100.{number}")
+        service.clock.advance(1)
+        checked.clear()
+        return service
+
+    return build
+
+
 def waited(seconds):
     return {"headers": {"X-Request-Start": f"t={time.time() - seconds:.3f}"}}
 
 
-def test_it_lasts_until_the_next_sample_and_its_requests_are_counted(guarded, checked):
-    service = guarded()
+def test_it_lasts_until_the_next_sample_and_its_requests_are_counted(known, checked):
+    service = known()
     for _ in range(2):
-        assert [service.call(f"/{name}").status for name in ("first", "b", "c")] == [200] * 3
+        assert [service.call().status for _ in range(3)] == [200] * 3
         service.clock.advance(1)
-    assert checked == ["/first", "/first"]
+    assert len(checked) == 2
     snapshot = service.guard.snapshot()
-    assert (snapshot.routes["(other)"].outcomes["success"], snapshot.in_flight) == (6, 0)
+    assert (snapshot.routes["(other)"].outcomes["success"], snapshot.in_flight) == (14, 0)
 
 
-def test_a_route_that_takes_time_has_none(guarded, checked):
-    service = guarded()
+def test_a_route_that_takes_time_has_none(known, checked):
+    service = known()
     for _ in range(3):
         service.call(takes=0.002)
     assert len(checked) == 3
 
 
-def test_nor_has_one_with_another_request_in_flight(guarded, checked):
-    service = guarded()
+def test_nor_has_one_with_another_request_in_flight(known, checked):
+    service = known()
     service.start(), service.call(), service.call()
     assert len(checked) == 3
 
 
-def test_the_cap_holds(guarded, checked):
-    service = guarded(max_concurrency=1)
+def test_the_cap_holds(known, checked):
+    service = known(max_concurrency=1)
     service.call()
     holder = service.start()
     assert (service.call().reason, len(checked)) == ("concurrency", 1)
@@ -64,20 +79,20 @@ def test_the_cap_holds(guarded, checked):
     assert (holder.finish().status, service.call().status) == (200, 200)
 
 
-def test_the_breaker_holds(guarded, checked):
-    service = guarded(breaker=Breaker(error_count=2))
+def test_the_breaker_holds(known, checked):
+    service = known(breaker=Breaker(error_count=2))
     assert [service.call(answer=each).status for each in (200, 500, 500)] == [200, 500, 500]
     assert (service.call().reason, len(checked)) == ("circuit_open", 1)
 
 
-def test_the_rate_holds(guarded, checked):
-    service = guarded(rate_limit=RateLimit("3/hour", per="client"))
+def test_the_rate_holds(known, checked):
+    service = known(rate_limit=RateLimit("3/hour", per="client"))
     assert [service.call().status for _ in range(4)] == [200, 200, 200, 429]
     assert len(checked) == 1
 
 
-def test_the_route_is_still_shed_once_waits_are_long(guarded, checked):
-    service = guarded(request_start_header="X-Request-Start", client_timeout="1s")
+def test_the_route_is_still_shed_once_waits_are_long(known, checked):
+    service = known(request_start_header="X-Request-Start", client_timeout="1s")
     for _ in range(3):
         service.call()
     assert len(checked) == 1
@@ -88,12 +103,21 @@ def test_the_route_is_still_shed_once_waits_are_long(guarded, checked):
     assert [service.call(**waited(2.6)).reason for _ in range(3)] == ["overload"] * 3
 
 
-def test_a_servers_threads_are_counted_all_the_same(checked):
-    with closing(Service("wsgi")) as service:
-        service.guard._runtime.context.pool = ServerPool("threads", lambda: 4)
+def test_a_new_route_has_none_so_that_its_baseline_is_its_own(guarded, checked):
+    service = guarded()
+    for _ in range(2 * KNOWN_AFTER):
         service.call()
-        for _ in range(3):
-            service.start()
-        assert len(checked) == 1
-        service.clock.advance(11)
-        assert service.call().reason == "isolated"
+    assert len(checked) == KNOWN_AFTER
+
+
+@pytest.mark.parametrize("guarded", ["wsgi"], indirect=True)
+def test_a_servers_threads_are_counted_all_the_same(guarded, checked):
+    service = guarded()
+    service.guard._runtime.context.pool = ServerPool("threads", lambda: 4)
+    for _ in range(KNOWN_AFTER):
+        service.call()
+    for _ in range(3):
+        service.start()
+    assert len(checked) == KNOWN_AFTER
+    service.clock.advance(11)
+    assert service.call().reason == "isolated"
