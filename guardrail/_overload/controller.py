@@ -87,11 +87,13 @@ class Overload:
         inside = 0 if limiter.limit else load.delay()
         standing = self._standing[arrival.client_timeout]
         if standing.stands(now, longest + inside, timeout) and not self.is_strict(now, arrival):
-            self._meet_harm(now, arrival, arrival.client_timeout or _ASSUMED, timeout / 2)
+            # Busy threads refuse nothing, so a shorter patience would lapse between their turns.
+            assumed = max(_ASSUMED, load.latency if arrival.thread else 0.0)
+            self._meet_harm(now, arrival, arrival.client_timeout or assumed, timeout / 2)
         is_calm = longest < QUIET and not (limiter.limit or wait.needs_next or self.cause(now))
         self.next_sample = now + _SAMPLE_EVERY if is_calm else now
         if self.is_strict(now, arrival):
-            self._suspect_a_queue(now, load)
+            self._suspect_a_queue(now, arrival, self._shedder.has_seen_clients_leave())
             if wait.trusted and not arrival.thread:
                 self._shedder.note_starving(now, arrival.queued, self._patience(arrival))
         is_refused = self.refuses(now, arrival, wait.left_after)
@@ -165,8 +167,7 @@ class Overload:
 
     def _patience(self, arrival: Arrival) -> float:
         """Returns how long its client waits: as configured, as seen, or as assumed."""
-        record = self._shedder.record
-        was_seen = record.patience == record.longest_fit
+        record, was_seen = self._shedder.record, self._shedder.has_seen_clients_leave()
         least = arrival.load.baseline * (1 if was_seen else _ASSUMED_IN_LATENCIES)
         return arrival.client_timeout or float(max(record.patience, least))
 
@@ -185,14 +186,16 @@ class Overload:
                 self.offset.forget()
             self._meet_harm(now, arrival, patience, patience)
 
-    def _suspect_a_queue(self, now: float, load: RouteLoad) -> None:
-        if load.delay() > WORTH_MOVING:
+    def _suspect_a_queue(self, now: float, arrival: Arrival, are_clients_leaving: bool) -> None:
+        # A server's threads bound any queue inside the app, and a trial would leave them idle.
+        may_fit = not are_clients_leaving and arrival.load.latency < arrival.timeout() / 2
+        if arrival.load.delay() > WORTH_MOVING and not (arrival.thread and may_fit):
             self.limiter.start(now)
 
     def _meet_harm(self, now: float, arrival: Arrival, patience: float, longest_fit: float) -> None:
         """Starts shedding, unless the wait may be a limit's own doing, or be no queue at all."""
         limiter = self.limiter
-        self._suspect_a_queue(now, arrival.load)
+        self._suspect_a_queue(now, arrival, patience == longest_fit)
         # Where each held request occupies a thread, holding also causes a wait in front.
         is_in_front = arrival.queued > patience / 2 and not (
             arrival.blocks_a_thread and limiter.queue

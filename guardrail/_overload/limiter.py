@@ -29,6 +29,7 @@ _ALIKE = 4  # a request that is so many times quicker or slower does not wait in
 _CHANGE = 1.25  # a smaller ratio between two latencies may be chance
 _HANDOVER = 0.04  # seconds of work, for the time that a busy worker takes to wake a request
 _LOW_EVERY = 8  # rounds
+_LONGEST_LOW = 4.0  # seconds; after that a low round does with the least samples
 _UNUSED_FOR, _UNUSED_IN_LATENCIES = 2.0, 16  # the longer of the two counts
 
 
@@ -52,6 +53,7 @@ class AdaptiveLimiter:
         self._capacity = self._unqueued = self._before = 0.0
         self._round: list[tuple[Ticket, float]] = []
         self._until_low = self._rises = 0  # rounds
+        self._excess = 0  # the requests in the queue beyond the limit, as the round began
         self._round_began = self._needed_at = self._started_at = 0.0
 
     def start(self, now: float) -> None:
@@ -189,13 +191,15 @@ class AdaptiveLimiter:
 
     def _end_low_round(self, now: float, latency: float, throughput: float) -> None:
         is_late = latency >= late_after(self._least())
+        first = min(ticket.started for ticket, _ in self._round)
         if self.state is State.PROBING and latency * _CHANGE**2 > self._before:
             for ticket, _ in self._round:  # the delay is the route's own
                 ticket.load.baseline = ticket.load.latency
             self._stop()
-        elif not is_late or len(self._round) >= 3 * LEAST_SAMPLES:
-            if is_late:  # it has still queued, or the pool has slowed: either way it does less
-                self._capacity = min(self._capacity, _CHANGE * throughput)
+        elif not is_late or len(self._round) >= 3 * LEAST_SAMPLES or now - first > _LONGEST_LOW:
+            if is_late and first > self._round_began:  # so the capacity may be a wrong guess
+                drained = self._excess / (first - self._round_began)
+                self._capacity = min(self._capacity, _CHANGE * max(throughput, drained))
             self.state, self._unqueued = State.ON, latency
             self._begin_round(now, _LOW_EVERY)
 
@@ -205,6 +209,7 @@ class AdaptiveLimiter:
             self.limit = ceil(self._capacity * self._wanted())
         else:
             self.limit = max(1, round(self._capacity * self._least() / _CHANGE))
+        self._excess = self.inside.length - self.limit
 
     def _stop(self) -> None:
         self.state, self.limit, self.serves_newest = State.OFF, 0, False

@@ -70,11 +70,15 @@ class Shedder:
             self._since, self._surplus, self._refused_share = record.since, self._memory(), 1.0
         return bool(now < record.until)
 
+    def has_seen_clients_leave(self) -> bool:
+        """Returns whether the latest overload's patience was measured, and not assumed."""
+        return bool(self.record.patience == self.record.longest_fit)
+
     def declare(self, now: float, patience: float, longest_fit: float, timeout: float) -> None:
         """Starts an overload on all workers, or corrects what is known of its clients."""
         record = self.record
         # Leavers that are found only at their responses seem more patient than they were.
-        was_seen = now < record.until and record.patience == record.longest_fit
+        was_seen = now < record.until and self.has_seen_clients_leave()
         if not was_seen or longest_fit < record.longest_fit:
             record.patience, record.longest_fit = patience, longest_fit
         record.longest_timeout = max(timeout, record.longest_timeout if now < record.until else 0)

@@ -109,10 +109,10 @@ def test_a_held_write_keeps_its_whole_body_though_its_client_leaves(chunks):
 def test_a_low_round_that_still_queues_corrects_a_capacity_that_was_guessed_too_high():
     limiter, load = AdaptiveLimiter(lambda function: None), RouteLoad()
     limiter.state, limiter._capacity, limiter._before = State.PROBING, 400, 4.0
-    limiter.inside.baseline = 0.04
+    limiter.inside.baseline, limiter.inside.length = 0.04, 110
     limiter._begin_round(0.0, until_low=0)
     crowd = limiter.limit
     for _ in range(12):  # the pool does 50 a second
-        limiter._note_sample(1.0, Ticket(load, 0.5, crowd, crowd), crowd / 50)
+        limiter._note_sample(3.0, Ticket(load, 2.0, crowd, crowd), crowd / 50)
     assert limiter.state is State.ON
     assert crowd < limiter.limit < 50  # under a second's work

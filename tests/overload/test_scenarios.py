@@ -50,6 +50,22 @@ def test_holding_times_nobody_out_when_a_dependency_slows_gradually(seed):
     assert simulate("pool", UNLIMITED, traffic, seed=seed, timeout=2).served() == 1
 
 
+@pytest.mark.parametrize("seed", [4, 5, 6])
+@pytest.mark.parametrize(("seconds", "timeout"), [(1, 10), (3, 10), (3, 30)])
+def test_threads_stay_busy_and_all_get_an_answer_when_the_only_route_slows(seconds, timeout, seed):
+    work = changing(5, lognormal(0.01, 0.3), lognormal(seconds, 0.1))
+    result = simulate("threads", 8, Traffic(steps((40, 45)), work), seed=seed, timeout=timeout)
+    assert result.goodput(5, 45) > 0.9
+    assert sum(each.latency > timeout for each in result.requests) < 0.02 * len(result.requests)
+
+
+@pytest.mark.parametrize("seed", [4, 5, 6])
+def test_a_pool_that_slows_under_its_usual_traffic_is_soon_of_use_again(seed):
+    work = changing(5, lognormal(0.01, 0.3), lognormal(1, 0.1))
+    result = simulate("pool", 10, Traffic(steps((40, 55)), work), seed=seed, timeout=5)
+    assert result.goodput(35, 55) > 0.9
+
+
 def test_long_polls_on_a_route_that_was_quick_are_no_queue():
     quick = Traffic(steps((40, 4)), constant(0.005))
     polls = Traffic(users(150, 4, 3), constant(12), repeats_until=60)
