@@ -152,9 +152,13 @@ class Overload:
         """Returns its wait in all, without the delay of a limit that may yet prove needless."""
         if self.limiter.limit and self._is_shadow:  # none is held, so the queue stays inside
             return arrival.queued + arrival.load.delay()
-        # While it is held it keeps a thread, which is needed to refuse the queue in front.
-        is_in_the_way = arrival.thread and self.limiter.is_tight
-        is_counted = self.limiter.state is State.ON or is_in_the_way
+        # That delay does count while shedding if the app is too late anyway, or if the request
+        # keeps a thread, which is needed to refuse the queue in front.
+        limiter = self.limiter
+        is_in_vain = limiter.is_tight and limiter.inside.latency > self._shedder.record.longest_fit
+        is_counted = (
+            limiter.state is State.ON or is_in_vain or (limiter.is_tight and arrival.thread)
+        )
         return arrival.queued + (arrival.held if is_counted else 0.0)
 
     def _allowance(self, now: float, arrival: Arrival) -> float:
@@ -200,6 +204,7 @@ class Overload:
         is_in_front = arrival.queued > patience / 2 and not (
             arrival.blocks_a_thread and limiter.queue
         )
-        if is_in_front or limiter.state is not State.PROBING or self._is_shadow:
+        is_sure = is_in_front or limiter.inside.latency > longest_fit
+        if is_sure or limiter.state is not State.PROBING or self._is_shadow:
             timeout = arrival.client_timeout or CLIENT_TIMEOUT
             self._shedder.declare(now, patience, longest_fit, timeout)

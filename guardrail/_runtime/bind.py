@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from guardrail._breaker.feature import Breakers
 from guardrail._breaker.gate import BreakerGate, OverrideGate
 from guardrail._cache.feature import CacheGates, ResponseCaches
 from guardrail._cap.feature import Caps
-from guardrail._cap.gate import CapUse
+from guardrail._cap.gate import CapGate, CapUse
 from guardrail._cap.settings import OwnedCap
 from guardrail._clients.addresses import Clients, client_numbers
 from guardrail._clients.functions import function_of
@@ -51,6 +51,35 @@ from guardrail._warm_up.route import WarmUp
 
 Method = Literal["spend", "charge", "usage", "reset", "hold"]  # of a named limit
 _MODES: tuple[Mode, ...] = "enforce", "shadow"
+
+
+class _Row(NamedTuple):
+    """What the gates of one route, in one mode, are built from."""
+
+    rules: ResolvedRules
+    method: str
+    mode: Mode
+    own: Sequence[BoundRule]  # none if the route is not guarded in that mode
+    refusals: Refusals
+
+    @classmethod
+    def of(cls, rules: ResolvedRules, method: str) -> "_Row":
+        settings = rules.settings
+        mode: Mode = "shadow" if settings.mode == "shadow" else "enforce"
+        own = rules.budgets if is_guarded(settings) else ()
+        return cls(rules, method, mode, own, Refusals(method, settings.fallback))
+
+    def level(self) -> int:
+        return LEVELS.get(str(self.rules.settings.priority), LEVELS["normal"])
+
+    def named_by(self) -> dict[str, str]:
+        """Returns the rule that uses each named limit."""
+        return {name: rule.name for rule in reversed(self.own) for name in rule.limits.limit_names}
+
+    def answering(self) -> Sequence[BoundRule]:
+        """Returns the rules that may act on the real response, and so only in the enforced row."""
+        is_a_request = self.method != WEBSOCKET and not self.rules.route.startswith(DEPENDENCY)
+        return self.own if self.mode == "enforce" and is_a_request else ()
 
 
 class Binder:
@@ -124,125 +153,43 @@ class Binder:
         self, rules: ResolvedRules, method: str, forced: Override | None, extra: Sequence[Gate] = ()
     ) -> list[Gate]:
         """Returns the row of gates for the policies that are in the mode of `rules`."""
-        name, settings, breaker = rules.route, rules.settings, rules.settings.breaker
-        mode: Mode = "shadow" if settings.mode == "shadow" else "enforce"
-        own = rules.budgets if is_guarded(settings) else ()
-        refusals = Refusals(method, settings.fallback)
-        named_by = {limit: rule.name for rule in reversed(own) for limit in rule.limits.limit_names}
-        priority = function_of(settings.priority, self._functions) if own else None
-        use = CapUse(
-            refusals,
-            named_by,
-            LEVELS.get(str(settings.priority), LEVELS["normal"]),
-            settings.max_queueing_time,
-            frees_on_response=settings.release == "response",
-            cuts_stalls=mode == "enforce"
-            and bool(settings.stall_timeout)
-            and not name.startswith(DEPENDENCY),
-            read_wait=self.overload.read_wait,
-            client_number=self._client_number,
-        )
-        # A client's own caps come first, so that its excess never waits for a common one.
-        caps = sorted(_caps(own, mode), key=lambda cap: cap.config.is_total)
+        row = _Row.of(rules, method)
+        name, own, mode, refusals = rules.route, row.own, row.mode, row.refusals
+        priority = function_of(rules.settings.priority, self._functions) if own else None
+        shed, threads, hold = self._overload_gates(row)
         warm_up, modes_to_warm = self._warm_up(rules, own, mode)
+        circuits = [] if forced else self._breaker_gates(row, warm_up)
+        caps = self._cap_gates(row, warm_up, modes_to_warm)
         rates = [(rule.owner, rule.limits.rate_limit) for rule in own]
-        shed = isolate = threads = hold = None
-        circuits: list[Gate | None] = []
-        if settings.adaptive and is_guarded(settings):
-            shed, threads, hold = self.overload.gates(
-                name,
-                mode,
-                refusals,
-                method=method,
-                level=use.level,
-                client_timeout=settings.client_timeout,
-                is_catch_all=rules.is_catch_all,
-                uses_threads=rules.uses_threads,
-            )
-        if own and (settings.adaptive or self._is_in_a_guarded_pool(rules, method)):
-            isolate = self.isolation.gate(
-                name,
-                mode,
-                refusals,
-                method=method,
-                client_timeout=settings.client_timeout,
-                is_catch_all=rules.is_catch_all,
-                uses_threads=rules.uses_threads,
-                is_adaptive=settings.adaptive,
-                is_health_check=rules.is_health_check,
-            )
-        if breaker and own and not forced:
-            totals = [*_caps(own, "enforce"), *caps]
-            tightest = min((x.config.limit for x in totals if x.config.is_total), default=None)
-            rule = defining_rule(own, "breaker").name
-            warm_at = warm_up.warm_at if warm_up else None
-
-            def breaker_of(route: str) -> BreakerGate:
-                return self.breakers.gate(
-                    route, breaker, rule, tightest, refusals, mode == "shadow", warm_at
-                )
-
-            unknown = self.unknown_routes, breaker_of, breaker.slow_call_duration
-            if rules.is_mixed and self.unknown_routes.keeps_paths_apart(rules.unknown):
-                circuits = [FirstTroubleGate(*unknown)]
-            else:
-                circuits = [own_breaker := breaker_of(name)]
-                if rules.is_mixed and self.unknown_routes.may_hide_a_framework():
-                    circuits.append(HiddenFrameworkGate(*unknown))
-                if warm_up:
-                    warm_up.follow_breaker(own_breaker.circuit.recovered_at)
-        cap_gates = [self.caps.gate(cap, use) for cap in caps]
-        warming = None
-        if warm_up:
-            limits = [x for each in modes_to_warm for x in self.rates.bound(rates, each)]
-            warming = warm_up.gate(limits, refusals)
-            parts = [
-                self.caps.rising_gate(cap, use, ramp.name, ramp.share)
-                for ramp in warm_up.ramps
-                for each in modes_to_warm
-                for cap in _caps(own, each)
-            ]
-            cap_gates = sorted(parts + cap_gates, key=lambda gate: gate.cap.config.is_total)
-        for gate, next_cap in pairwise(cap_gates):
-            gate.next_cap = next_cap
+        rising = [x for each in modes_to_warm for x in self.rates.bound(rates, each)]
+        warming = warm_up.gate(rising, refusals) if warm_up else None
         opening = forced if forced and forced.action == "open" and mode == "enforce" else None
-        override = OverrideGate(
-            opening, partial(self._opened_since, self.overrides, name), refusals
-        )
-        # These two act on the real response, so they are in the real row, also when on trial.
-        is_a_request = not name.startswith(DEPENDENCY)
-        answering = own if mode == "enforce" and is_a_request and method != WEBSOCKET else ()
-        cached_by = rule_in_force(answering, "cache")
-        cache = (
-            self.caches.gates(
-                name, method, cached_by and cached_by.cache(), settings.client_timeout
-            )
-            if answering
-            else CacheGates()
-        )
-        look_ahead = () if cache.after_rates else cap_gates
-        rate = self.rates.gate(rates, mode, refusals, named_by, look_ahead=look_ahead)
+        opened_since = partial(self._opened_since, self.overrides, name)
+        override = OverrideGate(opening, opened_since, refusals)
+        cache = self._cache_gates(row)
+        look_ahead = () if cache.after_rates else caps
+        rate = self.rates.gate(rates, mode, refusals, row.named_by(), look_ahead=look_ahead)
         # A cache's response is paid for, but says nothing to a breaker.
         middle = (
             [rate, override, cache.after_rates, *circuits, warming]
             if cache.after_rates
             else [override, *extra, *circuits, warming, rate]
         )
-        row = [
+        gates = [
             self._deadline_gate(rules, refusals) if own else None,
             cache.first,
             PriorityGate(priority, self.context.reporter) if priority else None,
             self.isolation.first_gate(mode) if shed else None,
             shed,
             *middle,
-            *cap_gates,
-            isolate,
+            *caps,
+            self._isolation_gate(row),
             threads,
             hold,
             cache.last,
-            self._error_fallback(name, method, rule_in_force(answering, "fallback")),
+            self._error_fallback(row),
         ]
-        return [gate for gate in row if gate]
+        return [gate for gate in gates if gate]
 
     def route(
         self,
@@ -312,11 +259,102 @@ class Binder:
             self.context, "", [gate] if gate else [], options, is_shadow=rule.mode == "shadow"
         )
 
-    def _error_fallback(self, route: str, method: str, rule: BoundRule | None) -> Gate | None:
+    def _overload_gates(self, row: _Row) -> Sequence[Gate | None]:
+        rules, settings = row.rules, row.rules.settings
+        if not (settings.adaptive and is_guarded(settings)):
+            return None, None, None
+        return self.overload.gates(
+            rules.route,
+            row.mode,
+            row.refusals,
+            method=row.method,
+            level=row.level(),
+            client_timeout=settings.client_timeout,
+            is_catch_all=rules.is_catch_all,
+            uses_threads=rules.uses_threads,
+        )
+
+    def _isolation_gate(self, row: _Row) -> Gate | None:
+        rules, settings = row.rules, row.rules.settings
+        if not (row.own and (settings.adaptive or self._is_in_a_guarded_pool(rules, row.method))):
+            return None
+        return self.isolation.gate(
+            rules.route,
+            row.mode,
+            row.refusals,
+            method=row.method,
+            client_timeout=settings.client_timeout,
+            is_catch_all=rules.is_catch_all,
+            uses_threads=rules.uses_threads,
+            is_adaptive=settings.adaptive,
+            is_health_check=rules.is_health_check,
+        )
+
+    def _breaker_gates(self, row: _Row, warm_up: WarmUp | None) -> list[Gate]:
+        rules, own = row.rules, row.own
+        if not (own and (breaker := rules.settings.breaker)):
+            return []
+        caps = [*_caps(own, "enforce"), *_caps(own, row.mode)]
+        tightest = min((x.config.limit for x in caps if x.config.is_total), default=None)
+        rule, is_shadow = defining_rule(own, "breaker").name, row.mode == "shadow"
+        warm_at = warm_up.warm_at if warm_up else None
+
+        def breaker_of(route: str) -> BreakerGate:
+            return self.breakers.gate(
+                route, breaker, rule, tightest, row.refusals, is_shadow, warm_at
+            )
+
+        unknown = self.unknown_routes, breaker_of, breaker.slow_call_duration
+        if rules.is_mixed and self.unknown_routes.keeps_paths_apart(rules.unknown):
+            return [FirstTroubleGate(*unknown)]
+        gate = breaker_of(rules.route)
+        if warm_up:
+            warm_up.follow_breaker(gate.circuit.recovered_at)
+        may_hide = rules.is_mixed and self.unknown_routes.may_hide_a_framework()
+        return [gate, HiddenFrameworkGate(*unknown)] if may_hide else [gate]
+
+    def _cap_gates(
+        self, row: _Row, warm_up: WarmUp | None, modes_to_warm: Sequence[Mode]
+    ) -> list[CapGate]:
+        settings = row.rules.settings
+        use = CapUse(
+            row.refusals,
+            row.named_by(),
+            row.level(),
+            settings.max_queueing_time,
+            frees_on_response=settings.release == "response",
+            cuts_stalls=row.mode == "enforce"
+            and bool(settings.stall_timeout)
+            and not row.rules.route.startswith(DEPENDENCY),
+            read_wait=self.overload.read_wait,
+            client_number=self._client_number,
+        )
+        whole = [self.caps.gate(cap, use) for cap in _caps(row.own, row.mode)]
+        rising = [
+            self.caps.rising_gate(cap, use, ramp.name, ramp.share)
+            for ramp in (warm_up.ramps if warm_up else ())
+            for each in modes_to_warm
+            for cap in _caps(row.own, each)
+        ]
+        # A client's own caps come first, so that its excess never waits for a common one.
+        gates = sorted(rising + whole, key=lambda gate: gate.cap.config.is_total)
+        for gate, next_cap in pairwise(gates):
+            gate.next_cap = next_cap
+        return gates
+
+    def _cache_gates(self, row: _Row) -> CacheGates:
+        if not (answering := row.answering()):
+            return CacheGates()
+        rules, rule = row.rules, rule_in_force(answering, "cache")
+        cache = rule and rule.cache()
+        return self.caches.gates(rules.route, row.method, cache, rules.settings.client_timeout)
+
+    def _error_fallback(self, row: _Row) -> Gate | None:
+        rule = rule_in_force(row.answering(), "fallback")
         if not (rule and (fallback := rule.limits.fallback) and fallback.on_error):
             return None
-        counters = self.context.counters(route)
-        return ErrorFallbackGate(fallback, method, counters, is_shadow=rule.mode == "shadow")
+        counters = self.context.counters(row.rules.route)
+        return ErrorFallbackGate(fallback, row.method, counters, is_shadow=rule.mode == "shadow")
 
     def _deadline_gate(self, rules: ResolvedRules, refusals: Refusals) -> Gate | None:
         settings, read_wait = rules.settings, self.overload.read_wait

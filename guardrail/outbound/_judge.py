@@ -31,7 +31,7 @@ class Judge(NamedTuple):
         recorded, ignored = self.settings.record_exceptions, self.settings.ignore_exceptions
         is_network_error = isinstance(error, self.network_errors or ())
         # Not by context: a second provider is often called while the first's refusal is handled.
-        if refused_behind(error, by_context=False) or isinstance(error, (*_full_pools(),)):
+        if refused_behind(error, by_context=False) or isinstance(error, _full_pools()):
             return IGNORED
         if isinstance(error, self.own_errors) and not is_network_error:
             return IGNORED
@@ -57,6 +57,7 @@ class Judge(NamedTuple):
         return is_by_default and is_a_rejected_request(error) and not is_about_the_client(error)
 
 
-def _full_pools() -> list[type]:
+def _full_pools() -> tuple[type, ...]:
     """Returns what httpx raises when all of the caller's own connections are in use."""
-    return [sys.modules[name].PoolTimeout for name in ("httpx", "httpx2") if name in sys.modules]
+    imported = (sys.modules[name] for name in ("httpx", "httpx2") if name in sys.modules)
+    return tuple(module.PoolTimeout for module in imported)

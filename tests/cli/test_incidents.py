@@ -202,6 +202,14 @@ def test_an_isolated_route_and_abandoned_requests_are_shown(watch):
         assert card.find_element(By.CSS_SELECTOR, shape).get_attribute("d")
 
 
+def test_a_route_that_warms_up_says_so(watch):
+    with closing(Service("wsgi", rules={"/a": Rule(max_concurrency=9, warm_up=30)})) as service:
+        service.call("/a")
+        seen = Seen("a", "shop", service.guard.snapshot())
+    page = watch(SimpleNamespace(read=lambda: Sample([seen], time.time())))
+    assert "Warming up: at 33% of its caps" in page.card("/a").text
+
+
 def test_a_route_that_hangs_comes_first_and_no_card_loses_the_focus(service, watch, driver):
     shop = service(rules={f"/{number:02}": Rule() for number in range(65)})
     for number in range(65):

@@ -64,6 +64,7 @@ def test_a_pool_that_slows_under_its_usual_traffic_is_soon_of_use_again(seed):
     work = changing(5, lognormal(0.01, 0.3), lognormal(1, 0.1))
     result = simulate("pool", 10, Traffic(steps((40, 55)), work), seed=seed, timeout=5)
     assert result.goodput(35, 55) > 0.9
+    assert all(each.latency < 5 for each in result.between(20))  # served, or else refused
 
 
 def test_long_polls_on_a_route_that_was_quick_are_no_queue():

@@ -166,6 +166,7 @@ def _notes(name: str, facts: Facts, refusals: Refusals, trouble: Trouble) -> lis
         "Opened by an override": facts.snapshot.routes[name].forced == "open",
         "Breaker {}": facts.breaker_servers(name),
         "Isolation: {}": facts.isolation(name),
+        "Warming up: {}": facts.warm_up(name),
         "Since the start: {}": facts.reuse(name),
         "{} with no response for over 5 s": trouble.hanging and hanging,
         "Incident {}": facts.incident(name),
