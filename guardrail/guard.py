@@ -14,7 +14,7 @@ from guardrail._routing.overrides import Action, make_override
 from guardrail._rules.environment import RULES_FILE, naming_variables, read_environment
 from guardrail._rules.rule import Rule
 from guardrail._rules.settings import Settings
-from guardrail._runtime.clearing import clear
+from guardrail._runtime.clearing import catch_up, clear
 from guardrail._runtime.rules_file import RulesFile
 from guardrail._runtime.runtime import Runtime
 from guardrail._runtime.serving import serving
@@ -33,14 +33,13 @@ class Guard:
         guard = Guard(max_concurrency=100, rules={"GET /reports/{id}": Rule(max_concurrency=8)})
         app.add_middleware(Guardrail, guard=guard)
 
-    With no arguments it sheds overload, and nothing else. It acts as the outermost `Rule`.
+    With no arguments it sheds overload and isolates slow routes. It acts as the outermost `Rule`.
     """
 
     @takes(Settings)
     def __init__(self, **options: Any) -> None:
         settings = Settings.read(options)
-        self._runtime = Runtime(settings, next_label(settings.name))  # the adapters reach it
-        serving.note_guard(self._runtime)
+        self._adopt(Runtime(settings, next_label(settings.name)))
 
     @classmethod
     @also_takes(Settings)
@@ -153,6 +152,10 @@ class Guard:
     @classmethod
     def _around(cls, runtime: Runtime) -> Self:
         guard = cls.__new__(cls)
-        guard._runtime = runtime
-        serving.note_guard(runtime)
+        guard._adopt(runtime)
         return guard
+
+    def _adopt(self, runtime: Runtime) -> None:
+        self._runtime = runtime  # the adapters reach it
+        catch_up(runtime)
+        serving.note_guard(runtime)

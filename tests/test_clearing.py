@@ -23,6 +23,7 @@ def _only_this_tests_guards(monkeypatch):
     """Earlier tests' have joined servers, or name a Redis that is gone."""
     monkeypatch.setattr(forks, "_objects", weakref.WeakSet())
     monkeypatch.setattr(clearing.dependencies, "data", set())
+    monkeypatch.setattr(clearing, "_cleared", None)
 
 
 def test_counts_breakers_overrides_and_figures_are_forgotten(guarded):
@@ -97,6 +98,14 @@ def test_its_keys_in_redis_go_and_no_other_guards(host, redis_server):
     with redis.Redis.from_url(redis_server.url) as direct:
         assert direct.keys("guardrail:{clr2}:v1:rate:*")
         assert not direct.keys("guardrail:{clr}:v1:rate:*")
+
+
+def test_keys_go_too_for_a_guard_that_is_built_afterwards_and_only_once(host, redis_server):
+    options = {"redis": redis_server.url, "name": "factory", "rate_limit": ONCE}
+    for _ in range(2):
+        forks._objects.clear()  # as in a new run of the tests
+        clear_all()
+        assert [host(**options).call().status for _ in range(2)] == [200, 429]
 
 
 def test_without_its_redis_it_forgets_its_own_counts_and_says_so(host, own_log):

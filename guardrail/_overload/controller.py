@@ -84,7 +84,10 @@ class Overload:
         longest = max(self._waited(arrival), in_guard)
         self._shedder.note_arrival(now, longest)
         timeout = arrival.timeout()
-        inside = 0 if limiter.limit else load.delay()
+        # A delay inside the app may be no queue, and a trial would make its requests later still.
+        # So until they are too late, it counts only as far as there is a wait in front as well.
+        most = 0.0 if limiter.limit else inf if load.latency > timeout else longest
+        inside = min(load.delay(), most)
         standing = self._standing[arrival.client_timeout]
         if standing.stands(now, longest + inside, timeout) and not self.is_strict(now, arrival):
             # Busy threads refuse nothing, so a shorter patience would lapse between their turns.
@@ -152,13 +155,9 @@ class Overload:
         """Returns its wait in all, without the delay of a limit that may yet prove needless."""
         if self.limiter.limit and self._is_shadow:  # none is held, so the queue stays inside
             return arrival.queued + arrival.load.delay()
-        # That delay does count while shedding if the app is too late anyway, or if the request
-        # keeps a thread, which is needed to refuse the queue in front.
-        limiter = self.limiter
-        is_in_vain = limiter.is_tight and limiter.inside.latency > self._shedder.record.longest_fit
-        is_counted = (
-            limiter.state is State.ON or is_in_vain or (limiter.is_tight and arrival.thread)
-        )
+        # While it is held it keeps a thread, which is needed to refuse the queue in front.
+        is_in_the_way = arrival.thread and self.limiter.is_tight
+        is_counted = self.limiter.state is State.ON or is_in_the_way
         return arrival.queued + (arrival.held if is_counted else 0.0)
 
     def _allowance(self, now: float, arrival: Arrival) -> float:
@@ -204,7 +203,6 @@ class Overload:
         is_in_front = arrival.queued > patience / 2 and not (
             arrival.blocks_a_thread and limiter.queue
         )
-        is_sure = is_in_front or limiter.inside.latency > longest_fit
-        if is_sure or limiter.state is not State.PROBING or self._is_shadow:
+        if is_in_front or limiter.state is not State.PROBING or self._is_shadow:
             timeout = arrival.client_timeout or CLIENT_TIMEOUT
             self._shedder.declare(now, patience, longest_fit, timeout)

@@ -153,12 +153,8 @@ class QueueEstimate:
     def is_flooded(self, now: float, load: RouteLoad) -> bool:
         """Returns whether more arrivals have brought a steeply rising wait, and no more responses.
 
-        A dependency that slows down under the usual traffic counts only once a request that joins
-        the queue would miss its client's time-out.
+        A dependency that slows down under the usual traffic does not count.
         """
         # A slow pool gives few responses to go by, and its queue is soon too long to drain in time.
         clear_at = self.baseline if self.wait() > CLIENT_TIMEOUT / 2 else inf
-        is_long = self.wait() > CLIENT_TIMEOUT and self.latency > CLIENT_TIMEOUT / 4
-        is_hopeless = is_long and self.keeps_order  # where threads run them, those bound the queue
-        is_steep = self._climb.is_steep(now, clear_at)
-        return is_steep and (is_hopeless or load.is_surging(now, self.latency))
+        return self._climb.is_steep(now, clear_at) and load.is_surging(now, self.latency)

@@ -5,7 +5,7 @@ import logging
 import time
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Protocol
 
 from guardrail._redis.connection import RedisConnection
@@ -23,15 +23,27 @@ class _Dependency(Protocol):
 
 
 dependencies: "weakref.WeakSet[_Dependency]" = weakref.WeakSet()
+# The Redis URLs and names that the latest `clear_everything` stands for, if there has been one.
+_cleared: set[tuple[str, str]] | None = None
 
 
 def clear_everything() -> None:
     """Clears every guard and every dependency of this process."""
+    global _cleared
     if any(map(_is_real, instances_of(Runtime))):
         gc.collect()  # it may be left over from a test of a server
-    clear(instances_of(Runtime))
+    clear(runtimes := instances_of(Runtime))
+    _cleared = _places(runtimes)
     for dependency in list(dependencies):
         dependency.reset()
+
+
+def catch_up(runtime: Runtime) -> None:
+    """Clears the keys of a guard that was built after `clear_everything`, as by an app factory."""
+    if _cleared is not None and (new := _places([runtime]) - _cleared):
+        _cleared.update(new)
+        with suppress(RuntimeError):  # a real server counts there
+            clear([runtime])
 
 
 def clear(runtimes: Sequence[Runtime]) -> None:
@@ -41,8 +53,7 @@ def clear(runtimes: Sequence[Runtime]) -> None:
             "clearing is for tests, and this guard is on a real server; "
             "use guard.reset(route), or a named limit's reset(key)"
         )
-    places = {(str(x.settings.redis), str(x.settings.name)) for x in runtimes if x.redis}
-    connections = [RedisConnection(url, name) for url, name in places]
+    connections = [RedisConnection(url, name) for url, name in _places(runtimes)]
     try:
         reachable = [each for each in connections if _may_clear(each)]
         with ExitStack() as restarts:
@@ -54,6 +65,10 @@ def clear(runtimes: Sequence[Runtime]) -> None:
     finally:
         for connection in connections:
             connection.close()
+
+
+def _places(runtimes: Sequence[Runtime]) -> set[tuple[str, str]]:
+    return {(str(x.settings.redis), str(x.settings.name)) for x in runtimes if x.redis}
 
 
 def _is_real(runtime: Runtime) -> bool:

@@ -59,12 +59,14 @@ def test_threads_stay_busy_and_all_get_an_answer_when_the_only_route_slows(secon
     assert sum(each.latency > timeout for each in result.requests) < 0.02 * len(result.requests)
 
 
-@pytest.mark.parametrize("seed", [4, 5, 6])
-def test_a_pool_that_slows_under_its_usual_traffic_is_soon_of_use_again(seed):
-    work = changing(5, lognormal(0.01, 0.3), lognormal(1, 0.1))
-    result = simulate("pool", 10, Traffic(steps((40, 55)), work), seed=seed, timeout=5)
-    assert result.goodput(35, 55) > 0.9
-    assert all(each.latency < 5 for each in result.between(20))  # served, or else refused
+@pytest.mark.parametrize(("top", "client_timeout"), [(5, None), (8, None), (8, 30), (1.5, 2)])
+def test_a_slower_dependency_that_is_still_in_time_is_left_alone(top, client_timeout):
+    def work(dice, now):
+        return min(top, 0.05 + max(0, now - 5) * top / 8) * dice.lognormvariate(0, 0.05)
+
+    traffic, timeout = Traffic(steps((10, 60)), work), client_timeout or 10
+    result = simulate("pool", UNLIMITED, traffic, timeout=timeout, client_timeout=client_timeout)
+    assert result.served() == 1
 
 
 def test_long_polls_on_a_route_that_was_quick_are_no_queue():
