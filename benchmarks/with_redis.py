@@ -66,18 +66,14 @@ def compare(title, command, protocol, limiters, redis):
 
 
 def idle_cost(redis):
-    def a_second():
-        before = redis_load(redis)
-        time.sleep(IDLE_FOR)
-        return [(now - old) / IDLE_FOR for now, old in zip(redis_load(redis), before, strict=True)]
-
-    alone = a_second()[0]
+    """Counts round trips only, as their CPU time is lost among Redis's own idling."""
     with ExitStack() as stack:
         for _ in range(4):
             start(stack, UVICORN, "asgi", "guardrail", redis)
-        cpu, trips = a_second()
-    print(f"an idle server of one worker: {(cpu - alone) / 4 * 1e6:.0f} us of Redis's each second")
-    print(f"  in {trips / 4:.1f} round trips")
+        before = redis_load(redis)[1]
+        time.sleep(IDLE_FOR)
+        trips = (redis_load(redis)[1] - before) / IDLE_FOR / 4
+    print(f"an idle server of one worker: {trips:.1f} round trips a second")
 
 
 def main():
