@@ -46,6 +46,11 @@ class Page:
         )
         return self.driver.execute_script(script, selector)
 
+    def is_drawn(self, selector, within=None):
+        """Returns whether a chart has that shape. Read in one step, as charts are drawn anew."""
+        script = "return (arguments[1] ?? document).querySelector(arguments[0])?.getAttribute('d')"
+        return bool(self.driver.execute_script(script, selector, within))
+
     def shows(self, selector, words, meanwhile=bool):
         def is_shown():
             meanwhile()

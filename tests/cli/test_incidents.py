@@ -138,15 +138,13 @@ def test_refusals_and_overload_stay_visible_with_their_totals_and_reasons(servic
     page.shows("#totals", "785 rate limit")
     assert page.text("#verdict h2") == "1 route failing · 1 route refusing"
     assert "785 rate limit" in page.card("/search").text
-    assert page.find(".route:nth-child(2) .bars.rate_limit").get_attribute("d")
+    assert page.is_drawn(".route:nth-child(2) .bars.rate_limit")
 
     runtime = shop.guard._runtime
     runtime.binder.overload.report, runtime.context.status.overloaded = bool, True
     shop.call("/flaky", 500)
     page.soon_shows("#verdict", "1 breaker open · 1 worker overloaded")
-    assert "overloaded for" in page.text("#totals") and page.find("path.overloaded").get_attribute(
-        "d"
-    )
+    assert "overloaded for" in page.text("#totals") and page.is_drawn("path.overloaded")
 
     runtime.context.status.overloaded = False
     shop.guard.reset("/flaky")
@@ -199,7 +197,7 @@ def test_an_isolated_route_and_abandoned_requests_are_shown(watch):
     assert abandoned and f"{abandoned}/s abandoned" in card.text
     assert page.text("#abandoned") != "0/s"
     for shape in ".bars.isolated", ".bars.abandoned":
-        assert card.find_element(By.CSS_SELECTOR, shape).get_attribute("d")
+        assert page.is_drawn(shape, card)
 
 
 def test_a_route_that_warms_up_says_so(watch):

@@ -1,4 +1,4 @@
-"""Apps for real servers, guarded with no numbers. Each can take 50 requests a second."""
+"""Apps for real servers, guarded with no numbers. Each can take 15 requests a second."""
 
 import asyncio
 import os
@@ -12,6 +12,7 @@ from guardrail import Guard, Guardrail, WSGIGuardrail
 
 guard = Guard(request_start_header=os.environ.get("STAMP"))
 ran = []
+WORK = 1 / 15  # so long that a flood is cheap to send, also on a busy machine
 
 
 def report():
@@ -37,13 +38,13 @@ pool = asyncio.Semaphore(1)
 
 @asgi.get("/work")
 async def blocking_work():
-    time.sleep(0.02)
+    time.sleep(WORK)
 
 
 @asgi.get("/pooled")
 async def pooled_work():
     async with pool:
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(WORK)
 
 
 @asgi.get("/hold")
@@ -75,12 +76,12 @@ connection = threading.Semaphore(1)
 
 def pooled():
     with connection:
-        return time.sleep(0.02) or ""
+        return time.sleep(WORK) or ""
 
 
 wsgi = Flask(__name__)
 wsgi.add_url_rule("/pooled", "pooled", pooled)
-wsgi.add_url_rule("/work", "work", lambda: time.sleep(0.02) or "")
+wsgi.add_url_rule("/work", "work", lambda: time.sleep(WORK) or "")
 wsgi.add_url_rule("/hold", "hold", lambda: hold(os.environ["HOLD"]))
 wsgi.add_url_rule(
     "/note/<name>", "note", lambda name: ran.append(name) or "", methods=["GET", "POST"]

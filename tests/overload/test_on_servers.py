@@ -106,13 +106,13 @@ def flood_is_shed_and_then_forgotten(url, path):
     stop = threading.Event()
 
     def stop_once_shed(seconds, results):
-        if sum(bool(result.reason) for result in results) > 200:
+        if sum(bool(result.reason) for result in results) > 60:
             stop.set()
 
     with httpx.Client(base_url=url, timeout=60) as client, ThreadPoolExecutor() as pool:
         client.get("/healthz")
         flood = pool.submit(
-            send_traffic, url + path, [(300, 30)], timeout=1, on_progress=stop_once_shed, stop=stop
+            send_traffic, url + path, [(80, 60)], timeout=2, on_progress=stop_once_shed, stop=stop
         )
         checks = []
         while not flood.done():
