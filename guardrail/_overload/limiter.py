@@ -192,12 +192,17 @@ class AdaptiveLimiter:
     def _end_low_round(self, now: float, latency: float, throughput: float) -> None:
         is_late = latency >= late_after(self._least())
         first = min(ticket.started for ticket, _ in self._round)
+        # If all were as late, it was no chance: they still queued, or the pool has slowed.
+        is_steady = is_late and min(each for _, each in self._round) > latency / 2
+        is_enough = len(self._round) >= 3 * LEAST_SAMPLES or (
+            is_steady and now - first > _LONGEST_LOW
+        )
         if self.state is State.PROBING and latency * _CHANGE**2 > self._before:
             for ticket, _ in self._round:  # the delay is the route's own
                 ticket.load.baseline = ticket.load.latency
             self._stop()
-        elif not is_late or len(self._round) >= 3 * LEAST_SAMPLES or now - first > _LONGEST_LOW:
-            if is_late and first > self._round_began:  # so the capacity may be a wrong guess
+        elif not is_late or is_enough:
+            if is_steady and first > self._round_began:  # so the capacity may be a wrong guess
                 drained = self._excess / (first - self._round_began)
                 self._capacity = min(self._capacity, _CHANGE * max(throughput, drained))
             self.state, self._unqueued = State.ON, latency

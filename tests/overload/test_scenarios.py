@@ -2,7 +2,15 @@
 
 import pytest
 
-from tests.overload.scenarios import HEAVY_BAR, SCENARIOS, SERVERS, UNLIMITED, WORK, flood
+from tests.overload.scenarios import (
+    HEAVY_BAR,
+    SCENARIOS,
+    SERVERS,
+    UNLIMITED,
+    WORK,
+    cold_surge,
+    flood,
+)
 from tests.overload.simulation import (
     PLACES,
     Traffic,
@@ -67,6 +75,11 @@ def test_a_slower_dependency_that_is_still_in_time_is_left_alone(top, client_tim
     traffic, timeout = Traffic(steps((10, 60)), work), client_timeout or 10
     result = simulate("pool", UNLIMITED, traffic, timeout=timeout, client_timeout=client_timeout)
     assert result.served() == 1
+
+
+@pytest.mark.parametrize("seed", [1019, 1026, 1037])  # a trial wrongly finds a queue in these
+def test_a_limit_that_chance_has_confirmed_errs_on_the_high_side(seed):
+    assert cold_surge("pool", seed) == 1
 
 
 def test_long_polls_on_a_route_that_was_quick_are_no_queue():
