@@ -125,7 +125,7 @@ class SlidingWindow(Algorithm):
                 bucket[NEWEST],
             )
             has_ended = newest and now >= bucket[SLICE_ENDS]
-            # With no room for it, the newest slice goes on, and is remembered for too long.
+            # With no room for it, the newest slice goes on, and counts for up to two periods.
             if not (has_ended and entry.keep(now, [*slices, (bucket[CLEAR_AT], newest)], 0.0)):
                 entry.keep(now, slices, newest)
         bucket[SLICE_ENDS] = self._slice_end(now)
