@@ -12,7 +12,7 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.usefixtures("state_dir")
 
 APP = """
-import json, multiprocessing, os, sys
+import multiprocessing, os
 from guardrail import Dependency, Guard, RateLimit, Refused, WSGIGuardrail
 
 limits = {"hourly": RateLimit("5/hour", per="all"), "brief": RateLimit("5/10 minutes", per="all")}
@@ -36,7 +36,8 @@ app = WSGIGuardrail(view, guard=guard)
 
 if __name__ == "__main__":
     with multiprocessing.get_context("fork").Pool(3, maxtasksperchild=2) as pool:
-        for line in sys.stdin:
+        # A child closes sys.stdin, and would wait for ever if forked while that is being read.
+        for line in open(os.dup(0)):
             name, jobs = line.split()
             print(sum(pool.map(spend, [name] * int(jobs), chunksize=1)), flush=True)
 """
