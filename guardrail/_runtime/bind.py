@@ -76,10 +76,13 @@ class _Row(NamedTuple):
         """Returns the rule that uses each named limit."""
         return {name: rule.name for rule in reversed(self.own) for name in rule.limits.limit_names}
 
+    def is_a_request(self) -> bool:
+        """Returns False for a WebSocket's route and for a dependency's."""
+        return self.method != WEBSOCKET and not self.rules.route.startswith(DEPENDENCY)
+
     def answering(self) -> Sequence[BoundRule]:
         """Returns the rules that may act on the real response, and so only in the enforced row."""
-        is_a_request = self.method != WEBSOCKET and not self.rules.route.startswith(DEPENDENCY)
-        return self.own if self.mode == "enforce" and is_a_request else ()
+        return self.own if self.mode == "enforce" and self.is_a_request() else ()
 
 
 class Binder:
@@ -276,7 +279,7 @@ class Binder:
 
     def _isolation_gate(self, row: _Row) -> Gate | None:
         rules, settings = row.rules, row.rules.settings
-        if not (row.own and (settings.adaptive or self._is_in_a_guarded_pool(rules, row.method))):
+        if not (row.own and (settings.adaptive or self._is_in_a_guarded_pool(row))):
             return None
         return self.isolation.gate(
             rules.route,
@@ -380,11 +383,10 @@ class Binder:
         modes = _MODES if mode == rule.mode == "shadow" else (mode,)
         return WarmUp(self.context, rules.route, rule.key, seconds, mode), modes
 
-    def _is_in_a_guarded_pool(self, rules: ResolvedRules, method: str) -> bool:
+    def _is_in_a_guarded_pool(self, row: _Row) -> bool:
         """Returns whether a route that is never isolated itself counts in others' isolation."""
-        outermost = self.rules[WHOLE_APP]
-        is_a_request = method != WEBSOCKET and not rules.route.startswith(DEPENDENCY)
-        return is_a_request and outermost.limits.adaptive and outermost.mode == rules.settings.mode
+        outermost, mode = self.rules[WHOLE_APP], row.rules.settings.mode
+        return row.is_a_request() and outermost.limits.adaptive and outermost.mode == mode
 
     def _options(self, rules: ResolvedRules, free: frozenset[int] | None = None) -> RouteOptions:
         settings = rules.settings
